@@ -1,0 +1,1 @@
+"""The HTTP edge: client APIs in, one conversation type out."""

@@ -1,0 +1,1 @@
+"""The inference worker: prompts, call syntax, grammars, the scheduler and the engines."""

@@ -1,0 +1,1 @@
+"""The engines. Each implements `trunkline_inference.backend.Backend`."""

@@ -1,0 +1,1 @@
+"""Finding, choosing, downloading and loading models."""

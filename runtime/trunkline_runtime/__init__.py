@@ -1,0 +1,1 @@
+"""What every service needs to start: configuration, errors, gRPC set-up and logs."""

@@ -1,0 +1,43 @@
+"""Secrets that come from the environment, or else are made on first use and kept in the state folder."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from trunkline_runtime.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Credential:
+    variable: str
+    filename: str
+
+    def find(self, state_dir: Path) -> str | None:
+        if value := os.environ.get(self.variable):
+            return value
+        path = state_dir / self.filename
+        return path.read_text().strip() if path.exists() else None
+
+    def ensure(self, state_dir: Path) -> str:
+        if value := self.find(state_dir):
+            return value
+        path = state_dir / self.filename
+        try:
+            state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=state_dir) as draft:
+                print(secrets.token_urlsafe(32), file=draft, flush=True)
+                # A link never replaces a file, so services that start together agree on the first one.
+                with contextlib.suppress(FileExistsError):
+                    os.link(draft.name, path)
+        except OSError as error:
+            raise StartupError(f"Cannot write {path}: {error.strerror}. Set {self.variable}.") from error
+        if value := self.find(state_dir):
+            return value
+        raise StartupError(f"{path} is empty. Delete it, or set {self.variable}.")
+
+
+SERVICE_SECRET = Credential("TRUNKLINE_SERVICE_SECRET", "service-secret")
+API_KEY = Credential("TRUNKLINE_API_KEY", "api-key")

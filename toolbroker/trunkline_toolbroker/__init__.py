@@ -1,0 +1,1 @@
+"""The toolbroker: tool names and argument repair."""
