@@ -1,0 +1,74 @@
+"""Picks a token from logits in host memory."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trunkline_inference.backend import Choice, SamplingSettings, TokenMask
+
+Logits = NDArray[np.float32]
+_Indices = NDArray[np.intp]
+
+
+def pick_token(logits: Logits, choice: Choice) -> int:
+    """Picks from one position's logits, which stay unchanged. Of two equal tokens the lower id ranks first.
+
+    The tokens that pass every filter share [0, 1) in the order of their ids, and the noise points at one.
+    """
+    if choice.mask is None:
+        return _pick(logits, choice)
+    allowed = _allowed_tokens(choice.mask, len(logits))
+    if not allowed.size:
+        raise ValueError("The mask allows no token.")
+    return int(allowed[_pick(logits[allowed], choice)])
+
+
+def _allowed_tokens(mask: TokenMask, num_tokens: int) -> _Indices:
+    bits = np.unpackbits(np.ascontiguousarray(mask, "<i4").view(np.uint8), bitorder="little")
+    return np.flatnonzero(bits[:num_tokens].view(np.bool_))
+
+
+def _pick(logits: Logits, choice: Choice) -> int:
+    settings = choice.settings
+    best = int(logits.argmax())
+    if not np.isfinite(logits[best]):
+        raise ValueError(f"The model's highest logit is {logits[best]}, so no token can be picked.")
+    if settings.temperature == 0:
+        return best
+    if settings.top_k and settings.top_k < len(logits):
+        kept = _largest(logits, settings.top_k)
+        return int(kept[_draw(logits[kept], choice)])
+    return _draw(logits, choice)
+
+
+def _largest(values: NDArray[np.floating], count: int) -> _Indices:
+    """The indices of the `count` largest values, in rising order."""
+    least = np.partition(values, -count)[-count]
+    indices = np.flatnonzero(values >= least)
+    ties = np.flatnonzero(values[indices] == least)
+    surplus = len(indices) - count
+    return np.delete(indices, ties[len(ties) - surplus :])
+
+
+def _draw(logits: Logits, choice: Choice) -> int:
+    weights = logits.astype(np.float64)
+    weights -= weights.max()
+    with np.errstate(over="ignore"):  # a tiny temperature gives -inf, which is a weight of 0
+        weights /= choice.settings.temperature
+    np.exp(weights, out=weights)
+    kept = _likely_tokens(weights, choice.settings)
+    bounds = np.cumsum(weights[kept])
+    return int(kept[np.searchsorted(bounds[:-1], choice.noise * bounds[-1], side="right")])
+
+
+def _likely_tokens(weights: NDArray[np.float64], settings: SamplingSettings) -> _Indices:
+    """Applies top-p and min-p to weights whose largest is 1."""
+    floor = max(settings.min_p, float(np.finfo(np.float64).tiny))
+    if settings.top_p >= 1:
+        return np.flatnonzero(weights >= floor)
+    total = weights.sum()
+    # All tokens below this weight together fall short of the tail that top-p cuts, so they need no sorting.
+    negligible = (1 - settings.top_p) * total / len(weights)
+    candidates = np.flatnonzero(weights >= min(max(floor, negligible), 1))
+    running_total = np.cumsum(np.sort(weights[candidates])[::-1])
+    count = int(np.searchsorted(running_total[:-1], settings.top_p * total)) + 1
+    return candidates[_largest(weights[candidates], count)]
