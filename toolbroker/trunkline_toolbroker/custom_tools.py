@@ -1,0 +1,62 @@
+"""A custom tool takes free text. Models know only functions, so they see it as a function of one string."""
+
+import contextlib
+import json
+
+from trunkline_protos.conversation_pb2 import Tool
+
+from trunkline_toolbroker import exact_json
+from trunkline_toolbroker.exact_json import Json
+
+INPUT_KEY = "input"
+PARAMETERS_JSON = json.dumps(
+    {
+        "type": "object",
+        "properties": {INPUT_KEY: {"type": "string"}},
+        "required": [INPUT_KEY],
+        "additionalProperties": False,
+    }
+)
+_MAX_SHOWN_FORMAT_CHARACTERS = 2000
+
+
+def usage_note(tool: Tool) -> str:
+    """Follows the tool's own description, which may forbid JSON and leave the format to the grammar."""
+    note = f"Call this tool like any other, with the whole raw text as its `{INPUT_KEY}` argument."
+    if tool.lark:
+        rules = [
+            line for line in tool.lark.split("\n") if line.strip() and not line.lstrip().startswith("//")
+        ]
+        return f"{note} The text follows this Lark grammar:\n" + _shortened("\n".join(rules))
+    if tool.regex:
+        return f"{note} The text matches this regular expression:\n{_shortened(tool.regex)}"
+    return note
+
+
+def bare_text(arguments: str) -> str:
+    """The text that the arguments carry. If they carry no one text, the arguments as written."""
+    try:
+        value = exact_json.read(arguments)
+    except ValueError:
+        return arguments
+    text = _carried_text(value)
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            if (inner := _carried_text(exact_json.read(value))) is not None:
+                text = inner
+    if text is None:
+        return arguments
+    # JSON can spell a lone surrogate, which UTF-8 cannot hold.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _carried_text(value: Json) -> str | None:
+    if isinstance(value, dict):
+        value = next(iter(value.values())) if len(value) == 1 else value.get(INPUT_KEY)
+    return value if isinstance(value, str) else None
+
+
+def _shortened(definition: str) -> str:
+    if len(definition) <= _MAX_SHOWN_FORMAT_CHARACTERS:
+        return definition
+    return definition[:_MAX_SHOWN_FORMAT_CHARACTERS] + "\n(the rest is not shown)"

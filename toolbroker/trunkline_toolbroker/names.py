@@ -1,0 +1,110 @@
+"""Which tool a written name means. The first rule that gives exactly one tool decides:
+
+1. The name as offered, or as a top-level tool was declared.
+2. A respelling of namespace and name.
+3. The bare name: as declared, then respelled.
+
+The rules are worked out in advance into two tables, one of exact names and one of folded names. Both `find`
+and `spellings` read those tables, so a grammar admits just the names that resolve.
+"""
+
+import itertools
+from collections.abc import Collection, Iterable
+
+from trunkline_protos.conversation_pb2 import Spelling
+
+from trunkline_toolbroker.aliases import (
+    SEPARATORS,
+    TOP_LEVEL_NAMESPACE,
+    Route,
+    assign_aliases,
+    clean,
+    free_alias,
+)
+from trunkline_toolbroker.patterns import Pieces, exact_pattern, fold, folded_pattern
+
+_PREFIXES = ("", f"{TOP_LEVEL_NAMESPACE}.")
+_MCP = "mcp__"
+
+
+class NameTable:
+    def __init__(self, routes: Collection[Route]) -> None:
+        self.aliases = assign_aliases(routes)
+        full = {route: _full_names(route, self.aliases[route]) for route in routes}
+        bare = {route: _unqualified(_forms(route.name)) for route in routes}
+        by_full_name = _sole_owners(("".join(pieces), route) for route in routes for pieces in full[route])
+        by_bare_name = _sole_owners(
+            ("".join(pieces), route) for route in routes for pieces in full[route] | bare[route]
+        )
+        by_declared_name = _sole_owners(
+            (prefix + route.name, route) for route in routes for prefix in _PREFIXES
+        )
+        # In each union the right side wins.
+        self._folded = by_bare_name | by_full_name
+        self._exact = {
+            name: route for name, route in by_declared_name.items() if fold(name) not in by_full_name
+        } | self._offered_names()
+        self._respellings = {
+            route: [
+                pieces for pieces in full[route] | bare[route] if self._folded.get("".join(pieces)) == route
+            ]
+            for route in routes
+        }
+
+    def _offered_names(self) -> dict[str, Route]:
+        names = {route.name: route for route in self.aliases if not route.namespace}
+        names |= {alias: route for route, alias in self.aliases.items()}
+        return {prefix + name: route for prefix in reversed(_PREFIXES) for name, route in names.items()}
+
+    def find(self, written: str) -> Route | None:
+        return self._exact.get(written) or self._folded.get(fold(written))
+
+    def find_mention(self, mention: Route) -> Route | None:
+        """The tool that a name in history means. One with a namespace means only a tool of that namespace."""
+        if mention in self.aliases:
+            return mention
+        if not mention.namespace:
+            return self.find(mention.name)
+        route = self.find(f"{mention.stem}.{mention.name}")
+        return route if route and route.namespace and fold(mention.name) in _forms(route.name) else None
+
+    def undeclared_alias(self, mention: Route) -> str:
+        """A flat name that resolves to no tool, should the model copy it from its history."""
+        return free_alias(mention, lambda alias: self.find(alias) is not None)
+
+    def spellings(self) -> list[Spelling]:
+        """At most two patterns a tool. The exact names that folding would get wrong come first."""
+        exceptions: dict[Route, list[str]] = {}
+        for name, route in sorted(self._exact.items()):
+            if name != self.aliases[route] and self._folded.get(fold(name)) != route:
+                exceptions.setdefault(route, []).append(name)
+        patterns = [(route, exact_pattern(names)) for route, names in exceptions.items()]
+        patterns += [(route, folded_pattern(names)) for route, names in self._respellings.items() if names]
+        return [Spelling(pattern=pattern, tool=self.aliases[route]) for route, pattern in patterns]
+
+
+def _forms(text: str) -> set[str]:
+    return {fold(text), fold(clean(text))}
+
+
+def _unqualified(names: Iterable[str]) -> set[Pieces]:
+    return {(prefix, "", "", "", name) for prefix in _PREFIXES for name in names}
+
+
+def _full_names(route: Route, alias: str) -> set[Pieces]:
+    """A tool's folded respellings, each as (`functions.`, `mcp__`, server, separator, name)."""
+    if not route.namespace:
+        return _unqualified({*_forms(route.name), fold(alias)})
+    names = _unqualified({fold(alias)}) if alias != clean(route.flat) else set()
+    for namespace in {*_forms(route.stem), fold(route.namespace)}:
+        marks = ("", _MCP) if namespace.startswith(_MCP) else ("",)
+        server = namespace.removeprefix(_MCP)
+        names.update(itertools.product(_PREFIXES, marks, [server], SEPARATORS, _forms(route.name)))
+    return names
+
+
+def _sole_owners(claims: Iterable[tuple[str, Route]]) -> dict[str, Route]:
+    """The names that only one route claims."""
+    owners: dict[str, Route] = {}
+    contested = {name for name, route in claims if owners.setdefault(name, route) != route}
+    return {name: route for name, route in owners.items() if name not in contested}
