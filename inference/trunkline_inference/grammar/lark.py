@@ -1,0 +1,63 @@
+"""Writing Lark text."""
+
+import json
+
+from llguidance import LLMatcher
+
+from trunkline_inference.syntax.words import MAX_GAP
+
+ANYTHING = "/(?s:.*)/"
+
+# With forcing, the mask would allow one tokenization of fixed text. A marker must be free to come as
+# its added token or as plain text, and the model's own way of cutting words must stay open.
+_PRELUDE = f'%llguidance {{"no_forcing": true}}\nGAP: /[ \\t\\r\\n]{{1,{MAX_GAP}}}/\n'
+
+
+def literal(text: str | bytes) -> str:
+    return json.dumps(text if isinstance(text, str) else text.decode())
+
+
+def spaced(*words: bytes) -> str:
+    """The words, each after an optional gap."""
+    return " ".join(f"GAP? {literal(word)}" for word in words)
+
+
+def compile_error(lark: str) -> str:
+    """Why llguidance refuses the grammar, in one line; empty if it does not."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(lark)
+    return messages[0].partition("\n")[0] if failed else ""
+
+
+class Rules:
+    """A grammar under construction."""
+
+    def __init__(self) -> None:
+        self._definitions: dict[str, str] = {}
+        self._names_by_body: dict[str, str] = {}
+        # What the grammar does not enforce, for the log.
+        self.relaxed: list[str] = []
+
+    def declare(self, prefix: str = "rule") -> str:
+        name = f"{prefix}_{len(self._definitions)}"
+        self._definitions[name] = ""
+        return name
+
+    def define(self, name: str, *alternatives: str, parametric: bool = False, lazy: bool = False) -> None:
+        head = name + "::_" * parametric + "[lazy]" * lazy
+        self._definitions[name] = f"{head}: " + "\n    | ".join(alternatives)
+
+    def rule(self, *alternatives: str) -> str:
+        return self._named("rule", alternatives)
+
+    def terminal(self, expression: str) -> str:
+        return self._named("TERMINAL", (expression,))
+
+    def _named(self, prefix: str, alternatives: tuple[str, ...]) -> str:
+        body = f"{prefix} {alternatives}"
+        if body not in self._names_by_body:
+            self._names_by_body[body] = self.declare(prefix)
+            self.define(self._names_by_body[body], *alternatives)
+        return self._names_by_body[body]
+
+    def text(self, start: str) -> str:
+        return f"{_PRELUDE}start: {start}\n" + "\n".join(self._definitions.values()) + "\n"

@@ -1,0 +1,43 @@
+"""What a model's turn says, apart from how it is laid out."""
+
+import ast
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from trunkline_inference.syntax.parser import ReplyParser
+from trunkline_protos.conversation_pb2 import WrittenCall
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """Equal for a turn as the model wrote it and as the template renders it when it comes back."""
+
+    reasoning: str
+    text: str
+    calls: list[tuple[str, Any]]
+
+    @classmethod
+    def of(cls, turn: bytes, parser: ReplyParser) -> "Meaning":
+        parser.feed(turn)
+        parser.end(cut_off=False)
+        events = parser.take_events()
+        return cls(
+            "".join(event.reasoning for event in events).strip(),
+            "\n\n".join(text for event in events if (text := event.text.strip())),
+            [(event.call.name, _arguments(event.call)) for event in events if event.HasField("call")],
+        )
+
+
+def _arguments(call: WrittenCall) -> Any:
+    arguments = _value(call.arguments)
+    return {key: _value(text) for key, text in arguments.items()} if call.untyped else arguments
+
+
+def _value(text: str) -> Any:
+    if text in ("True", "False", "None"):
+        return ast.literal_eval(text)
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return text

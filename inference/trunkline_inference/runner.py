@@ -1,0 +1,141 @@
+"""Runs the scheduler on a thread of its own, and streams each turn's events to the event loop."""
+
+import asyncio
+import functools
+import queue
+from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import dataclass, field
+
+from trunkline_inference.backend import Backend
+from trunkline_inference.generation import Generation
+from trunkline_inference.scheduler import Scheduler
+from trunkline_inference.turns import Turn, Turns
+from trunkline_protos.conversation_pb2 import Accepted, Event
+from trunkline_protos.inference_pb2 import GenerateRequest
+from trunkline_runtime.errors import Overloaded, TrunklineError, Unavailable
+
+# Running and waiting together.
+MAX_REQUESTS = 256
+
+_Progress = list[Event] | TrunklineError
+
+
+@dataclass(eq=False)
+class _Stream:
+    """Lives on the event loop. What a slow client has not taken yet is merged, not queued."""
+
+    events: list[Event] = field(default_factory=list)
+    error: TrunklineError | None = None
+    ready: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def add(self, progress: _Progress) -> None:
+        if isinstance(progress, TrunklineError):
+            self.error = progress
+        else:
+            self.events += progress
+        self.ready.set()
+
+    async def take(self) -> list[Event]:
+        if self.error is None:
+            await self.ready.wait()
+        self.ready.clear()
+        events, self.events = self.events, []
+        if self.error and not events:
+            raise self.error
+        return _merged(events)
+
+
+class Runner:
+    def __init__(self, backend: Backend, turns: Turns, max_requests: int = MAX_REQUESTS) -> None:
+        self._turns = turns
+        self._max_requests = max_requests
+        self._loop = asyncio.get_running_loop()
+        self._streams: set[_Stream] = set()
+        self._stopped: Unavailable | None = None
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        # Only the scheduler's thread touches these two.
+        self._scheduler = Scheduler(backend)
+        self._active: dict[Generation, tuple[Turn, _Stream]] = {}
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[list[Event]]:
+        """Closing or cancelling the generator stops the work."""
+        if self._stopped:
+            raise self._stopped
+        if len(self._streams) >= self._max_requests:
+            raise Overloaded(f"The worker's queue is full, with {self._max_requests} requests.")
+        stream = _Stream()
+        self._streams.add(stream)
+        try:
+            turn = await asyncio.to_thread(self._turns.prepare, request)
+            self._commands.put(functools.partial(self._submit, turn, stream))
+            try:
+                yield (events := [Event(accepted=Accepted())])
+                while not events[-1].HasField("finish"):
+                    yield (events := await stream.take())
+            finally:
+                self._commands.put(functools.partial(self._cancel, turn.generation))
+        finally:
+            self._streams.remove(stream)
+
+    def run(self) -> None:
+        """The scheduler's thread, until `stop`. It raises if the engine fails."""
+        reason = "The worker is stopping."
+        try:
+            while self._obey_commands():
+                if updates := self._collect(self._scheduler.step()):
+                    self._loop.call_soon_threadsafe(_deliver, updates)
+        except Exception as error:
+            reason = f"The worker's engine failed: {error!r}"
+            raise
+        finally:
+            self._loop.call_soon_threadsafe(self._fail_all, Unavailable(reason))
+
+    def stop(self) -> None:
+        self._commands.put(None)
+
+    def _obey_commands(self) -> bool:
+        while not (self._scheduler.has_work and self._commands.empty()):
+            command = self._commands.get()
+            if command is None:
+                return False
+            command()
+        return True
+
+    def _submit(self, turn: Turn, stream: _Stream) -> None:
+        self._active[turn.generation] = turn, stream
+        self._scheduler.submit(turn.generation)
+
+    def _cancel(self, generation: Generation) -> None:
+        if self._active.pop(generation, None):
+            self._scheduler.cancel(generation)
+
+    def _collect(self, generations: Iterable[Generation]) -> list[tuple[_Stream, _Progress]]:
+        updates = []
+        for generation in generations:
+            turn, stream = self._active[generation]
+            if progress := self._turns.progress(turn):
+                updates.append((stream, progress))
+            if generation.outcome is not None:
+                del self._active[generation]
+        return updates
+
+    def _fail_all(self, error: Unavailable) -> None:
+        self._stopped = error
+        _deliver((stream, error) for stream in self._streams)
+
+
+def _deliver(updates: Iterable[tuple[_Stream, _Progress]]) -> None:
+    for stream, progress in updates:
+        stream.add(progress)
+
+
+def _merged(events: list[Event]) -> list[Event]:
+    merged: list[Event] = []
+    for event in events:
+        if merged and event.text and merged[-1].text:
+            merged[-1].text += event.text
+        elif merged and event.reasoning and merged[-1].reasoning:
+            merged[-1].reasoning += event.reasoning
+        else:
+            merged.append(event)
+    return merged

@@ -1,0 +1,1 @@
+"""How models write reasoning and tool calls, and the streaming parser that reads them."""
