@@ -56,9 +56,18 @@ def _convert(table: dict[str, Any]) -> Config:
         if not isinstance(model, dict):
             raise ValueError(f"`{name}` stands under [models]; a model needs its own [models.NAME] table.")
         _check_keys(model, ModelConfig, f" in [models.{name}]")
-        if ("source" in model) == ("workers" in model):
-            raise ValueError(f"[models.{name}] needs either `source` or `workers`.")
+        _check_model(name, model)
     return msgspec.convert(table, Config)
+
+
+def _check_model(name: str, table: dict[str, Any]) -> None:
+    try:
+        model = msgspec.convert(table, ModelConfig)
+    except msgspec.ValidationError as error:
+        # In the whole file msgspec would say `models[...]`, and not which.
+        raise ValueError(f"[models.{name}]: {error}") from error
+    if bool(model.source) == bool(model.workers):
+        raise ValueError(f"[models.{name}] needs either `source` or `workers`.")
 
 
 def _check_keys(table: dict[str, Any], section: type[msgspec.Struct], where: str) -> None:
@@ -82,4 +91,8 @@ def _anchor_paths(config: Config, folder: Path) -> Config:
         else model
         for name, model in config.models.items()
     }
-    return msgspec.structs.replace(config, state_dir=str(folder / config.state_path), models=models)
+    try:
+        state_dir = folder / config.state_path
+    except RuntimeError as error:
+        raise ValueError("`state_dir` starts with a home folder that is unknown.") from error
+    return msgspec.structs.replace(config, state_dir=str(state_dir), models=models)

@@ -16,10 +16,16 @@ class Credential:
     filename: str
 
     def find(self, state_dir: Path) -> str | None:
-        if value := os.environ.get(self.variable):
-            return value
+        if value := os.environ.get(self.variable, "").strip():
+            return _fit_for_a_header(value, self.variable)
         path = state_dir / self.filename
-        return path.read_text().strip() if path.exists() else None
+        try:
+            value = path.read_text(encoding="utf-8-sig", errors="replace").strip()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise StartupError(f"Cannot read {path}: {error.strerror}. Set {self.variable}.") from error
+        return _fit_for_a_header(value, str(path))
 
     def ensure(self, state_dir: Path) -> str:
         if value := self.find(state_dir):
@@ -37,6 +43,12 @@ class Credential:
         if value := self.find(state_dir):
             return value
         raise StartupError(f"{path} is empty. Delete it, or set {self.variable}.")
+
+
+def _fit_for_a_header(secret: str, source: str) -> str:
+    if not (secret.isascii() and secret.isprintable()):
+        raise StartupError(f"{source} must be printable ASCII on one line, since it is sent in a header.")
+    return secret
 
 
 SERVICE_SECRET = Credential("TRUNKLINE_SERVICE_SECRET", "service-secret")

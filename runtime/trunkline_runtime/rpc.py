@@ -6,7 +6,9 @@ An address is `unix:PATH`, which only the user can open, or `HOST:PORT`, which d
 import asyncio
 import contextlib
 import hmac
+import os
 import signal
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -65,6 +67,10 @@ def errors_from_statuses(service: str) -> Iterator[None]:
     try:
         yield
     except grpc.aio.AioRpcError as failure:
+        # gRPC gives an oversized message the status of a full queue, though no retry can help it.
+        if failure.code() is _STATUSES[errors.Overloaded] and "larger than max" in str(failure.details()):
+            limit = f"{MAX_MESSAGE_BYTES // 2**20} MB"
+            raise errors.InvalidRequest(f"The request exceeds the {service}'s limit of {limit}.") from failure
         if error := _ERRORS.get(failure.code()):
             raise error(failure.details()) from failure
         raise errors.Unavailable(f"The {service} failed: {failure.details()}") from failure
@@ -77,7 +83,8 @@ async def statuses_from_errors(context: grpc.aio.ServicerContext[Any, Any]) -> A
         yield
     except errors.TrunklineError as error:
         status = _STATUSES.get(type(error), grpc.StatusCode.UNAVAILABLE)
-        await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS])
+        # Given a lone surrogate, gRPC sends no status at all, and the caller waits.
+        await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS].encode(errors="replace").decode())
 
 
 class _SecretCheck(grpc.aio.ServerInterceptor):
@@ -102,6 +109,32 @@ class _SecretCheck(grpc.aio.ServerInterceptor):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{SERVICE_SECRET.variable} does not match")
 
 
+def _socket_obstacle(path: Path) -> str | None:
+    """Why no socket can be made there. gRPC does not say, and would replace that of a running service."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except ConnectionRefusedError:
+            return None
+        except FileNotFoundError:
+            return None if path.parent.is_dir() else "its folder does not exist"
+        except OSError as error:
+            return error.strerror or str(error)
+    return "it is taken by a running service"
+
+
+def _bind(server: grpc.aio.Server, address: str) -> None:
+    # A socket takes connections from the moment it is bound, so it must be private from the start.
+    umask = os.umask(0o077)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise errors.StartupError(f"Cannot listen on {address}: it is taken, or no address here.") from error
+    finally:
+        os.umask(umask)
+
+
 @contextlib.asynccontextmanager
 async def listening(
     address: str, state_dir: Path, service_name: str, register: Callable[[grpc.aio.Server], None]
@@ -117,10 +150,9 @@ async def listening(
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection((service_name, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
-    try:
-        server.add_insecure_port(address)
-    except RuntimeError as error:
-        raise errors.StartupError(f"Cannot listen on {address}: it is taken, or no address here.") from error
+    if socket_path and (obstacle := _socket_obstacle(socket_path)):
+        raise errors.StartupError(f"Cannot listen on {address}: {obstacle}.")
+    _bind(server, address)
     if socket_path:
         socket_path.chmod(0o600)
     await health_service.set(service_name, health_pb2.HealthCheckResponse.SERVING)

@@ -1,0 +1,76 @@
+from pathlib import Path
+
+import pytest
+
+from trunkline_runtime.config import Config, ModelConfig, load_config
+from trunkline_runtime.errors import StartupError
+
+CODER = '[models.coder]\nsource = "org/repo:Q4_K_M"\ncontext = 65536\n'
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8"):
+        path = tmp_path / "trunkline.toml"
+        path.write_bytes(text.encode(encoding))
+        return load_config(path)
+
+    return load
+
+
+def test_no_file_and_an_empty_file_mean_the_same(load):
+    assert load_config(None) == Config()
+    assert load("").state_path == Config().state_path == Path.home() / ".local/state/trunkline"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_reads_the_same_from_any_editor(load, encoding, newline):
+    config = load(CODER.replace("\n", newline), encoding)
+    assert config.models == {"coder": ModelConfig(source="org/repo:Q4_K_M", context=65536)}
+
+
+def test_a_file_in_another_encoding_is_refused(load):
+    with pytest.raises(StartupError, match="Save it as UTF-8"):
+        load(CODER, "utf-16")
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(StartupError, match=r"Cannot read .*absent\.toml: No such file"):
+        load_config(tmp_path / "absent.toml")
+
+
+def test_relative_paths_start_at_the_file(load, tmp_path):
+    (tmp_path / "model.gguf").touch()
+    config = load('state_dir = "state"\n[models.here]\nsource = "model.gguf"\n')
+    assert config.state_path == tmp_path / "state"
+    assert config.models["here"].source == str(tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ('statedir = "x"', "unknown key `statedir`. Did you mean `state_dir`?"),
+        ('STATE_DIR = "x"', "Did you mean `state_dir`?"),
+        ('[model.coder]\nsource = "x"', "Did you mean `models`?"),
+        (CODER + "contxt = 1", "unknown key `contxt` in [models.coder]. Did you mean `context`?"),
+        ("zzz = 1", "The keys are state_dir, "),
+        ('[models.qwen3.5]\nsource = "x"', "Quote a name that has a dot"),
+        ('[models]\nsource = "x"', "its own [models.NAME] table"),
+        ("[models.coder]", "[models.coder] needs either `source` or `workers`"),
+        ('[models.coder]\nsource = ""', "[models.coder] needs either `source` or `workers`"),
+        (CODER + 'workers = "gpu:8752"', "[models.coder] needs either `source` or `workers`"),
+        (
+            CODER.replace("65536", '"64k"'),
+            "[models.coder]: Expected `int | null`, got `str` - at `$.context`",
+        ),
+        (CODER.replace("65536", "8"), "[models.coder]: Expected `int` >= 256"),
+        ('allowed_hosts = "lab"', "allowed_hosts"),
+        ('state_dir = "~no-such-user/state"', "`state_dir` starts with a home folder that is unknown"),
+        ("\n\nstate_dir = ", "line 3"),
+    ],
+)
+def test_a_mistake_is_reported_with_the_file_and_its_cause(load, text, advice):
+    with pytest.raises(StartupError, match=r"trunkline\.toml: ") as raised:
+        load(text + "\n")
+    assert advice in str(raised.value)
