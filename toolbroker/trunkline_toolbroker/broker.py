@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from trunkline_protos.conversation_pb2 import Tool, ToolName
 from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
-
 from trunkline_runtime.errors import UnknownToolSet
 from trunkline_toolbroker import custom_tools
 from trunkline_toolbroker.tool_set import ToolSet

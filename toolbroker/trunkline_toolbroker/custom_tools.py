@@ -4,7 +4,6 @@ import contextlib
 import json
 
 from trunkline_protos.conversation_pb2 import Tool
-
 from trunkline_toolbroker import exact_json
 from trunkline_toolbroker.exact_json import Json
 

@@ -12,7 +12,6 @@ import itertools
 from collections.abc import Collection, Iterable
 
 from trunkline_protos.conversation_pb2 import Spelling
-
 from trunkline_toolbroker.aliases import (
     SEPARATORS,
     TOP_LEVEL_NAMESPACE,

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
 
 from trunkline_protos import toolbroker_pb2, toolbroker_pb2_grpc
+from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
 from trunkline_runtime import rpc
 from trunkline_runtime.config import Config
 from trunkline_toolbroker.broker import Broker

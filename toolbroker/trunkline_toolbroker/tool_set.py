@@ -6,7 +6,6 @@ from typing import NoReturn
 
 from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Tool, ToolCall, ToolName, WrittenCall
 from trunkline_protos.toolbroker_pb2 import Alias, ResolveResponse
-
 from trunkline_runtime.errors import InvalidRequest
 from trunkline_toolbroker import custom_tools
 from trunkline_toolbroker.aliases import Route
