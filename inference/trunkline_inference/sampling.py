@@ -16,15 +16,19 @@ def pick_token(logits: Logits, choice: Choice) -> int:
     """
     if choice.mask is None:
         return _pick(logits, choice)
-    allowed = _allowed_tokens(choice.mask, len(logits))
-    if not allowed.size:
+    is_allowed = _unpack(choice.mask, len(logits))
+    num_allowed = np.count_nonzero(is_allowed)
+    if not num_allowed:
         raise ValueError("The mask allows no token.")
+    if num_allowed > len(logits) // 2:  # as inside a string, where gathering them costs more than it saves
+        return _pick(np.where(is_allowed, logits, np.float32(-np.inf)), choice)
+    allowed = np.flatnonzero(is_allowed)
     return int(allowed[_pick(logits[allowed], choice)])
 
 
-def _allowed_tokens(mask: TokenMask, num_tokens: int) -> _Indices:
-    bits = np.unpackbits(np.ascontiguousarray(mask, "<i4").view(np.uint8), bitorder="little")
-    return np.flatnonzero(bits[:num_tokens].view(np.bool_))
+def _unpack(mask: TokenMask, num_tokens: int) -> NDArray[np.bool_]:
+    mask_bytes = np.ascontiguousarray(mask, "<i4").view(np.uint8)
+    return np.unpackbits(mask_bytes, count=num_tokens, bitorder="little").view(np.bool_)
 
 
 def _pick(logits: Logits, choice: Choice) -> int:

@@ -60,7 +60,7 @@ def test_the_pick_equals_that_of_a_full_sort(seed, num_tokens, masked, sampling)
     random = np.random.default_rng(seed)
     logits = (random.normal(0, 6, num_tokens).round() / 2).astype(np.float32)  # with many ties
     logits.flags.writeable = False
-    allowed = set(random.integers(num_tokens, size=40).tolist()) if masked else range(num_tokens)
+    allowed = set(random.integers(num_tokens, size=100).tolist()) if masked else range(num_tokens)
     choice = Choice(sampling, mask_of(allowed, num_tokens) if masked else None, random.random())
     assert pick_token(logits, choice) == plain_pick(logits.tolist(), allowed, sampling, choice.noise)
 

@@ -1,0 +1,1 @@
+"""llama.cpp as an engine: GGUF models on the CPU, or on Metal."""

@@ -1,0 +1,116 @@
+"""A llama.cpp context: one pool of cache cells, numbered sequences in it, and the forward pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trunkline_inference.backends.llama_cpp.library import library
+from trunkline_inference.backends.llama_cpp.model import Model
+from trunkline_runtime.errors import StartupError
+
+MAX_ROWS = 512
+MAX_LOGITS = 64
+
+State = NDArray[np.uint8]
+
+_PROCESS_DECODE = 1
+_TO_THE_END = -1
+
+
+@dataclass(frozen=True)
+class Append:
+    """Tokens for one sequence, from position `start` on. The last `num_logits` of them get logits."""
+
+    sequence: int
+    start: int
+    tokens: Sequence[int]
+    num_logits: int
+
+
+class Context:
+    def __init__(self, model: Model, num_cells: int, num_sequences: int, num_threads: int) -> None:
+        self._library = library()
+        c = self._library.c
+        params = c.llama_context_default_params()
+        params.n_ctx = num_cells
+        params.n_seq_max = num_sequences
+        params.n_batch = params.n_ubatch = MAX_ROWS
+        params.n_outputs_max = params.n_outputs_max_per_seq = MAX_LOGITS
+        params.n_threads = params.n_threads_batch = num_threads
+        params.kv_unified = True  # without it, copying part of a sequence aborts the process
+        params.swa_full = False
+        pointer = c.llama_init_from_model(model.pointer, params)
+        if not pointer:
+            raise StartupError(
+                f"Cannot make a cache of {num_cells:,} tokens for {model.path}: {self._library.failure()}."
+            )
+        self.model = model
+        self.num_cells = num_cells
+        self.num_sequences = num_sequences
+        self._pointer = pointer
+        self._memory = c.llama_get_memory(pointer)
+        self._batch = c.llama_batch_ext_init(pointer)
+        if model.has_encoder or not self._memory:
+            self.close()
+            raise StartupError(f"{model.path} is not a model that writes text token by token.")
+
+    def process(self, appends: Sequence[Append]) -> None:
+        """Runs one forward pass to its end. Its rows are the tokens of all appends, in order."""
+        c, batch = self._library.c, self._batch
+        c.llama_batch_ext_clear(batch)
+        for append in appends:
+            first_with_logits = len(append.tokens) - append.num_logits
+            for offset, token in enumerate(append.tokens):
+                row = c.llama_batch_ext_add_token(batch, append.sequence, token)
+                if row < 0:
+                    raise ValueError(f"llama.cpp refused token {token}: the batch is full, or no such token.")
+                c.llama_batch_ext_set_pos(batch, row, [append.start + offset])
+                if offset >= first_with_logits:
+                    c.llama_batch_ext_set_output_logits(batch, row, True)
+        if status := c.llama_process(self._pointer, _PROCESS_DECODE, batch):
+            raise RuntimeError(f"The forward pass failed with status {status}: {self._library.failure()}.")
+        c.llama_synchronize(self._pointer)
+
+    def logits(self, row: int) -> NDArray[np.float32]:
+        """A view, which the next pass overwrites."""
+        pointer = self._library.c.llama_get_logits_ith(self._pointer, row)
+        if not pointer:
+            raise ValueError(f"Row {row} has no logits: {self._library.failure()}.")
+        return np.frombuffer(self._library.ffi.buffer(pointer, 4 * self.model.num_tokens), np.float32)
+
+    def cut(self, sequence: int, length: int) -> None:
+        """Drops the tokens from `length` on. A recurrent state must stand there already, unless it is 0."""
+        if not self._library.c.llama_memory_seq_rm(self._memory, sequence, length, _TO_THE_END):
+            raise RuntimeError(f"llama.cpp cannot return this model to token {length}.")
+
+    def share(self, source: int, target: int, length: int) -> None:
+        """Gives an empty sequence the source's first cells, without a copy."""
+        self._library.c.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def state_size(self, sequence: int, partial: bool) -> int:
+        return int(self._library.c.llama_state_seq_get_size_ext(self._pointer, sequence, partial))
+
+    def save(self, sequence: int, partial: bool) -> State:
+        """A partial state holds what cannot be cut back: the recurrent layers and the sliding windows."""
+        state = np.empty(self.state_size(sequence, partial), np.uint8)
+        buffer = self._library.ffi.from_buffer(state)
+        if not self._library.c.llama_state_seq_get_data_ext(
+            self._pointer, buffer, state.size, sequence, partial
+        ):
+            raise RuntimeError(f"Cannot save a sequence: {self._library.failure()}.")
+        return state
+
+    def restore(self, sequence: int, state: State, partial: bool) -> None:
+        buffer = self._library.ffi.from_buffer(state)
+        if not self._library.c.llama_state_seq_set_data_ext(
+            self._pointer, buffer, state.size, sequence, partial
+        ):
+            raise RuntimeError(f"Cannot restore a sequence: {self._library.failure()}.")
+
+    def close(self) -> None:
+        self._library.c.llama_batch_ext_free(self._batch)
+        self._library.c.llama_free(self._pointer)
+        # A later close does nothing, as freeing a null pointer does nothing.
+        self._batch = self._pointer = self._memory = self._library.ffi.NULL

@@ -1,0 +1,116 @@
+"""Quantizes plain Llama, Qwen2 and Qwen3 safetensors to a Q8_0 GGUF, once."""
+
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from trunkline_inference.backend import SamplingSettings
+from trunkline_inference.backends.llama_cpp.architecture import read_architecture
+from trunkline_inference.backends.llama_cpp.sizing import gigabytes
+from trunkline_inference.backends.llama_cpp.vocabulary import describe_vocabulary
+from trunkline_inference.backends.llama_cpp.weights import Tensor, plan_tensors
+from trunkline_inference.folder_tokenizer import load_tokenizer
+from trunkline_inference.model_folder import read_chat_template, read_json, read_sampling
+from trunkline_runtime.errors import StartupError
+
+# Raise it when the same folder would give another file.
+_CONVERTER_VERSION = 1
+_SOURCE_PATTERNS = ("*.json", "*.safetensors", "*.jinja", "*/*.jinja")
+
+_log = logging.getLogger(__name__)
+
+
+def check_config(config: dict[str, Any]) -> None:
+    """Raises StartupError, naming the cause, where config.json alone shows that conversion would fail."""
+    read_architecture(config)
+
+
+def quantized(folder: Path, cache_dir: Path) -> Path:
+    """Gives the folder's GGUF, which is made on first use and again when the folder has changed."""
+    folder = folder.resolve()
+    stem = f"{folder.name}-{_digest(str(folder))}"
+    try:
+        target = cache_dir / f"{stem}-{_digest(_identity(folder))}.gguf"
+        if target.exists():
+            return target
+        cache_dir.mkdir(parents=True, exist_ok=True)
+        with (cache_dir / f"{stem}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not target.exists():
+                # Files made from earlier states of the folder, and what a killed conversion left.
+                for stale in cache_dir.iterdir():
+                    if stale.name.startswith(f"{stem}-"):
+                        stale.unlink()
+                _convert(folder, target)
+    except OSError as error:
+        # numpy reports a short write with no error number.
+        cause = error.strerror or f"the disk is probably full ({error})"
+        where = f" ({error.filename})" if error.filename else ""
+        raise StartupError(f"Cannot quantize {folder} into {cache_dir}: {cause}{where}.") from error
+    return target
+
+
+def _identity(folder: Path) -> str:
+    files = sorted(path for pattern in _SOURCE_PATTERNS for path in folder.glob(pattern))
+    return repr([_CONVERTER_VERSION, *((f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files)])
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:12]
+
+
+def _convert(folder: Path, target: Path) -> None:
+    architecture = read_architecture(read_json(folder / "config.json"))
+    tensors = plan_tensors(folder, architecture)
+    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture.kind])
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    architecture.describe(writer)
+    vocabulary = load_tokenizer(folder).vocabulary
+    describe_vocabulary(
+        writer, read_json(folder / "tokenizer.json"), vocabulary, architecture.sizes.vocab_size
+    )
+    writer.add_chat_template(read_chat_template(folder))
+    _describe_sampling(writer, read_sampling(folder))
+
+    needed, free = sum(tensor.num_bytes for tensor in tensors), shutil.disk_usage(target.parent).free
+    if needed > free:
+        raise StartupError(
+            f"The disk is full: quantizing this model takes {gigabytes(needed)} in {target.parent}, "
+            f"where {gigabytes(free)} are free."
+        )
+    _log.info("Quantizing the model to Q8_0 (%s); this happens once.", gigabytes(needed))
+    draft = target.with_suffix(".partial")
+    try:
+        _write(writer, tensors, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _describe_sampling(writer: gguf.GGUFWriter, sampling: SamplingSettings) -> None:
+    writer.add_sampling_temp(sampling.temperature)
+    writer.add_sampling_top_k(sampling.top_k or 0)
+    writer.add_sampling_top_p(sampling.top_p)
+    writer.add_sampling_min_p(sampling.min_p)
+
+
+def _write(writer: gguf.GGUFWriter, tensors: list[Tensor], path: Path) -> None:
+    for tensor in tensors:
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.num_bytes, tensor.kind)
+    with contextlib.closing(writer):
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for tensor in tensors:
+            writer.write_tensor_data(tensor.produce())
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

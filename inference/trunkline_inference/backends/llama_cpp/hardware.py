@@ -1,0 +1,56 @@
+"""The cores and memory that this process may really use, also inside a container."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from trunkline_inference.backends.llama_cpp.library import library
+
+_CGROUP = Path("/sys/fs/cgroup")
+_DEVICE_CPU, _DEVICE_GPU, _DEVICE_INTEGRATED_GPU = range(3)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    description: str
+    num_threads: int
+    free_bytes: int
+
+
+def find_hardware() -> Hardware:
+    """The GPU where the build has one, which on a Mac is Metal's. llama.cpp then puts all layers there."""
+    ffi, c = library().ffi, library().c
+    num_threads = usable_cores()
+    gpu = c.ggml_backend_dev_by_type(_DEVICE_GPU) or c.ggml_backend_dev_by_type(_DEVICE_INTEGRATED_GPU)
+    if not gpu:
+        threads = f"{num_threads} threads" if num_threads > 1 else "1 thread"
+        return Hardware(f"CPU, {threads}", num_threads, free_host_bytes())
+    free, total = ffi.new("size_t *"), ffi.new("size_t *")
+    c.ggml_backend_dev_memory(gpu, free, total)
+    return Hardware(library().text(c.ggml_backend_dev_description(gpu)), num_threads, free[0])
+
+
+def usable_cores(cgroup: Path = _CGROUP) -> int:
+    """Physical cores only: threads meet after every operation, so the slowest sets the pace."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    match _words(cgroup / "cpu.max"):
+        case [quota, period] if quota.isdigit():
+            limits.append(math.floor(int(quota) / int(period)))
+    return max(min(limits), 1)
+
+
+def free_host_bytes(cgroup: Path = _CGROUP) -> int:
+    available: int = psutil.virtual_memory().available
+    match _words(cgroup / "memory.max"), _words(cgroup / "memory.stat"):
+        case [limit], ["anon", taken, *_] if limit.isdigit():
+            return min(available, int(limit) - int(taken))
+    return available
+
+
+def _words(path: Path) -> list[str]:
+    return path.read_text().split() if path.exists() else []

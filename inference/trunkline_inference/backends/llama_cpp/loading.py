@@ -1,0 +1,65 @@
+"""Turns a GGUF file into a model that the worker can run."""
+
+import contextlib
+import glob
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from trunkline_inference.backends.llama_cpp.backend import LlamaCppBackend
+from trunkline_inference.backends.llama_cpp.context import Context
+from trunkline_inference.backends.llama_cpp.costs import measure_costs
+from trunkline_inference.backends.llama_cpp.hardware import find_hardware
+from trunkline_inference.backends.llama_cpp.model import Model
+from trunkline_inference.backends.llama_cpp.sizing import (
+    WORKING_BYTES,
+    gigabytes,
+    measure_footprint,
+    plan_cache,
+)
+from trunkline_inference.backends.llama_cpp.tokenizer import GgufTokenizer
+from trunkline_inference.loaded_model import LoadedModel
+from trunkline_runtime.errors import StartupError
+
+_FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
+
+
+def load(gguf: Path, context: int | None) -> LoadedModel:
+    """Loads the file, or the first part of a split one. Raises StartupError."""
+    # OpenMP keeps a team of threads for each thread that has computed, and waits more slowly once they
+    # outnumber the cores. This thread's team ends with it, which leaves the scheduler's alone.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_load, gguf, context).result()
+
+
+def _load(gguf: Path, context: int | None) -> LoadedModel:
+    hardware = find_hardware()
+    weight_bytes = _size_of_all_parts(gguf)
+    if weight_bytes + WORKING_BYTES > hardware.free_bytes:
+        raise StartupError(
+            f"{gguf.name} needs at least {gigabytes(weight_bytes + WORKING_BYTES)} of memory, and "
+            f"{gigabytes(hardware.free_bytes)} are free. Choose a smaller model or quantization."
+        )
+    with contextlib.ExitStack() as on_failure:
+        model = on_failure.enter_context(contextlib.closing(Model(gguf)))
+        chat_template, sampling, tokenizer = model.chat_template(), model.sampling(), GgufTokenizer(model)
+        footprint = measure_footprint(model, hardware.num_threads)
+        plan = plan_cache(footprint, hardware.free_bytes - weight_bytes, model.trained_context, context)
+        native = Context(model, plan.num_cells, plan.num_sequences, hardware.num_threads)
+        on_failure.callback(native.close)
+        unused_tokens = [token for token, piece in enumerate(tokenizer.vocabulary.pieces) if not piece]
+        backend = LlamaCppBackend(
+            native, plan.context, footprint.rewinds, measure_costs(native), unused_tokens
+        )
+        on_failure.pop_all()
+    return LoadedModel(backend, tokenizer, chat_template, sampling, "llama.cpp", hardware.description)
+
+
+def _size_of_all_parts(gguf: Path) -> int:
+    parts = {gguf}
+    if split := _FIRST_PART.fullmatch(gguf.name):
+        parts.update(gguf.parent.glob(f"{glob.escape(split[1])}-?????-of-{split[2]}.gguf"))
+    try:
+        return sum(part.stat().st_size for part in parts)
+    except OSError as error:
+        raise StartupError(f"Cannot read {error.filename}: {error.strerror}.") from error

@@ -1,0 +1,63 @@
+"""A GGUF file's weights and metadata."""
+
+import os
+from pathlib import Path
+
+from trunkline_inference.backend import SamplingSettings
+from trunkline_inference.backends.llama_cpp.library import Pointer, library
+from trunkline_runtime.errors import StartupError
+
+# llama.cpp's own defaults, for a file that names none.
+_FALLBACK_SAMPLING = SamplingSettings(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
+
+
+class Model:
+    def __init__(self, path: Path, vocabulary_only: bool = False) -> None:
+        self._library = library()
+        c = self._library.c
+        params = c.llama_model_default_params()
+        params.vocab_only = vocabulary_only
+        pointer = c.llama_model_load_from_file(os.fsencode(path), params)
+        if not pointer:
+            raise StartupError(f"Cannot load {path}: {self._library.failure()}.")
+        self.path = path
+        self.pointer: Pointer = self._library.ffi.gc(pointer, c.llama_model_free)
+        self.vocab: Pointer = c.llama_model_get_vocab(pointer)
+        self.num_tokens: int = c.llama_vocab_n_tokens(self.vocab)
+        self.trained_context: int = c.llama_model_n_ctx_train(pointer)
+        self.sliding_window: int = c.llama_model_n_swa(pointer)  # 0 where every layer sees all tokens
+        self.is_recurrent: bool = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
+        self.has_encoder: bool = c.llama_model_has_encoder(pointer)
+
+    def chat_template(self) -> str:
+        for name in (self._library.ffi.NULL, b"tool_use"):
+            if template := self._library.text(self._library.c.llama_model_chat_template(self.pointer, name)):
+                return template
+        raise StartupError(f"{self.path} has no chat template. Choose an instruct or chat model.")
+
+    def sampling(self) -> SamplingSettings:
+        """The maker's settings. Where the file names any, a filter that it leaves out is off."""
+        named = {key: self._sampling_value(key) for key in ("temp", "top_k", "top_p", "min_p")}
+        values = {key: value for key, value in named.items() if value is not None}
+        if not values:
+            return _FALLBACK_SAMPLING
+        top_k = int(values.get("top_k", 0))
+        return SamplingSettings(
+            temperature=max(values.get("temp", 1.0), 0.0),
+            top_k=top_k if top_k > 0 else None,
+            top_p=values.get("top_p", 1.0),
+            min_p=values.get("min_p", 0.0),
+        )
+
+    def _sampling_value(self, name: str) -> float | None:
+        key = f"general.sampling.{name}"
+        buffer = self._library.ffi.new("char[64]")
+        if self._library.c.llama_model_meta_val_str(self.pointer, key.encode(), buffer, len(buffer)) < 0:
+            return None
+        try:
+            return float(self._library.text(buffer))
+        except ValueError as error:
+            raise StartupError(f"{self.path} is damaged: its {key} is not a number.") from error
+
+    def close(self) -> None:
+        self._library.ffi.release(self.pointer)

@@ -1,0 +1,107 @@
+"""How large a cache the memory allows."""
+
+from dataclasses import dataclass
+
+from trunkline_inference.backends.llama_cpp.context import MAX_ROWS, Append, Context
+from trunkline_inference.backends.llama_cpp.model import Model
+from trunkline_inference.loaded_model import DEFAULT_CONTEXT
+from trunkline_runtime.errors import StartupError
+
+MAX_CHECKPOINTS = 3  # for each slot
+CELL_STEP = 256  # llama.cpp rounds its cache up to this
+# Activations, logits and the vocabulary.
+WORKING_BYTES = 512 * 2**20
+# Less than this is no use to an agent, so it is never chosen unasked.
+_LEAST_DEFAULT_CONTEXT = 4096
+# The most that is spent on cells beyond one full context, which keep other conversations warm.
+_SPARE_CELL_BYTES = 512 * 2**20
+_ATTENTION_SEQUENCES = 32
+_STATEFUL_SEQUENCES = (8, 4, 2, 1)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The bytes that a model's cache takes."""
+
+    per_cell: int
+    per_sequence: int  # recurrent state and sliding windows; a checkpoint takes as much again
+    sliding_window: int
+
+    @property
+    def rewinds(self) -> bool:
+        return self.per_sequence == 0
+
+    def total(self, num_cells: int, num_sequences: int) -> int:
+        return num_cells * self.per_cell + num_sequences * (1 + MAX_CHECKPOINTS) * self.per_sequence
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    context: int
+    num_cells: int
+    num_sequences: int
+
+
+def measure_footprint(model: Model, num_threads: int) -> Footprint:
+    """Watches a sequence's saved state grow, which holds for any architecture."""
+    context = Context(model, CELL_STEP, 1, num_threads)
+    try:
+        sizes = []
+        for position in range(2):
+            context.process([Append(0, position, [0], 1)])
+            sizes.append((context.state_size(0, partial=False), context.state_size(0, partial=True)))
+    finally:
+        context.close()
+    (whole, partial), (next_whole, next_partial) = sizes
+    mask_bytes = 4 * MAX_ROWS  # the attention mask has a number for each cell and row
+    if not (model.is_recurrent or model.sliding_window):
+        return Footprint(next_whole - whole + mask_bytes, 0, 0)
+    per_window_cell = next_partial - partial
+    return Footprint(
+        per_cell=next_whole - whole - per_window_cell + mask_bytes,
+        per_sequence=partial + per_window_cell * model.sliding_window,
+        sliding_window=model.sliding_window,
+    )
+
+
+def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, asked: int | None) -> CachePlan:
+    """`free_bytes` is what the weights leave. A long context comes first, then many sequences."""
+    if asked is not None and asked > trained_context:
+        raise StartupError(
+            f"A context of {asked:,} tokens is more than the {trained_context:,} that this model was "
+            "trained for. Lower `context`."
+        )
+    budget = free_bytes - WORKING_BYTES
+    fitting = max(budget - footprint.total(0, 1), 0) // footprint.per_cell // CELL_STEP * CELL_STEP
+    wanted = asked or min(trained_context, DEFAULT_CONTEXT)
+    least = asked or min(wanted, _LEAST_DEFAULT_CONTEXT)
+    if fitting < least:
+        advice = f"Set `context` to {fitting} or less" if fitting else "Free some memory"
+        raise StartupError(
+            f"A context of {least:,} tokens needs {gigabytes(footprint.total(least, 1) + WORKING_BYTES)} "
+            f"beside the model's weights, which leave {gigabytes(free_bytes)}. {advice}, or choose a "
+            "smaller model."
+        )
+    # Unasked, it leaves a quarter to the agent's own compilers and tests.
+    context = min(wanted, max(fitting * 3 // 4 // CELL_STEP * CELL_STEP, least))
+    spare_bytes = (budget - footprint.total(context, 1)) // 2
+    spare_cells = min(context, min(spare_bytes // 2, _SPARE_CELL_BYTES) // footprint.per_cell)
+    num_cells = -(-(context + spare_cells) // CELL_STEP) * CELL_STEP
+    return CachePlan(context, num_cells, _num_sequences(footprint, num_cells, spare_bytes))
+
+
+def _num_sequences(footprint: Footprint, num_cells: int, spare_bytes: int) -> int:
+    if footprint.rewinds:
+        return _ATTENTION_SEQUENCES
+    # Each sequence needs a window of its own, and llama.cpp gives the windows at most `num_cells` in all.
+    fitting = (
+        count
+        for count in _STATEFUL_SEQUENCES
+        if footprint.total(0, count - 1) <= spare_bytes
+        and (not footprint.sliding_window or count * footprint.sliding_window + MAX_ROWS <= num_cells)
+    )
+    return next(fitting, 1)
+
+
+def gigabytes(num_bytes: int) -> str:
+    return f"{max(num_bytes, 0) / 1e9:.1f} GB"

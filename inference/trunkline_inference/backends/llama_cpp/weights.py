@@ -1,0 +1,145 @@
+"""A folder's safetensors, as GGUF tensors that are read and quantized one at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from trunkline_inference.backends.llama_cpp.architecture import Architecture, refusal
+from trunkline_runtime.errors import StartupError
+
+# numpy has no bfloat16, and so neither has the safetensors package without torch.
+_STORED_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_HEADER_SIZE_BYTES = 8
+_VALUES_AT_ONCE = 2**20
+_Q8_0, _F32 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.F32
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    kind: gguf.GGMLQuantizationType
+    produce: Callable[[], NDArray[Any]]
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self.shape, self.kind))
+
+
+class _Entry(msgspec.Struct, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+class _Index(msgspec.Struct, frozen=True):
+    weight_map: dict[str, str]
+
+
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def rows(self, start: int, end: int) -> NDArray[np.float32]:
+        """A vector's rows hold one value each."""
+        stored_type, width = np.dtype(_STORED_TYPES[self.dtype]), math.prod(self.shape[1:])
+        offset = self.offset + start * width * stored_type.itemsize
+        values = np.fromfile(self.path, stored_type, (end - start) * width, offset=offset)
+        if self.dtype == "BF16":
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32, copy=False).reshape(-1, width)
+
+
+def plan_tensors(folder: Path, architecture: Architecture) -> list[Tensor]:
+    """Reads only the files' headers."""
+    names = gguf.get_tensor_name_map(architecture.kind, architecture.sizes.num_hidden_layers)
+    stored = {name: tensor for path in _weight_files(folder) for name, tensor in _read_header(path).items()}
+    if architecture.sizes.tie_word_embeddings:
+        stored.pop("lm_head.weight", None)
+    elif "lm_head.weight" not in stored:
+        # llama.cpp would take the embeddings in its place, without a word.
+        raise refusal("it lacks the tensor `lm_head.weight`")
+    tensors = []
+    for source_name, source in stored.items():
+        if source_name.endswith("rotary_emb.inv_freq"):  # older checkpoints store this constant
+            continue
+        name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
+        if name is None:
+            raise refusal(f"it has an unknown tensor, `{source_name}`")
+        is_blocks = len(source.shape) == 2 and source.shape[1] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0
+        kind = _Q8_0 if is_blocks else _F32
+        is_rotated = architecture.kind is gguf.MODEL_ARCH.LLAMA and name.split(".")[-2] in (
+            "attn_q",
+            "attn_k",
+        )
+        head_size = architecture.head_size if is_rotated else None
+        if head_size and source.shape[0] % head_size:
+            raise refusal(f"`{source_name}` does not hold heads of size {head_size}")
+        tensors.append(Tensor(name, source.shape, kind, partial(_convert, source, kind, head_size)))
+    if (divisors := architecture.rope_divisors()) is not None:
+        tensors.append(Tensor("rope_freqs.weight", divisors.shape, _F32, divisors.copy))
+    return tensors
+
+
+def _convert(source: _Stored, kind: gguf.GGMLQuantizationType, head_size: int | None) -> NDArray[np.uint8]:
+    num_rows, width = source.shape[0], math.prod(source.shape[1:])
+    result = np.empty(gguf.quant_shape_to_byte_shape((num_rows, width), kind), np.uint8)
+    step = max(_VALUES_AT_ONCE // width, 1)
+    for start in range(0, num_rows, step):
+        end = min(start + step, num_rows)
+        result[start:end] = gguf.quantize(source.rows(start, end), kind).view(np.uint8)
+    if head_size is None:
+        return result
+    # transformers rotates row i of a head with row i + half; llama.cpp's Llama rotates neighbours.
+    return result.reshape(-1, 2, head_size // 2, result.shape[1]).swapaxes(1, 2).reshape(result.shape)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        return [folder / "model.safetensors"]
+    try:
+        names = msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values()
+    except msgspec.DecodeError as error:
+        raise _damaged(index) from error
+    return [folder / name for name in sorted(set(names))]
+
+
+def _read_header(path: Path) -> dict[str, _Stored]:
+    file_size = path.stat().st_size
+    with path.open("rb") as file:
+        data_start = _HEADER_SIZE_BYTES + int.from_bytes(file.read(_HEADER_SIZE_BYTES), "little")
+        if data_start > file_size:
+            raise _damaged(path)
+        try:
+            header = msgspec.json.decode(file.read(data_start - _HEADER_SIZE_BYTES), type=dict[str, Any])
+            header.pop("__metadata__", None)
+            entries = msgspec.convert(header, dict[str, _Entry])
+        except msgspec.DecodeError as error:
+            raise _damaged(path) from error
+    for name, entry in entries.items():
+        if entry.dtype not in _STORED_TYPES:
+            raise refusal(f"`{name}` is stored as {entry.dtype}, not {', '.join(_STORED_TYPES)}")
+        start, end = entry.data_offsets
+        num_bytes = math.prod(entry.shape) * np.dtype(_STORED_TYPES[entry.dtype]).itemsize
+        if not entry.shape or not 0 < num_bytes == end - start or data_start + end > file_size:
+            raise _damaged(path)
+    return {
+        name: _Stored(path, data_start + entry.data_offsets[0], entry.dtype, entry.shape)
+        for name, entry in entries.items()
+    }
+
+
+def _damaged(path: Path) -> StartupError:
+    return StartupError(f"{path} is damaged or cut short. Download it again.")
