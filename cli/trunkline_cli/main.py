@@ -1,0 +1,147 @@
+"""The command line. Each command imports its code only when it runs, so that all of them start fast."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, MIN_CONTEXT, load_config
+from trunkline_runtime.errors import TrunklineError
+
+app = typer.Typer(
+    help="Runs coding agents on your own GPUs, and delivers every tool call.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A trunkline.toml.")]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SOURCE",
+        help="org/repo, org/repo:Q4_K_M, org/repo@branch, a path, or a name from the configuration. "
+        "By default the configuration's, or else one that suits the hardware.",
+    ),
+]
+Context = Annotated[
+    int | None, typer.Option(min=MIN_CONTEXT, metavar="TOKENS", help="The most that one conversation holds.")
+]
+Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Off loopback, clients need the API key.")]
+Port = Annotated[int, typer.Option(min=1, max=65535, metavar="NUMBER", help="The HTTP port.")]
+Listen = Annotated[str, typer.Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")]
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"trunkline {version('trunkline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def serve(
+    config: ConfigFile = None,
+    model: Model = None,
+    host: Host = DEFAULT_HOST,
+    port: Port = DEFAULT_PORT,
+    workers: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Workers for each model.")] = 1,
+    context: Context = None,
+) -> None:
+    """Start the edge, the toolbroker and the workers on this machine."""
+    from trunkline_cli import stack
+
+    stack.serve(config, model, host, port, workers, context)
+
+
+@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+def codex(
+    args: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to Codex.")] = None,
+    url: Annotated[str, typer.Option(help="The edge.")] = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}",
+    print_config: Annotated[
+        bool, typer.Option("--print-config", help="Show the settings, and run nothing.")
+    ] = False,
+) -> None:
+    """Run Codex against the edge, leaving its own configuration untouched."""
+    from trunkline_cli import codex
+
+    if print_config:
+        codex.print_config(url)
+    else:
+        codex.run(url, args or [])
+
+
+@app.command()
+def explain(
+    request: Annotated[Path, typer.Argument(metavar="REQUEST.json", help="A Responses request.")],
+    template: Annotated[Path, typer.Option(metavar="FILE", help="The model's chat template.")],
+    reply: Annotated[Path | None, typer.Option(metavar="FILE", help="A model's raw reply.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the prompt for a request, and what a reply becomes. Needs no model or server."""
+    from trunkline_cli import explain
+
+    explain.explain(request, template, reply, as_json)
+
+
+@app.command()
+def inference(
+    listen: Listen,
+    model: Model = None,
+    name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    context: Context = None,
+    config: ConfigFile = None,
+) -> None:
+    """Run one worker alone."""
+    from trunkline_cli import services
+
+    services.run_inference(load_config(config), model, name, context, listen)
+
+
+@app.command()
+def toolbroker(listen: Listen, config: ConfigFile = None) -> None:
+    """Run the toolbroker alone."""
+    from trunkline_cli import services
+
+    services.run_toolbroker(load_config(config), listen)
+
+
+@app.command()
+def edge(
+    toolbroker: Annotated[str, typer.Option(metavar="ADDRESS", help="Where the toolbroker listens.")],
+    worker: Annotated[
+        list[str] | None, typer.Option(metavar="ADDRESS", help="Where a worker listens. Repeatable.")
+    ] = None,
+    host: Host = DEFAULT_HOST,
+    port: Port = DEFAULT_PORT,
+    config: ConfigFile = None,
+) -> None:
+    """Run the HTTP edge alone."""
+    from trunkline_cli import services
+
+    services.run_edge(load_config(config), host, port, toolbroker, worker or [])
+
+
+def main(args: list[str] | None = None, failure_status: int = 1) -> None:
+    # Until a service takes over these signals, they act as Ctrl-C does, so half-written files are removed.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app(args, prog_name="trunkline")
+    except TrunklineError as error:
+        print(f"trunkline: {error}", file=sys.stderr)
+        sys.exit(failure_status)

@@ -1,0 +1,50 @@
+"""Runs one service in this process. Each imports only its own code."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Sequence
+
+import uvloop
+
+from trunkline_runtime.config import Config
+from trunkline_runtime.errors import StartupError
+from trunkline_runtime.logs import configure_logging
+
+logger = logging.getLogger(__name__)
+
+
+def run_inference(
+    config: Config, source: str | None, name: str | None, context: int | None, address: str
+) -> None:
+    from trunkline_cli import preparation
+    from trunkline_inference.models import engines
+
+    configure_logging("inference")
+    wanted = preparation.wanted_models(config, source, context, logger.info)
+    if len(wanted) != 1:
+        raise StartupError(f"A worker runs one model, and the configuration has {len(wanted)}. Pass --model.")
+    named = dataclasses.replace(wanted[0], name=name or wanted[0].name)
+    [model] = preparation.prepare([named], 1, config.state_path, logger.info)
+    os.environ.update(model.devices[0].environment)
+    with preparation.naming_failures(model.name):
+        loaded = engines.load(model.engine, model.path, model.context)
+
+    from trunkline_inference import service
+
+    uvloop.run(service.serve(loaded, model.name, address, config.state_path))
+
+
+def run_toolbroker(config: Config, address: str) -> None:
+    from trunkline_toolbroker import service
+
+    configure_logging("toolbroker")
+    uvloop.run(service.serve(config, address))
+
+
+def run_edge(config: Config, host: str, port: int, toolbroker: str, workers: Sequence[str]) -> None:
+    from trunkline_edge import server
+
+    configure_logging("edge")
+    configured = [model.workers for model in config.models.values() if model.workers]
+    uvloop.run(server.serve(config, host, port, toolbroker, list(dict.fromkeys([*workers, *configured]))))

@@ -1,0 +1,110 @@
+"""Which of a repository's or folder's files make up the model, and what format they have."""
+
+import enum
+import re
+from collections.abc import Collection, Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from trunkline_runtime.errors import StartupError
+
+CONFIG_FILE = "config.json"
+DEFAULT_QUANTIZATION = "Q4_K_M"
+
+_SIDE_FILES = (
+    CONFIG_FILE,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "quantize_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+)
+_GGUF_ENDING = re.compile(r"(-\d{5}-of-(?P<parts>\d{5}))?\.gguf$", re.IGNORECASE)
+_GGUF_COMPANION = re.compile(r"mmproj|^imatrix|^mtp-", re.IGNORECASE)
+_QUANTIZATION = re.compile(r"(?<![^-._/])((UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*))$", re.IGNORECASE)
+
+
+class Format(enum.Enum):
+    GGUF = "GGUF"
+    EXL2 = "EXL2"
+    GPTQ = "GPTQ"
+    PLAIN = "safetensors"
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def gguf_parts(name: str, names: Collection[str]) -> list[str]:
+    """All parts of the GGUF that `name` belongs to, the first one first."""
+    ending = _GGUF_ENDING.search(name)
+    if not ending or not ending["parts"]:
+        return [name]
+    stem, count = name[: ending.start()], int(ending["parts"])
+    parts = [f"{stem}-{part:05}-of-{count:05}.gguf" for part in range(1, count + 1)]
+    if absent := [part for part in parts if part not in names]:
+        raise StartupError(f"The model's part {absent[0]} is missing.")
+    return parts or [name]
+
+
+def select_files(names: Collection[str], quantization: str | None) -> list[str]:
+    """The files that loading needs: one GGUF's parts, or the safetensors with their side files."""
+    weights = sorted(name for name in names if name.endswith(".safetensors") and "/" not in name)
+    if weights and CONFIG_FILE in names and not quantization:
+        # Some makers add a second copy of the weights for their own runtime.
+        standard = [name for name in weights if name.startswith("model")]
+        return [*(standard or weights), *(name for name in _SIDE_FILES if name in names)]
+    ggufs = {
+        _GGUF_ENDING.sub("", name): name
+        for name in sorted(names)
+        if is_gguf(name) and not _GGUF_COMPANION.search(PurePosixPath(name).name)
+    }
+    if ggufs:
+        return gguf_parts(ggufs[_choose_gguf(ggufs, quantization)], names)
+    if quantization:
+        raise StartupError(f"It has no GGUF files for `:{quantization}` to pick from. `@` names a branch.")
+    raise StartupError(
+        f"It has neither a GGUF file nor safetensors with a {CONFIG_FILE}. "
+        "An EXL2 repository keeps each size on a branch: name one, as in org/repo@4.0bpw."
+    )
+
+
+def _choose_gguf(stems: Collection[str], quantization: str | None) -> str:
+    if len(stems) == 1 and not quantization:
+        return next(iter(stems))
+    labels = {stem: found[1] if (found := _QUANTIZATION.search(stem)) else stem for stem in stems}
+    wanted = _GGUF_ENDING.sub("", quantization or DEFAULT_QUANTIZATION).lower()
+    for spelling in (wanted, f"ud-{wanted}"):
+        matches = [stem for stem in stems if spelling in (labels[stem].lower(), stem.lower())]
+        if len(matches) == 1:
+            return matches[0]
+        if matches:
+            raise StartupError(f"It has several such GGUF files. Name one of: {', '.join(matches)}.")
+    raise StartupError(
+        f"It has no {quantization or DEFAULT_QUANTIZATION} GGUF. "
+        f"Name one of: {', '.join(sorted(set(labels.values())))}."
+    )
+
+
+def safetensors_format(config: Mapping[str, Any], names: Collection[str]) -> Format:
+    """Reads the format from config.json, and refuses by name those that no engine here loads."""
+    quantization = config.get("quantization_config")
+    method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+    if method == "exl2":
+        return Format.EXL2
+    if method == "gptq" or (method is None and "quantize_config.json" in names):
+        return Format.GPTQ
+    if method is None and "quantization" in config:
+        method = "MLX"
+    if method or quantization:
+        raise StartupError(
+            f"Its weights are quantized as {str(method or 'an unnamed format').upper()}, which Trunkline "
+            "cannot load. Use an EXL2, GPTQ or GGUF version of the model."
+        )
+    # Early EXL2 conversions left config.json as it was, and only their file names tell.
+    return Format.EXL2 if any(name.startswith("output") for name in names) else Format.PLAIN

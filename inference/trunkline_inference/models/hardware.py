@@ -1,0 +1,106 @@
+"""The devices that a model can run on, found without loading CUDA or an engine."""
+
+import enum
+import os
+import platform
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from trunkline_runtime.errors import StartupError
+
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+
+_DRIVER_DEVICE = Path("/dev/nvidiactl")
+_QUERY_TIMEOUT_SECONDS = 30
+_MIB = 1024**2
+
+
+class Kind(enum.Enum):
+    NVIDIA = "NVIDIA"
+    METAL = "Apple silicon"
+    CPU = "CPU"
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Kind
+    name: str
+    memory: int | None  # bytes that a model may use; None where the driver does not say
+    cuda_id: str | None = None  # its entry in CUDA_VISIBLE_DEVICES
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """What keeps a worker to this device."""
+        return {VISIBLE_DEVICES: self.cuda_id or "-1"}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    host: Device  # where llama.cpp runs
+    gpus: tuple[Device, ...]  # NVIDIA's, the one with the most free memory first
+
+    @property
+    def best(self) -> Device:
+        return self.gpus[0] if self.gpus else self.host
+
+
+def detect_hardware() -> Hardware:
+    memory = psutil.virtual_memory().total
+    is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
+    host = Device(Kind.METAL, "Metal", memory) if is_apple_silicon else Device(Kind.CPU, "CPU", memory)
+    gpus = sorted(dict.fromkeys(_visible_gpus()), key=lambda gpu: -(gpu.memory or 0))
+    return Hardware(host, tuple(gpus))
+
+
+def _visible_gpus() -> list[Device]:
+    visible = os.environ.get(VISIBLE_DEVICES)
+    if visible is None:
+        return list(_installed_gpus().values())
+    if visible in ("", "-1"):
+        return []
+    installed = _installed_gpus()
+    gpus = []
+    for entry in visible.split(","):
+        if not (gpu := _find_gpu(entry.strip(), installed)):
+            break  # as CUDA does
+        gpus.append(gpu)
+    if installed and not gpus:
+        raise _gpu_error(f"{VISIBLE_DEVICES}={visible} names none of the GPUs that `nvidia-smi -L` lists.")
+    return gpus
+
+
+def _find_gpu(entry: str, installed: dict[str, Device]) -> Device | None:
+    if entry.startswith("MIG-"):
+        return Device(Kind.NVIDIA, "NVIDIA MIG instance", None, entry)
+    if entry.startswith("GPU-"):
+        return next((gpu for gpu in installed.values() if str(gpu.cuda_id).startswith(entry)), None)
+    return installed.get(entry)
+
+
+def _installed_gpus() -> dict[str, Device]:
+    """By nvidia-smi's index."""
+    if not shutil.which("nvidia-smi"):
+        if _DRIVER_DEVICE.exists():
+            raise _gpu_error("An NVIDIA driver is loaded, but its nvidia-smi is not on the PATH.")
+        return {}
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free,name", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=_QUERY_TIMEOUT_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise _gpu_error(f"The NVIDIA driver does not answer: {error}.") from error
+    rows = [row for line in answer.stdout.splitlines() if len(row := line.split(", ", 3)) == 4]
+    if answer.returncode or not rows:
+        said = " ".join((answer.stdout + answer.stderr).split())
+        raise _gpu_error(f"The NVIDIA driver does not work; nvidia-smi says {said!r}.")
+    return {
+        index: Device(Kind.NVIDIA, name, int(free) * _MIB if free.isdigit() else None, uuid)
+        for index, uuid, free, name in rows
+    }
+
+
+def _gpu_error(cause: str) -> StartupError:
+    return StartupError(f"{cause} Mend that, or set {VISIBLE_DEVICES}=-1 to run on the CPU.")

@@ -1,0 +1,98 @@
+"""A plan says how a model would run. It is made, and checked, before any weights are downloaded."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trunkline_inference.models import engines, formats, hub
+from trunkline_inference.models.engines import Engine
+from trunkline_inference.models.formats import Format
+from trunkline_inference.models.hardware import Device, Hardware
+from trunkline_inference.models.sources import Source
+from trunkline_runtime.errors import StartupError
+
+_Q8_BITS_PER_WEIGHT = 8.5
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Source
+    files: Mapping[str, int]  # sizes by name; a GGUF's first part comes first
+    format: Format
+    engine: Engine
+    config: dict[str, Any] | None  # a GGUF has none
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
+
+    @property
+    def download_size(self) -> int:
+        return 0 if isinstance(self.source, Path) else hub.missing_bytes(self.source, self.files)
+
+    @property
+    def needs_quantizing(self) -> bool:
+        return self.format is Format.PLAIN and self.engine is Engine.LLAMA_CPP
+
+    @property
+    def loaded_size(self) -> int:
+        """The memory that the weights take, without any cache."""
+        if self.format is not Format.PLAIN or self.config is None:
+            return self.size
+        stored_bits = 32 if self.config.get("dtype", self.config.get("torch_dtype")) == "float32" else 16
+        return int(self.size * (_Q8_BITS_PER_WEIGHT if self.needs_quantizing else 16) / stored_bits)
+
+
+def make_plan(source: Source, hardware: Hardware) -> Plan:
+    """Reads no more than the list of files and config.json."""
+    try:
+        files = _local_files(source) if isinstance(source, Path) else hub.list_files(source)
+        config = _read_config(source) if formats.CONFIG_FILE in files else None
+    except OSError as error:
+        raise StartupError(f"Reading {error.filename} failed: {error.strerror}.") from error
+    weights = Format.GGUF if config is None else formats.safetensors_format(config, files)
+    return Plan(source, files, weights, engines.choose_engine(weights, hardware), config)
+
+
+def check_plan(plan: Plan, devices: Iterable[Device]) -> None:
+    for device in devices:
+        engines.check_prerequisites(plan.engine, device)
+    if plan.config is not None:
+        engines.check_config(plan.engine, plan.config)
+
+
+def fetch(plan: Plan, state_dir: Path) -> Path:
+    """Downloads and quantizes what is not there yet, and gives the path that the engine loads."""
+    if isinstance(plan.source, Path):
+        folder = plan.source if plan.source.is_dir() else plan.source.parent
+    else:
+        folder = hub.download(plan.source, plan.files)
+    if plan.format is Format.GGUF:
+        return folder / next(iter(plan.files))
+    return engines.quantize(folder, state_dir) if plan.needs_quantizing else folder
+
+
+def _local_files(path: Path) -> dict[str, int]:
+    folder = path if path.is_dir() else path.parent
+    names = {entry.name for entry in folder.iterdir()}
+    if formats.is_gguf(path.name) and not path.is_dir():
+        needed = formats.gguf_parts(path.name, names)
+    elif path.is_dir():
+        needed = formats.select_files(names, None)
+    else:
+        raise StartupError("A model file must be a .gguf. For safetensors, name their folder.")
+    return {name: (folder / name).stat().st_size for name in needed}
+
+
+def _read_config(source: Source) -> dict[str, Any]:
+    name = formats.CONFIG_FILE
+    text = (source / name).read_bytes() if isinstance(source, Path) else hub.read(source, name)
+    try:
+        config = json.loads(text)
+    except ValueError as error:
+        raise StartupError(f"Its {name} is not JSON: {error}.") from error
+    if not isinstance(config, dict):
+        raise StartupError(f"Its {name} is not a JSON object.")
+    return config

@@ -1,0 +1,60 @@
+import asyncio
+import contextlib
+
+import psutil
+import pytest
+
+from tests.cli.processes import is_alive, wait_for
+from trunkline_cli import supervisor
+from trunkline_cli.supervisor import Service, supervise
+from trunkline_runtime.errors import StartupError
+
+
+def shell(name, script, socket=None):
+    return Service(name, ["sh", "-c", script], socket=socket)
+
+
+async def at_once():
+    pass
+
+
+@contextlib.asynccontextmanager
+async def supervising(*services):
+    task = asyncio.create_task(supervise(services, at_once))
+    try:
+        yield
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+async def test_a_service_that_keeps_dying_is_restarted_ever_more_slowly(monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "FIRST_RESTART_SECONDS", 0.01)
+    monkeypatch.setattr(supervisor, "LONGEST_RESTART_SECONDS", 0.04)
+    async with supervising(shell("flaky", "exit 3")):
+        await asyncio.to_thread(wait_for, lambda: len(caplog.messages) >= 4)
+    assert caplog.messages[:4] == [
+        f"The flaky exited with status 3. Restarting it in {delay} s." for delay in (0.01, 0.02, 0.04, 0.04)
+    ]
+
+
+async def test_a_service_killed_while_starting_stops_the_rest_and_is_not_retried(tmp_path):
+    first = shell("first", f"echo $$ > {tmp_path}/pid; touch {tmp_path}/up; exec sleep 99", tmp_path / "up")
+    second = shell("second", f"echo run >> {tmp_path}/runs; kill -9 $$", tmp_path / "never")
+    third = shell("third", f"echo run >> {tmp_path}/runs")
+    with pytest.raises(StartupError, match=r"The second was ended by signal 9 while starting.*memory"):
+        await supervise([first, second, third], at_once)
+    assert (tmp_path / "runs").read_text() == "run\n"
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+async def test_stopping_ends_a_service_and_its_child_though_both_ignore_sigterm(tmp_path, monkeypatch):
+    monkeypatch.setattr(supervisor, "STOP_SECONDS", 0.1)
+    script = (
+        f"trap '' TERM; sleep 99 & echo $$ $! > {tmp_path}/draft; mv {tmp_path}/draft {tmp_path}/up; wait"
+    )
+    async with supervising(shell("stubborn", script)):
+        await asyncio.to_thread(wait_for, (tmp_path / "up").exists)
+        processes = [psutil.Process(int(pid)) for pid in (tmp_path / "up").read_text().split()]
+    wait_for(lambda: not any(map(is_alive, processes)), seconds=5)
