@@ -1,0 +1,1 @@
+"""OpenAI's Responses API. Only `routes` needs a web framework."""

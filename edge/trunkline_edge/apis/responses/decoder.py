@@ -1,0 +1,118 @@
+"""Decodes a request body to a Conversation, and to what the answer must echo."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from trunkline_edge.apis.responses import wire
+from trunkline_edge.apis.responses.history import TOOL_LISTS, add_items
+from trunkline_edge.apis.responses.tools import add_tools, set_tool_choice
+from trunkline_edge.json_body import decode_body, json_text
+from trunkline_protos.conversation_pb2 import Conversation, Sampling
+from trunkline_runtime.errors import InvalidRequest
+
+_NOTHING_STORED = "Nothing is stored, so send everything in `input`."
+_REFUSED = {
+    "previous_response_id": _NOTHING_STORED,
+    "conversation": _NOTHING_STORED,
+    "prompt": _NOTHING_STORED,
+    "background": "Use `stream` for a long turn.",
+    **dict.fromkeys(
+        ("moderation", "top_logprobs", "stop", "frequency_penalty", "presence_penalty"), "Leave it out."
+    ),
+}
+_LOGPROBS = "message.output_text.logprobs"
+# Any effort reaches the model, but an answer may only name these.
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+@dataclass(frozen=True)
+class DecodedRequest:
+    model: str
+    stream: bool
+    conversation: Conversation
+    # The fields of the response object that repeat the request.
+    echo: dict[str, Any]
+    # The types of the tools, items and parts that the model does not get.
+    left_out: frozenset[str]
+    prompt_cache_key: str | None
+
+
+def decode_request(body: bytes) -> DecodedRequest:
+    """Raises InvalidRequest, naming the cause, for a body that is malformed or cannot be honoured."""
+    request = decode_body(body, wire.Request)
+    _refuse_unsupported(request)
+    conversation = Conversation(sampling=_sampling(request), reasoning_effort=_effort(request))
+    left_out: set[str] = set()
+    items = (
+        [wire.Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
+    )
+    if request.instructions:
+        add_items(conversation, [wire.Item(role="system", content=request.instructions)], left_out)
+    add_items(conversation, items or (), left_out)
+    if not conversation.items:
+        raise InvalidRequest("The request has no `input`.")
+    listed = [tool for item in items or () if item.type in TOOL_LISTS for tool in item.tools or ()]
+    echo = _echo_settings(request)
+    echo["tools"] = add_tools(conversation, [*(request.tools or ()), *listed], left_out)
+    echo["tool_choice"] = set_tool_choice(conversation, request)
+    echo["text"] = {"format": _set_output_format(conversation, request.text.format if request.text else None)}
+    return DecodedRequest(
+        request.model, bool(request.stream), conversation, echo, frozenset(left_out), request.prompt_cache_key
+    )
+
+
+def _refuse_unsupported(request: wire.Request) -> None:
+    for name, advice in _REFUSED.items():
+        if getattr(request, name):
+            raise InvalidRequest(f"`{name}` is not supported. {advice}")
+    if _LOGPROBS in (request.include or ()):
+        raise InvalidRequest(f"`{_LOGPROBS}` in `include` is not supported. Leave it out.")
+
+
+def _effort(request: wire.Request) -> str:
+    return (request.reasoning or wire.Reasoning()).effort or ""
+
+
+def _sampling(request: wire.Request) -> Sampling:
+    return Sampling(
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=request.top_k,
+        min_p=request.min_p,
+        seed=None if request.seed is None else request.seed % 2**64,
+        max_output_tokens=request.max_output_tokens,
+    )
+
+
+def _set_output_format(conversation: Conversation, declared: wire.TextFormat | None) -> Any:
+    if declared is None or declared.type == "text":
+        return {"type": "text"}
+    if declared.type == "json_object":
+        conversation.output_format.schema_json = '{"type":"object"}'
+        return {"type": "json_object"}
+    if declared.schema is None:
+        raise InvalidRequest("`text.format` of type `json_schema` needs a `schema`.")
+    schema = ({"description": declared.description} if declared.description else {}) | declared.schema
+    conversation.output_format.schema_json = json_text(schema, "`text.format.schema`")
+    conversation.output_format.strict = bool(declared.strict)
+    return {"name": "output"} | msgspec.to_builtins(declared)
+
+
+def _echo_settings(request: wire.Request) -> dict[str, Any]:
+    effort = _effort(request)
+    return {
+        "model": request.model,
+        "instructions": request.instructions,
+        "parallel_tool_calls": request.parallel_tool_calls is not False,
+        "reasoning": {"effort": effort if effort in _EFFORTS else None, "summary": None},
+        "temperature": request.temperature,
+        "top_p": request.top_p,
+        "max_output_tokens": request.max_output_tokens,
+        "metadata": {key: value for key, value in (request.metadata or {}).items() if isinstance(value, str)},
+        "prompt_cache_key": request.prompt_cache_key,
+        # What is true here, whatever was asked for.
+        "store": False,
+        "truncation": "disabled",
+    }

@@ -1,0 +1,125 @@
+"""Decodes `input` to the conversation's items."""
+
+from collections.abc import Sequence
+
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
+from trunkline_edge.apis.responses import wire
+from trunkline_edge.errors import quoted
+from trunkline_edge.json_body import json_text
+from trunkline_protos.conversation_pb2 import (
+    ROLE_ASSISTANT,
+    ROLE_SYSTEM,
+    ROLE_USER,
+    TOOL_KIND_CUSTOM,
+    Conversation,
+    Part,
+)
+from trunkline_runtime.errors import InvalidRequest
+
+# Their tools join the request's own.
+TOOL_LISTS = ("tool_search_output", "additional_tools")
+
+_ROLES = {"user": ROLE_USER, "assistant": ROLE_ASSISTANT, "system": ROLE_SYSTEM, "developer": ROLE_SYSTEM}
+# Traces of tools that another server offered. They stay in an agent's history, so they must not fail it.
+_TRACES = frozenset(
+    {
+        "web_search_call",
+        "file_search_call",
+        "image_generation_call",
+        "code_interpreter_call",
+        "tool_search_call",
+        "mcp_list_tools",
+    }
+)
+
+
+def add_items(conversation: Conversation, items: Sequence[wire.Item], left_out: set[str]) -> None:
+    for index, item in enumerate(items):
+        try:
+            _add_item(conversation, item, left_out)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"`input[{index}]`: {error}") from error
+
+
+def _add_item(conversation: Conversation, item: wire.Item, left_out: set[str]) -> None:
+    kind = item.type or ("item_reference" if item.id and not item.role else "message")
+    if kind in ("function_call", "custom_tool_call"):
+        _add_call(conversation, item)
+    elif kind in ("function_call_output", "custom_tool_call_output"):
+        _add_result(conversation, item, left_out)
+    elif kind == "message":
+        _add_message(conversation, item)
+    elif kind == "reasoning":
+        if text := _joined(item.content, "") or _joined(item.summary, "\n\n"):
+            conversation.items.add(reasoning=text)
+    elif kind in _TRACES:
+        left_out.add(kind)
+    elif kind == "item_reference":
+        raise InvalidRequest(
+            "an `item_reference` is not supported, as nothing is stored. Send the item itself."
+        )
+    elif kind not in TOOL_LISTS:
+        raise InvalidRequest(f"items of type {quoted(kind)} are not supported.")
+
+
+def _add_call(conversation: Conversation, item: wire.Item) -> None:
+    if not item.name:
+        raise InvalidRequest("a call needs a `name`.")
+    call = conversation.items.add().call
+    call.call_id = item.call_id or item.id or ""
+    call.name.name = item.name
+    call.name.namespace = item.namespace or ""
+    if item.type == "custom_tool_call":
+        call.kind = TOOL_KIND_CUSTOM
+        call.arguments = item.input or ""
+    elif isinstance(item.arguments, str):
+        call.arguments = item.arguments
+    else:
+        call.arguments = json_text(item.arguments or {}, "`arguments`")
+
+
+def _add_result(conversation: Conversation, item: wire.Item, left_out: set[str]) -> None:
+    result = conversation.items.add().result
+    result.call_id = item.call_id or ""
+    for part in _parts(item.output):
+        # The user cannot take a result out of the history, so refusing it would fail every later turn.
+        if not _add_part(result.parts, part):
+            left_out.add(part.type)
+            result.parts.add(text=f"[A part of type {quoted(part.type)} cannot be shown.]")
+
+
+def _add_message(conversation: Conversation, item: wire.Item) -> None:
+    if item.role not in _ROLES:
+        raise InvalidRequest(f"a message's `role` must be one of {', '.join(_ROLES)}.")
+    if not (parts := _parts(item.content)):
+        return
+    message = conversation.items.add().message
+    message.role = _ROLES[item.role]
+    for part in parts:
+        if not _add_part(message.parts, part):
+            raise InvalidRequest(
+                f"a part of type {quoted(part.type)} has no `text` or `image_url`; nothing else is supported."
+            )
+
+
+def _add_part(parts: RepeatedCompositeFieldContainer[Part], part: wire.Part) -> bool:
+    text = part.refusal if part.text is None else part.text
+    url = part.image_url.get("url") if isinstance(part.image_url, dict) else part.image_url
+    if text is not None:
+        parts.add(text=text)
+    elif isinstance(url, str):
+        parts.add(image_url=url)
+    else:
+        return False
+    return True
+
+
+def _parts(content: str | list[wire.Part] | wire.Part | None) -> list[wire.Part]:
+    if isinstance(content, str):
+        return [wire.Part(text=content)]
+    return [content] if isinstance(content, wire.Part) else content or []
+
+
+def _joined(content: str | list[wire.Part] | None, separator: str) -> str:
+    return separator.join(part.text for part in _parts(content) if part.text)

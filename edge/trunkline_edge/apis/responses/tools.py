@@ -1,0 +1,134 @@
+"""Decodes `tools` and `tool_choice`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from trunkline_edge.apis.responses import wire
+from trunkline_edge.errors import TooLarge, quoted
+from trunkline_edge.json_body import json_text
+from trunkline_edge.limits import MAX_TOOL_BYTES, MAX_TOOLS, megabytes
+from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Conversation, Tool, ToolChoice, ToolName
+from trunkline_runtime.errors import InvalidRequest
+
+_CALLABLE = ("function", "custom")
+_MODES = {"auto": ToolChoice.MODE_AUTO, "none": ToolChoice.MODE_NONE, "required": ToolChoice.MODE_REQUIRED}
+_NO_PARAMETERS = '{"type":"object","properties":{}}'
+
+
+def add_tools(conversation: Conversation, tools: Sequence[wire.Tool], left_out: set[str]) -> list[Any]:
+    """Adds the tools that a model can call, and returns them as the answer echoes them."""
+    _check_limits(tools)
+    echoes = []
+    for tool in tools:
+        if tool.type == "namespace":
+            members = [member for member in tool.tools or () if _is_callable(member, left_out)]
+            echo = {"type": "namespace", "name": _name_of(tool), "description": tool.description or ""}
+            echoes.append(echo | {"tools": [_add_tool(conversation, member, tool) for member in members]})
+        elif _is_callable(tool, left_out):
+            echoes.append(_add_tool(conversation, tool, None))
+    return echoes
+
+
+def _check_limits(tools: Sequence[wire.Tool]) -> None:
+    count = sum(len(tool.tools or ()) or 1 for tool in tools)
+    if count > MAX_TOOLS:
+        raise InvalidRequest(f"The request declares {count} tools; the limit is {MAX_TOOLS}.")
+    # Each member of a namespace carries a copy of its name and description.
+    copied = sum(
+        (len(tool.name or "") + len(tool.description or "")) * len(tool.tools or ()) for tool in tools
+    )
+    if copied > MAX_TOOL_BYTES:
+        raise TooLarge(f"The request's namespaces take more than {megabytes(MAX_TOOL_BYTES)}.")
+
+
+def _is_callable(tool: wire.Tool, left_out: set[str]) -> bool:
+    if tool.type == "mcp":
+        raise InvalidRequest(
+            "Tools of type `mcp` are not supported. Connect the MCP server to the client, "
+            "which then declares its tools."
+        )
+    if tool.type == "namespace":
+        raise InvalidRequest(f"The namespace {quoted(tool.name or '')} stands inside another namespace.")
+    if tool.type not in _CALLABLE:
+        left_out.add(tool.type)
+    return tool.type in _CALLABLE
+
+
+def _name_of(tool: wire.Tool | wire.ToolChoice) -> str:
+    if not tool.name:
+        where = "tools" if isinstance(tool, wire.Tool) else "tool_choice"
+        raise InvalidRequest(f"In `{where}`, an entry of type `{tool.type}` has no `name`.")
+    return tool.name
+
+
+def _add_tool(conversation: Conversation, tool: wire.Tool, namespace: wire.Tool | None) -> dict[str, Any]:
+    added = conversation.tools.add(description=tool.description)
+    added.name.name = name = _name_of(tool)
+    if namespace:
+        added.name.namespace = _name_of(namespace)
+        added.namespace_description = namespace.description or ""
+    echo = {"type": tool.type, "name": name, "description": tool.description or ""}
+    if tool.type == "custom":
+        added.kind = TOOL_KIND_CUSTOM
+        return echo | {"format": _set_format(added, tool.format)}
+    added.strict = bool(tool.strict)
+    added.parameters_json = (
+        _NO_PARAMETERS
+        if tool.parameters is None
+        else json_text(tool.parameters, f"The schema of {quoted(name)}")
+    )
+    return echo | {"parameters": tool.parameters, "strict": added.strict}
+
+
+def _set_format(tool: Tool, declared: wire.CustomFormat | None) -> Any:
+    if declared is None or declared.type == "text":
+        return {"type": "text"}
+    if not declared.syntax or not declared.definition:
+        raise InvalidRequest(f"The grammar of {quoted(tool.name.name)} needs a `syntax` and a `definition`.")
+    setattr(tool, declared.syntax, declared.definition)
+    return msgspec.to_builtins(declared)
+
+
+def set_tool_choice(conversation: Conversation, request: wire.Request) -> Any:
+    """Sets the choice among the conversation's tools, and returns it as the answer echoes it."""
+    declared, choice = request.tool_choice or "auto", conversation.tool_choice
+    choice.single_call = request.parallel_tool_calls is False
+    if isinstance(declared, str):
+        choice.mode = _MODES[declared]
+        return declared
+    if declared.type == "allowed_tools":
+        return _set_allowed_tools(conversation, declared)
+    if declared.type not in _CALLABLE:
+        raise InvalidRequest(
+            f"`tool_choice` needs a tool of type {quoted(declared.type)}, which is not served."
+        )
+    choice.mode = ToolChoice.MODE_REQUIRED
+    choice.single_call = True
+    choice.among.add(namespace=declared.namespace, name=_name_of(declared))
+    return _echo_choice(declared)
+
+
+def _set_allowed_tools(conversation: Conversation, declared: wire.ToolChoice) -> Any:
+    choice, mode = conversation.tool_choice, declared.mode or "auto"
+    entries = [entry for entry in declared.tools or () if entry.type in (*_CALLABLE, "namespace")]
+    choice.among.extend(
+        ToolName(namespace=entry.namespace or "", name=_name_of(entry))
+        for entry in entries
+        if entry.type in _CALLABLE
+    )
+    namespaces = {_name_of(entry) for entry in entries if entry.type == "namespace"}
+    choice.among.extend(tool.name for tool in conversation.tools if tool.name.namespace in namespaces)
+    if unknown := namespaces.difference(name.namespace for name in choice.among):
+        raise InvalidRequest(f"`tool_choice` names the namespace {quoted(min(unknown))}, which has no tools.")
+    if not choice.among and mode == "required":
+        raise InvalidRequest("`tool_choice` requires a call, but allows no tool that can be offered.")
+    choice.mode = _MODES[mode] if choice.among else ToolChoice.MODE_NONE
+    return {"type": "allowed_tools", "mode": mode, "tools": [_echo_choice(entry) for entry in entries]}
+
+
+def _echo_choice(entry: wire.ToolChoice) -> dict[str, Any]:
+    return {"type": entry.type, "name": entry.name} | (
+        {"namespace": entry.namespace} if entry.namespace else {}
+    )

@@ -1,0 +1,104 @@
+"""The shapes of a request. They are lenient: unknown fields pass, and replayed items may lack fields."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+Schema = dict[str, Any]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_MAX_UINT32 = 2**32 - 1
+
+
+class Part(Struct):
+    type: str = "input_text"
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | dict[str, Any] | None = None
+
+
+class CustomFormat(Struct, omit_defaults=True):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] | None = None
+    definition: str | None = None
+
+
+class Tool(Struct):
+    type: str = "function"
+    name: str | None = None
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+    tools: "list[Tool] | None" = None
+
+
+class ToolChoice(Struct):
+    type: str = "function"
+    name: str | None = None
+    namespace: str | None = None
+    mode: Literal["auto", "required"] | None = None
+    tools: "list[ToolChoice] | None" = None
+
+
+class Item(Struct):
+    """Every kind of input item in one shape, because a message need not carry a `type` to tag it by."""
+
+    type: str | None = None
+    id: str | None = None
+    role: str | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None
+    input: str | None = None
+    output: str | list[Part] | Part | None = None
+    tools: list[Tool] | None = None
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    description: str | None = None
+    schema: Schema | None = None
+    strict: bool | None = None
+
+
+class Text(Struct):
+    format: TextFormat | None = None
+
+
+class Reasoning(Struct):
+    effort: str | None = None
+
+
+class Request(Struct):
+    model: str = ""
+    input: str | list[Item] | None = None
+    instructions: str | None = None
+    stream: bool | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    text: Text | None = None
+    reasoning: Reasoning | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: _Share | None = None
+    top_k: Annotated[int, Meta(ge=0, le=_MAX_UINT32)] | None = None
+    min_p: _Share | None = None
+    seed: int | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1, le=_MAX_UINT32)] | None = None
+    metadata: dict[str, Any] | None = None
+    prompt_cache_key: str | None = None
+    include: list[str] | None = None
+    # Read only to be refused when they are set.
+    previous_response_id: Any = None
+    conversation: Any = None
+    background: Any = None
+    prompt: Any = None
+    moderation: Any = None
+    top_logprobs: Any = None
+    stop: Any = None
+    frequency_penalty: Any = None
+    presence_penalty: Any = None

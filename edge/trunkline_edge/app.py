@@ -1,0 +1,67 @@
+"""The HTTP application: routes, error answers and guards."""
+
+import time
+from collections.abc import Sequence
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from trunkline_edge.apis.responses.routes import responses_router
+from trunkline_edge.catalog import model_list
+from trunkline_edge.errors import quoted
+from trunkline_edge.guards import KeyGuard, OriginGuard
+from trunkline_edge.http_io import LEFT_OUT_HEADER, error_response, json_response, refusal
+from trunkline_edge.services import Services
+from trunkline_runtime.errors import TrunklineError, Unavailable
+
+
+def create_app(services: Services) -> FastAPI:
+    # With no OpenAPI route there are no docs pages, which would load scripts from elsewhere.
+    app = FastAPI(openapi_url=None)
+    app.include_router(responses_router(services))
+    started = int(time.time())
+
+    @app.get("/health")
+    async def health() -> Response:
+        if problem := services.problem():
+            raise Unavailable(problem)
+        return json_response({"status": "ok"})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        described = services.workers.descriptions()
+        if not described and (problem := services.workers.problem()):
+            raise Unavailable(problem)
+        return json_response(model_list(described, started))
+
+    @app.exception_handler(TrunklineError)
+    async def report_error(_request: Request, error: TrunklineError) -> Response:
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def report_bad_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {quoted(request.scope['path'])}."
+        return refusal(error.status_code, HTTPStatus(error.status_code).name.lower(), message, error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def drop_half_a_body(_request: Request, _error: ClientDisconnect) -> Response:
+        return Response(status_code=400)
+
+    return app
+
+
+def guarded(app: ASGIApp, hosts: Sequence[str], origins: Sequence[str], key: str | None) -> ASGIApp:
+    """Origin and host are checked first. A browser's preflight carries no key, so CORS comes before that."""
+    origins = [origin.lower().rstrip("/") for origin in origins]
+    if key:
+        app = KeyGuard(app, key)
+    if origins:
+        exposed = [LEFT_OUT_HEADER, "retry-after"]
+        app = CORSMiddleware(
+            app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
+        )
+    return OriginGuard(app, hosts, origins)

@@ -1,0 +1,77 @@
+"""`GET /v1/models`: one body with OpenAI's list under `data` and Codex's catalog under `models`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trunkline_protos.inference_pb2 import DescribeResponse
+
+# This replaces Codex's own prompt, which alone would fill half of a small context.
+CODING_PROMPT = """\
+You are a coding agent working in the user's project. Use the tools to finish the task: read the code \
+before you change it, keep changes small, and run the tests if there are any. Do not announce a step and \
+stop; make the call. Follow any AGENTS.md instructions. Never discard the user's work or run a destructive \
+command unless asked. When you are done, say briefly and truthfully what you did.
+
+Edit files with apply_patch, passing the whole patch as its `input` argument:
+
+*** Begin Patch
+*** Add File: docs/new.txt
++each line of a new file starts with a plus
+*** Update File: src/app.py
+@@ def greet():
+     name = "world"
+-    print("hi")
++    print("hello", name)
+*** Delete File: old.txt
+*** End Patch
+
+In an update, each change starts with `@@`, optionally followed by an earlier line that locates it. Each \
+line then starts with a space (unchanged), `-` (removed) or `+` (added). Copy unchanged and removed lines \
+exactly, with up to three unchanged lines on each side, and no line numbers. To rename, put \
+`*** Move to: PATH` after the Update File line. Paths are relative."""
+
+MAX_TOOL_OUTPUT_TOKENS = 10_000
+_REASONING_LEVELS = {
+    "none": "Answers without reasoning, if the model can",
+    "low": "Reasons briefly, if the model has levels",
+    "medium": "Reasons before it answers",
+    "high": "Reasons at length, if the model has levels",
+}
+
+
+def model_list(models: Sequence[DescribeResponse], created: int) -> dict[str, Any]:
+    return {
+        "object": "list",
+        "data": [
+            {"id": model.model, "object": "model", "created": created, "owned_by": "trunkline"}
+            for model in models
+        ],
+        "models": [_codex_entry(model, priority) for priority, model in enumerate(models)],
+    }
+
+
+def _codex_entry(model: DescribeResponse, priority: int) -> dict[str, Any]:
+    """A missing key or an unknown value here makes Codex drop the whole catalog."""
+    tool_output_tokens = min(MAX_TOOL_OUTPUT_TOKENS, model.context // 8)
+    levels = _REASONING_LEVELS if model.reasons else {}
+    return {
+        "slug": model.model,
+        "display_name": model.model,
+        "description": f"{model.engine} on {model.device}",
+        "visibility": "list",
+        "priority": priority,
+        "supported_in_api": True,
+        "base_instructions": CODING_PROMPT,
+        "shell_type": "unified_exec",
+        "apply_patch_tool_type": "freeform",
+        "experimental_supported_tools": [],
+        "supports_parallel_tool_calls": True,
+        "supported_reasoning_levels": [{"effort": key, "description": text} for key, text in levels.items()],
+        "supports_reasoning_summaries": model.reasons,
+        "support_verbosity": False,
+        "input_modalities": ["text"],
+        "context_window": model.context,
+        "truncation_policy": {"mode": "tokens", "limit": tool_output_tokens},
+        # Codex's own 90% would leave a small context no room for one more tool output and the summary.
+        "auto_compact_token_limit": model.context - 2 * tool_output_tokens,
+    }

@@ -1,0 +1,73 @@
+"""The edge's own errors, and the one table of how each error is reported to a client."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from trunkline_runtime.errors import ContextOverflow, InvalidRequest, Overloaded, TrunklineError
+
+RETRY_SECONDS = 2
+
+
+class UnknownModel(InvalidRequest):
+    pass
+
+
+class TooLarge(InvalidRequest):
+    pass
+
+
+class UnsupportedEncoding(InvalidRequest):
+    pass
+
+
+class Unauthorized(TrunklineError):
+    pass
+
+
+class Forbidden(TrunklineError):
+    pass
+
+
+class FruitlessTurn(TrunklineError):
+    """The model gave nothing that the client could use, even when it was asked again."""
+
+
+class BrokenTurn(TrunklineError):
+    """The model wrote a call that cannot be delivered, after output that the client already has."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """How an error appears: as an HTTP answer, or under `stream_code` once a stream has begun."""
+
+    status: int
+    code: str
+    # Codex stops at `invalid_prompt`, compacts after `context_length_exceeded`, and retries the others.
+    stream_code: str = "invalid_prompt"
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+_RETRY = {"retry-after": str(RETRY_SECONDS)}
+_UNAVAILABLE = Report(503, "service_unavailable", "server_error", _RETRY)  # Codex hides the text of a 500.
+_REPORTS: Mapping[type, Report] = {
+    InvalidRequest: Report(400, "invalid_request"),
+    UnknownModel: Report(400, "model_not_found"),  # Codex would send the request six times for a 404.
+    ContextOverflow: Report(400, "context_length_exceeded", "context_length_exceeded"),
+    Unauthorized: Report(401, "invalid_api_key", headers={"www-authenticate": "Bearer"}),
+    Forbidden: Report(403, "forbidden"),
+    TooLarge: Report(413, "request_too_large"),
+    UnsupportedEncoding: Report(415, "unsupported_content_encoding", headers={"accept-encoding": "identity"}),
+    Overloaded: Report(429, "rate_limit_exceeded", "rate_limit_exceeded", _RETRY),
+    FruitlessTurn: Report(502, "fruitless_turn", headers={"x-should-retry": "false"}),
+    # Codex's retry holds the items that were finished, so the model goes on from there.
+    BrokenTurn: Report(502, "broken_call", "server_error"),
+}
+
+
+def report_for(error: TrunklineError) -> Report:
+    return _REPORTS.get(type(error), _UNAVAILABLE)
+
+
+def quoted(text: str) -> str:
+    """A client's text, fit to stand in a message: escaped, and cut to a readable length."""
+    return repr(text if len(text) <= 100 else text[:100] + "...")

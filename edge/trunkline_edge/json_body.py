@@ -1,0 +1,61 @@
+"""JSON from clients: typed decoding with clear errors, and schemas back to text."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from trunkline_edge.limits import MAX_NESTING
+from trunkline_runtime.errors import InvalidRequest
+
+_T = TypeVar("_T")
+
+_HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
+_LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+
+
+def decode_body(body: bytes, shape: type[_T]) -> _T:
+    """Half of a surrogate pair, which cut-off tool output holds and protobuf cannot, becomes U+FFFD."""
+    try:
+        try:
+            return msgspec.json.decode(body, type=shape)
+        except msgspec.DecodeError:
+            # With escaped backslashes respelled, each backslash that is left begins an escape.
+            mended, count = _LONE_SURROGATE.subn("\ufffd".encode(), body.replace(rb"\\", rb"\u005c"))
+            if not count:
+                raise
+            return msgspec.json.decode(mended, type=shape)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"The request is not valid: {error}") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}") from error
+    except RecursionError as error:
+        raise _too_deep("The body") from error
+
+
+def json_text(value: Any, what: str) -> str:
+    """Encodes a decoded value again. Key order and integers of any size are kept."""
+    try:
+        text = msgspec.json.encode(value)
+    except RecursionError as error:
+        raise _too_deep(what) from error
+    if text.count(b"{") + text.count(b"[") > MAX_NESTING and _is_too_deep(value):
+        raise _too_deep(what)
+    return text.decode()
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    return any(isinstance(child, dict | list) for child in level)
+
+
+def _too_deep(what: str) -> InvalidRequest:
+    return InvalidRequest(f"{what} is nested more than {MAX_NESTING} levels deep.")

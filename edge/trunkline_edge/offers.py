@@ -1,0 +1,140 @@
+"""Between the tools that a client declared and the tools that a model sees. The names are the broker's."""
+
+import hashlib
+import json
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from trunkline_edge.errors import TooLarge, quoted
+from trunkline_edge.limits import MAX_TOOL_BYTES, megabytes
+from trunkline_edge.seams import Broker
+from trunkline_protos.conversation_pb2 import (
+    TOOL_KIND_CUSTOM,
+    Conversation,
+    ToolCall,
+    ToolChoice,
+    ToolName,
+    WrittenCall,
+)
+from trunkline_protos.inference_pb2 import GenerateRequest
+from trunkline_protos.toolbroker_pb2 import Alias, OfferRequest, OfferResponse, ResolveRequest
+from trunkline_runtime.errors import InvalidRequest, UnknownToolSet
+
+MAX_CACHED_OFFERS = 256
+MAX_CACHED_BYTES = 64 * 1024 * 1024
+
+_Key = tuple[str, str]
+
+
+def _key(name: ToolName) -> _Key:
+    return name.namespace, name.name
+
+
+@dataclass(frozen=True)
+class _Offer:
+    response: OfferResponse
+    aliases: dict[_Key, Alias]
+    size: int
+
+
+class Offers:
+    """The broker's latest offers. An agent declares the same tools on every turn, so it is asked once."""
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._cache: OrderedDict[bytes, _Offer] = OrderedDict()
+
+    async def tools_for(self, conversation: Conversation) -> "TurnTools":
+        request = _offer_request(conversation)
+        serialized = request.SerializeToString()
+        if len(serialized) > MAX_TOOL_BYTES:
+            raise TooLarge(f"The request's tools take more than {megabytes(MAX_TOOL_BYTES)}.")
+        digest = hashlib.sha256(serialized).digest()
+        if offer := self._cache.get(digest):
+            self._cache.move_to_end(digest)
+        else:
+            response = await self._broker.offer(request)
+            aliases = {_key(alias.name): alias for alias in response.aliases}
+            offer = self._cache[digest] = _Offer(response, aliases, response.ByteSize())
+            self._evict()
+        return TurnTools(self._broker, request, offer, conversation.tool_choice)
+
+    def _evict(self) -> None:
+        size = sum(offer.size for offer in self._cache.values())
+        while len(self._cache) > MAX_CACHED_OFFERS or size > MAX_CACHED_BYTES:
+            size -= self._cache.popitem(last=False)[1].size
+
+
+def _offer_request(conversation: Conversation) -> OfferRequest:
+    used = {_key(item.call.name) for item in conversation.items if item.HasField("call")}
+    used.update(_key(name) for name in conversation.tool_choice.among)
+    undeclared = used.difference(_key(tool.name) for tool in conversation.tools)
+    mentions = [ToolName(namespace=namespace, name=name) for namespace, name in sorted(undeclared)]
+    return OfferRequest(tools=conversation.tools, mentions=mentions)
+
+
+class TurnTools:
+    """One request's tools and tool choice. Under MODE_AUTO, `among` lists the only tools to show."""
+
+    def __init__(self, broker: Broker, request: OfferRequest, offer: _Offer, choice: ToolChoice) -> None:
+        self._broker = broker
+        self._request = request
+        self._offer = offer
+        self._choice = choice
+        self._chosen = dict.fromkeys(self._offered_alias(name) for name in choice.among)
+        if choice.mode == ToolChoice.MODE_REQUIRED and not request.tools:
+            raise InvalidRequest(
+                "`tool_choice` requires a call, but the request has no tool that can be offered."
+            )
+
+    def _offered_alias(self, name: ToolName) -> str:
+        alias = self._offer.aliases[_key(name)]
+        if not alias.offered:
+            place = f" in namespace {quoted(name.namespace)}" if name.namespace else ""
+            raise InvalidRequest(f"`tool_choice` names {quoted(name.name)}{place}, which is not in `tools`.")
+        return alias.alias
+
+    def for_model(self, conversation: Conversation) -> GenerateRequest:
+        """The conversation under the offered names, with every call's arguments as JSON text."""
+        offer = self._offer.response
+        request = GenerateRequest(conversation=conversation)
+        shown = request.conversation
+        del shown.tools[:]
+        del shown.tool_choice.among[:]
+        if self._chosen and self._choice.mode == ToolChoice.MODE_AUTO:
+            shown.tools.extend(tool for tool in offer.tools if tool.name.name in self._chosen)
+            request.spellings.extend(
+                spelling for spelling in offer.spellings if spelling.tool in self._chosen
+            )
+        else:
+            shown.tools.extend(offer.tools)
+            request.spellings.extend(offer.spellings)
+            shown.tool_choice.among.extend(ToolName(name=alias) for alias in self._chosen)
+        for item in shown.items:
+            if item.HasField("call"):
+                self._rename(item.call)
+        return request
+
+    def _rename(self, call: ToolCall) -> None:
+        name = call.name
+        name.name = self._offer.aliases[_key(name)].alias
+        name.namespace = ""
+        if call.kind == TOOL_KIND_CUSTOM:
+            wrapped = {self._offer.response.custom_input_key: call.arguments}
+            call.arguments = json.dumps(wrapped, ensure_ascii=False)
+
+    async def resolve(self, written: WrittenCall) -> ToolCall | None:
+        """The call as the client must get it, or None if the tool choice rules it out."""
+        if self._choice.mode == ToolChoice.MODE_NONE:
+            return None
+        try:
+            answer = await self._broker.resolve(
+                ResolveRequest(digest=self._offer.response.digest, call=written)
+            )
+        except UnknownToolSet:
+            renewed = await self._broker.offer(self._request)
+            answer = await self._broker.resolve(ResolveRequest(digest=renewed.digest, call=written))
+        if not self._chosen:
+            return answer.call
+        is_chosen = answer.resolved and self._offer.aliases[_key(answer.call.name)].alias in self._chosen
+        return answer.call if is_chosen else None

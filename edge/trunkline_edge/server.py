@@ -1,0 +1,108 @@
+"""Runs the edge."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import os
+import socket
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from trunkline_edge.app import create_app, guarded
+from trunkline_edge.services import connected
+from trunkline_runtime.config import Config
+from trunkline_runtime.credentials import API_KEY
+from trunkline_runtime.errors import StartupError
+from trunkline_runtime.rpc import STOP_GRACE_SECONDS, stop_signal
+
+# Longer than clients keep an idle connection, so that none sends a request into one that is closing.
+IDLE_CONNECTION_SECONDS = 120
+
+logger = logging.getLogger(__name__)
+
+
+async def serve(config: Config, host: str, port: int, toolbroker: str, workers: Sequence[str]) -> None:
+    """Serves until SIGINT or SIGTERM. `toolbroker` and `workers` are gRPC addresses, up or not."""
+    stop = stop_signal()
+    async with running(config, host, port, toolbroker, workers):
+        await stop.wait()
+
+
+@contextlib.asynccontextmanager
+async def running(
+    config: Config, host: str, port: int, toolbroker: str, workers: Sequence[str]
+) -> AsyncIterator[int]:
+    """Serves for the length of the block, and gives the port, which is a free one if `port` is 0."""
+    with _listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        key = required_key(address, config.state_path)
+        async with connected(config, toolbroker, workers) as services:
+            app = guarded(create_app(services), [host, *config.allowed_hosts], config.allowed_origins, key)
+            server = _Server(app)
+            serving = asyncio.create_task(server.serve([listener]))
+            try:
+                yield port
+            finally:
+                server.should_exit = True
+                await asyncio.wait([serving], timeout=STOP_GRACE_SECONDS)
+                services.stopping.set_result(None)
+                await serving
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = min(socket.getaddrinfo(host or None, None, type=socket.SOCK_STREAM))
+        listener = socket.create_server((address[0], port), family=family)
+    except (OSError, OverflowError, UnicodeError) as error:
+        is_system_error = isinstance(error, OSError) and (error.errno or 0) > 0
+        reason = os.strerror(error.args[0]) if is_system_error else error.args[-1]
+        raise StartupError(
+            f"Cannot listen on {host}:{port}: {reason}. Choose another --port or --host."
+        ) from error
+    # Connections inherit this. Without it a small event can wait 40 ms for the one before to be acknowledged.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def required_key(address: str, state_dir: Path) -> str | None:
+    """The key that callers of that IP address must send. On loopback there is one only if the user set it."""
+    if key := os.environ.get(API_KEY.variable):
+        logger.info("Clients must send the API key in %s.", API_KEY.variable)
+        return key
+    if ipaddress.ip_address(address).is_loopback:
+        return None
+    key = API_KEY.ensure(state_dir)
+    logger.info("Clients must send the API key that is kept in %s.", state_dir / API_KEY.filename)
+    return key
+
+
+def _is_not_about_upgrades(record: logging.LogRecord) -> bool:
+    """WebSocket is declined on purpose, so uvicorn's advice to install a library for it would mislead."""
+    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp) -> None:
+        logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
+        config = uvicorn.Config(
+            app,
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=IDLE_CONNECTION_SECONDS,
+            timeout_graceful_shutdown=STOP_GRACE_SECONDS + 1,
+        )
+        super().__init__(config)
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's. uvicorn would raise them again at the end, before the channels close."""
+        yield

@@ -1,0 +1,48 @@
+"""The services behind the edge, connected for as long as it runs."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from trunkline_edge.offers import Offers
+from trunkline_edge.toolbroker import RemoteBroker
+from trunkline_edge.workers import Worker, WorkerPool
+from trunkline_runtime.config import Config
+
+
+@dataclass(frozen=True)
+class Services:
+    broker: RemoteBroker
+    offers: Offers
+    workers: WorkerPool
+    # Done once the turns that still run must end, because the edge is shutting down.
+    stopping: asyncio.Future[None]
+
+    def problem(self) -> str | None:
+        """Why the edge cannot answer, or None if it can."""
+        return self.broker.link.problem or self.workers.problem()
+
+
+@contextlib.asynccontextmanager
+async def connected(config: Config, toolbroker: str, addresses: Sequence[str]) -> AsyncIterator[Services]:
+    state_dir = config.state_path
+    broker = RemoteBroker(toolbroker, state_dir)
+    workers = [Worker(address, state_dir) for address in addresses]
+    workers += [
+        Worker(model.workers, state_dir, name, model.context)
+        for name, model in config.models.items()
+        if model.workers
+    ]
+    peers: list[RemoteBroker | Worker] = [broker, *workers]
+    watchers = [asyncio.create_task(peer.watch()) for peer in peers]
+    try:
+        yield Services(
+            broker, Offers(broker), WorkerPool(workers), asyncio.get_running_loop().create_future()
+        )
+    finally:
+        for watcher in watchers:
+            watcher.cancel()
+        await asyncio.wait(watchers)
+        for peer in peers:
+            await peer.link.channel.close()

@@ -1,0 +1,135 @@
+"""Inference workers over gRPC, and the choice of one for a conversation."""
+
+import hashlib
+import itertools
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+
+from trunkline_edge.errors import TooLarge, UnknownModel, quoted
+from trunkline_edge.limits import megabytes
+from trunkline_edge.link import Link
+from trunkline_edge.seams import Model
+from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, Conversation, Event
+from trunkline_protos.inference_pb2 import DescribeRequest, DescribeResponse, GenerateRequest
+from trunkline_protos.inference_pb2_grpc import InferenceStub
+from trunkline_runtime.errors import Unavailable
+from trunkline_runtime.rpc import MAX_MESSAGE_BYTES, errors_from_statuses
+
+
+class Worker:
+    """One worker. `name` and `context`, from the config, replace its own name and lower its context."""
+
+    def __init__(
+        self, address: str, state_dir: Path, name: str | None = None, context: int | None = None
+    ) -> None:
+        self.link = Link("inference worker", address, state_dir)
+        # Its latest, kept while it restarts.
+        self.description: DescribeResponse | None = None
+        self._name = name
+        self._context = context
+        self._stub = InferenceStub(self.link.channel)
+
+    @property
+    def name(self) -> str | None:
+        return self.description.model if self.description else self._name
+
+    async def watch(self) -> None:
+        await self.link.watch(self._describe)
+
+    async def _describe(self) -> None:
+        with errors_from_statuses(self.link.service):
+            description = await self._stub.Describe(DescribeRequest(), metadata=self.link.metadata)
+        description.model = self._name or description.model
+        description.context = min(description.context, self._context or description.context)
+        self.description = description
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
+        # gRPC would refuse it under the status that means a full queue, and the client would retry.
+        if request.ByteSize() > MAX_MESSAGE_BYTES:
+            raise TooLarge(
+                f"With its tools offered, the request is larger than {megabytes(MAX_MESSAGE_BYTES)}."
+            )
+        call = self._stub.Generate(request, metadata=self.link.metadata)
+        try:
+            with errors_from_statuses(self.link.service):
+                async for response in call:
+                    yield response.events
+        finally:
+            call.cancel()
+
+
+@dataclass(frozen=True)
+class _Replicas:
+    """The workers of one model. A conversation sticks to one, which holds its prefix, while that is up."""
+
+    workers: Sequence[Worker]
+    affinity: str | None
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
+        ranked = self._ranked(request.conversation)
+        for worker in ranked:
+            has_answered = False
+            try:
+                async with aclosing(worker.generate(request)) as batches:
+                    async for batch in batches:
+                        has_answered = True
+                        yield batch
+                return
+            except Unavailable:
+                if has_answered or worker is ranked[-1]:
+                    raise
+
+    def _ranked(self, conversation: Conversation) -> Sequence[Worker]:
+        """Rendezvous hashing: a worker that comes or goes moves only its own conversations."""
+        if len(self.workers) == 1:
+            return self.workers
+        key = hashlib.sha256(self.affinity.encode() if self.affinity else _opening(conversation)).digest()
+        return sorted(
+            self.workers,
+            key=lambda worker: (
+                worker.link.problem is not None,
+                hashlib.sha256(key + worker.link.address.encode()).digest(),
+            ),
+        )
+
+
+def _opening(conversation: Conversation) -> bytes:
+    """What came before the model's first turn, which is the same on every turn."""
+    items = itertools.takewhile(
+        lambda item: item.HasField("message") and item.message.role != ROLE_ASSISTANT, conversation.items
+    )
+    return b"".join(item.SerializeToString() for item in items)
+
+
+class WorkerPool:
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self._workers = workers
+
+    def problem(self) -> str | None:
+        """Why no model can answer, or None if one can."""
+        problems = [worker.link.problem for worker in self._workers]
+        if not problems:
+            return "No model is configured."
+        return problems[0] if all(problems) else None
+
+    def descriptions(self) -> list[DescribeResponse]:
+        """One for each model, with the context that all of its workers can hold."""
+        models: dict[str, DescribeResponse] = {}
+        for worker in self._workers:
+            if described := worker.description:
+                known = models.get(described.model, described)
+                models[described.model] = min(known, described, key=lambda model: model.context)
+        return list(models.values())
+
+    def model(self, name: str, affinity: str | None) -> Model:
+        if workers := [worker for worker in self._workers if worker.name == name]:
+            return _Replicas(workers, affinity)
+        names = dict.fromkeys(worker.name for worker in self._workers)
+        served = f"The models served are: {', '.join(filter(None, names)) or 'none'}."
+        if name and None in names:
+            raise Unavailable(f"{quoted(name)} is not served yet, and a worker is still starting. {served}")
+        raise UnknownModel(
+            f"There is no model {quoted(name)}. {served}" if name else f"Name a `model`. {served}"
+        )
