@@ -125,8 +125,7 @@ class GrammarCompiler:
             answers = [self._call_start(rules, names)] if names else []
             if answer is not None:
                 answers.append(f"GAP? {_json_answer(rules, answer)} GAP?")
-            thought = rules.declare()
-            rules.define(thought, f"{ANYTHING} {literal(THINK_CLOSE)}", lazy=True)
+            thought = rules.lazy(f"{ANYTHING} {literal(THINK_CLOSE)}")
             reasoning = f"(GAP? {literal(THINK_OPEN)} {thought})?" if prompt.may_reason else ""
             start = f"{thought if prompt.starts_in_reasoning else reasoning} {rules.rule(*answers)}"
             try:

@@ -42,8 +42,8 @@ class Rules:
         self._definitions[name] = ""
         return name
 
-    def define(self, name: str, *alternatives: str, parametric: bool = False, lazy: bool = False) -> None:
-        head = name + "::_" * parametric + "[lazy]" * lazy
+    def define(self, name: str, *alternatives: str, parametric: bool = False) -> None:
+        head = f"{name}::_" if parametric else name
         self._definitions[name] = f"{head}: " + "\n    | ".join(alternatives)
 
     def rule(self, *alternatives: str) -> str:
@@ -51,6 +51,12 @@ class Rules:
 
     def terminal(self, expression: str) -> str:
         return self._named("TERMINAL", (expression,))
+
+    def lazy(self, expression: str) -> str:
+        """A lexeme that ends as soon as it can."""
+        name = self.declare()
+        self._definitions[name] = f"{name}[lazy]: {expression}"
+        return name
 
     def _named(self, prefix: str, alternatives: tuple[str, ...]) -> str:
         body = f"{prefix} {alternatives}"

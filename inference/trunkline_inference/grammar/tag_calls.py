@@ -7,12 +7,10 @@ from trunkline_inference.grammar.json_values import JsonValues
 from trunkline_inference.grammar.lark import ANYTHING, Rules, literal, spaced
 from trunkline_inference.grammar.schemas import Members, Schema, alternatives
 from trunkline_inference.syntax.tag_calls import FUNCTION_CLOSE, OPENER, PARAMETER_CLOSE, PARAMETER_OPEN
-from trunkline_inference.syntax.words import CALL_CLOSE, MAX_NAME_BYTES
+from trunkline_inference.syntax.words import CALL_CLOSE, GAP, MAX_GAP, MAX_NAME_BYTES
 from trunkline_protos.conversation_pb2 import Tool
 
 _ANY_KEY = r"/[^<>\n]{1,128}>/"
-_THEN_PARAMETER = literal(PARAMETER_CLOSE) + " " + spaced(PARAMETER_OPEN)
-_THEN_END = literal(PARAMETER_CLOSE) + " " + spaced(FUNCTION_CLOSE)
 # Qwen's templates print Python's constants, so its models write them too.
 _PYTHON_CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}
 
@@ -24,30 +22,27 @@ class TagCallGrammar:
 
     def function(self, rules: Rules, schema: Schema, strict: bool) -> str:
         values = JsonValues(rules, schema)
-        bodies = [
-            _Parameters(rules, values, schema, Members.of(o)).rule() for o in alternatives(schema, schema)
-        ]
-        return f'">" GAP? {rules.rule(*bodies)} {spaced(CALL_CLOSE)}'
+        options = [Members.of(option) for option in alternatives(schema, schema)]
+        bodies = [_Parameters(rules, values, schema, members).rule() for members in options]
+        return f'">" {rules.rule(*bodies)} {spaced(CALL_CLOSE)}'
 
     def custom(self, rules: Rules, tool: Tool) -> str:
-        value = _text_until(rules, _THEN_END)
+        closer = f"{literal(PARAMETER_CLOSE)} {spaced(FUNCTION_CLOSE)}"
         if tool.WhichOneof("format"):
-            value = rf'"\n" {rules.rule(custom_text(tool, in_json_string=False))} "\n"? {_THEN_END}'
+            value = rf'"\n" {rules.rule(custom_text(tool, in_json_string=False))} "\n"? {closer}'
+        else:
+            value = rules.lazy(f"{ANYTHING} {closer}")
         # The toolbroker takes the one string under any key.
         return f'">" {spaced(PARAMETER_OPEN)} {_ANY_KEY} {value} {spaced(CALL_CLOSE)}'
 
 
-def _text_until(rules: Rules, closer: str, shunned: str | None = None) -> str:
-    """Free text up to where the parser closes the value, which must be with this closer.
-
-    `shunned` is the usual start of the other closer. Masking it early lets the model take the right one;
-    masking only its last byte would leave half a tag in the value.
-    """
-    runs_on = f"{ANYTHING} ({_THEN_PARAMETER} | {_THEN_END}) /(?s:.+)/"
-    expression = f"({ANYTHING} {closer}) & ~({runs_on})"
-    if shunned:
-        expression += f" & ~({ANYTHING} {literal(shunned)} {ANYTHING})"
-    return rules.terminal(expression)
+def _none_of(words: list[bytes]) -> str:
+    """The shortest texts that are no gap and then one of these tags, nor the start of that."""
+    turns = [r"/[^< \t\r\n]/"]
+    for prefix in sorted({word[:length] for word in words for length in range(1, len(word))}):
+        onward = "".join(rf"\x{word[len(prefix)]:02x}" for word in words if word.startswith(prefix))
+        turns.append(f"{literal(prefix)} /[^{onward}]/")
+    return rf"/{GAP}/ ({' | '.join(turns)}) | /[ \t\r\n]{{{MAX_GAP + 1}}}/"
 
 
 class _Parameters:
@@ -71,26 +66,52 @@ class _Parameters:
             other_key = rules.terminal(_ANY_KEY + "".join(f" & ~{literal(k + '>')}" for k in members.schemas))
             keys.append(f"{other_key} {self._value(members.others)}::_")
         if not keys:
-            return literal(FUNCTION_CLOSE)
+            return rules.terminal(spaced(FUNCTION_CLOSE))
         rules.define(self._key, *keys, parametric=True)
-        may_go_on, may_end = members.may_go_on, members.may_end
         rules.define(
             self._next,
-            f"{literal(PARAMETER_OPEN)} {self._key}::_ %if {may_go_on}",
-            f"{literal(FUNCTION_CLOSE)} %if {may_end}",
+            f"{rules.terminal(spaced(PARAMETER_OPEN))} {self._key}::_ %if {members.may_go_on}",
+            f"{rules.terminal(spaced(FUNCTION_CLOSE))} %if {members.may_end}",
             parametric=True,
         )
-        must_go_on = _text_until(rules, _THEN_PARAMETER, shunned="\n</parameter>\n</")
-        must_end = _text_until(rules, _THEN_END, shunned="\n</parameter>\n<p")
+        self._define_text()
+        return f"{self._next}::0"
+
+    def _define_text(self) -> None:
+        """Free text, which a closing tag ends only if `_next` follows, as in the parser.
+
+        After a closing tag on its own line, the tag that may not come next is masked from its second byte.
+        The model then takes the other one; masking only the last byte would leave half a tag in the value.
+        """
+        rules, members = self._rules, self._members
+        closer = literal(PARAMETER_CLOSE)
+        after_inline, after_line = rules.declare(), rules.declare()
         rules.define(
             self._text,
-            f"{_text_until(rules, _THEN_PARAMETER)} {self._key}::_ %if and({may_go_on}, {may_end})",
-            f"{_text_until(rules, _THEN_END)} %if and({may_go_on}, {may_end})",
-            f"{must_go_on} {self._key}::_ %if not({may_end})",
-            f"{must_end} %if not({may_go_on})",
+            rules.lazy(f"({ANYTHING} /./)? {closer}") + f" {after_inline}::_",
+            rules.lazy(rf'{ANYTHING} "\n" {closer}') + f" {after_line}::_",
             parametric=True,
         )
-        return f"{self._next}::0"
+        more_text = f"({_none_of([PARAMETER_OPEN, FUNCTION_CLOSE, PARAMETER_CLOSE])})"
+        another_closer = f"{rules.terminal(spaced(PARAMETER_CLOSE))} {after_inline}::_"
+        rules.define(
+            after_inline,
+            f"{self._next}::_",
+            f"{rules.terminal(more_text)} {self._text}::_",
+            another_closer,
+            parametric=True,
+        )
+        not_an_end = rules.terminal(rf'{more_text} & ~("\n</" {ANYTHING})')
+        not_a_parameter = rules.terminal(rf'{more_text} & ~("\n<p" {ANYTHING})')
+        rules.define(
+            after_line,
+            f"{self._next}::_",
+            f"{after_inline}::_ %if and({members.may_go_on}, {members.may_end})",
+            f"{not_an_end} {self._text}::_ %if not({members.may_end})",
+            f"{not_a_parameter} {self._text}::_ %if not({members.may_go_on})",
+            f"{another_closer} %if not({members.may_go_on})",
+            parametric=True,
+        )
 
     def _value(self, schema: Any) -> str:
         """The name of a parametric rule for the value and all that follows it."""
@@ -99,7 +120,7 @@ class _Parameters:
             return self._text
         written = self._rules.rule(*(form for option in options for form in self._forms(option)))
         name = self._rules.declare()
-        body = rf'"\n"? {written} "\n"? {literal(PARAMETER_CLOSE)} GAP? {self._next}::_'
+        body = rf'"\n"? {written} "\n"? {literal(PARAMETER_CLOSE)} {self._next}::_'
         self._rules.define(name, body, parametric=True)
         return name
 

@@ -1,0 +1,103 @@
+"""The worker over real gRPC."""
+
+import asyncio
+import contextlib
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from tests.support.conversations import function, json_call, request, user
+from tests.support.scripted_model import scripted_model, template_source
+from trunkline_inference import service
+from trunkline_protos.conversation_pb2 import Finish
+from trunkline_protos.inference_pb2 import DescribeRequest
+from trunkline_protos.inference_pb2_grpc import InferenceStub
+from trunkline_runtime import rpc
+from trunkline_runtime.errors import ContextOverflow, Overloaded, Unavailable
+
+SOURCE = template_source("json_calls")
+
+
+@contextlib.asynccontextmanager
+async def worker(model, **limits):
+    with tempfile.TemporaryDirectory() as folder:
+        address = f"unix:{folder}/worker"
+        async with (
+            service.running(model, "toy", address, Path(folder), **limits),
+            rpc.connect(address) as channel,
+        ):
+            yield InferenceStub(channel)
+
+
+async def events_of(stream):
+    with rpc.errors_from_statuses("worker"):
+        return [event async for response in stream for event in response.events]
+
+
+async def test_a_turn_streams_in_order_and_counts_its_tokens():
+    thought = "<think>Look.</think>"
+    reply = f"{thought}\n\nLooking.\n{json_call('ls', {})}"
+    model = scripted_model(lambda _: reply, SOURCE, context=2000)
+    async with worker(model) as stub:
+        described = await stub.Describe(DescribeRequest())
+        events = await events_of(stub.Generate(request([user("hi")], [function("ls")])))
+    assert (described.model, described.context, described.reasons) == ("toy", 2000, True)
+    kinds = [event.WhichOneof("kind") for event in events]
+    assert list(dict.fromkeys(kinds)) == ["accepted", "reasoning", "text", "call", "finish"]
+    assert "".join(event.text for event in events) == "Looking."
+    usage = events[-1].finish.usage
+    assert usage.input_tokens + usage.output_tokens - 1 == model.backend.num_rows
+    assert usage.reasoning_tokens == len(model.tokenizer.encode("Look.")) + 2
+
+
+async def test_concurrent_turns_never_mix():
+    model = scripted_model(
+        lambda prompt: prompt.split("|")[2].removeprefix(">user\n").rstrip("<") * 9, SOURCE
+    )
+    async with worker(model) as stub:
+        turns = await asyncio.gather(*(events_of(stub.Generate(request([user(f"{n}.")]))) for n in range(40)))
+    assert ["".join(event.text for event in events) for events in turns] == [f"{n}." * 9 for n in range(40)]
+
+
+async def test_overflow_is_refused_before_and_reported_during_a_turn():
+    async with worker(scripted_model(lambda _: "x" * 500, SOURCE, context=256)) as stub:
+        with pytest.raises(ContextOverflow):
+            await events_of(stub.Generate(request([user("x" * 300)])))
+        finish = (await events_of(stub.Generate(request([user("hi")]))))[-1].finish
+    assert finish.reason == Finish.REASON_CONTEXT_FULL
+    assert finish.usage.input_tokens + finish.usage.output_tokens == 256
+
+
+async def test_the_queue_is_bounded_and_a_client_that_leaves_frees_its_place():
+    pace = threading.Event()
+
+    def choose(prompt):
+        pace.wait(0.002)
+        return "x" * 100_000 if "long" in prompt else "Done."
+
+    model = scripted_model(choose, SOURCE, context=200_000, capacity=200_000)
+    async with worker(model, max_requests=1) as stub:
+        long = stub.Generate(request([user("long")]))
+        await long.read()
+        with pytest.raises(Overloaded):
+            await events_of(stub.Generate(request([user("short")])))
+        long.cancel()
+        async with asyncio.timeout(10):
+            events = []
+            while not events:
+                with contextlib.suppress(Overloaded):
+                    events = await events_of(stub.Generate(request([user("short")])))
+    assert "".join(event.text for event in events) == "Done."
+    assert len(model.backend.passes[-1]) == 1
+
+
+async def test_a_failed_engine_fails_its_turns_and_stops_the_worker():
+    def choose(_):
+        raise RuntimeError("device lost")
+
+    with pytest.raises(RuntimeError, match="device lost"):
+        async with worker(scripted_model(choose, SOURCE)) as stub:
+            with pytest.raises(Unavailable, match="device lost"):
+                await events_of(stub.Generate(request([user("hi")])))

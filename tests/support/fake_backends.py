@@ -1,0 +1,181 @@
+"""Backends with no weights. Their model is a function from the tokens that the cache really holds to logits,
+so a slip in the scheduler's bookkeeping changes the output.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+
+from trunkline_inference.backend import CacheFull
+from trunkline_inference.pages import PageTable
+from trunkline_inference.sampling import pick_token
+
+
+class FakeBackend:
+    def __init__(self, model, context, max_rows=64, max_logits=16, row_seconds=0.001):
+        self.model = model
+        self.context = context
+        self.max_rows = max_rows
+        self.max_logits = max_logits
+        self.row_seconds = row_seconds
+        self.passes = []
+
+    @property
+    def num_rows(self):
+        return sum(len(span.tokens) for spans in self.passes for span in spans)
+
+    def cost(self, rows):
+        return 0.005 + self.row_seconds * rows
+
+    def forward(self, spans):
+        assert 0 < sum(len(span.tokens) for span in spans) <= self.max_rows
+        assert max(len(spans), sum(span.num_logits for span in spans)) <= self.max_logits
+        assert len({span.slot for span in spans}) == len(spans)
+        self.passes.append(spans)
+        for span in spans:
+            self.append(span.slot, span.tokens)
+            assert len(self.held(span.slot)) <= self.context
+
+    def pick(self, choices):
+        return [self._pick(span, row) for span, row in zip(self.passes[-1], choices, strict=True)]
+
+    def _pick(self, span, choices):
+        assert len(choices) == span.num_logits
+        held, picked = self.held(span.slot), []
+        for seen, choice in enumerate(choices, len(held) - span.num_logits + 1):
+            picked.append(pick_token(self.model(held[:seen]), choice))
+            if held[seen : seen + 1] != picked[-1:]:
+                break
+        return picked
+
+    def close(self):
+        pass
+
+
+class PagedBackend(FakeBackend):
+    rewinds = True
+    PAGE_SIZE = 8
+
+    def __init__(self, model, context=4096, capacity=None, **limits):
+        super().__init__(model, context, **limits)
+        self.num_pages = -(-(capacity or 4 * context) // self.PAGE_SIZE)
+        self._memory = [[None] * self.PAGE_SIZE for _ in range(self.num_pages)]
+        self._parked = {}
+        self.table = PageTable(self.num_pages, self.PAGE_SIZE, self._copy_page)
+        self.open, self.fork = self.table.open, self.table.fork
+        self.truncate, self.reserve = self.table.truncate, self.table.reserve
+
+    @property
+    def is_empty(self):
+        return self.table.num_free_pages == self.num_pages and not self._parked
+
+    def held(self, slot):
+        tokens = [token for page in self.table.pages(slot) for token in self._memory[page]]
+        return tokens[: self.table.length(slot)]
+
+    def append(self, slot, tokens):
+        self._write(slot, self.table.append(slot, len(tokens)), tokens)
+
+    def checkpoint(self, slot):
+        pass
+
+    def park(self, slot):
+        self._parked[slot] = self.held(slot)
+        self.table.park(slot)
+        return len(self._parked[slot])
+
+    def unpark(self, slot):
+        self.table.unpark(slot)
+        self._write(slot, 0, self._parked.pop(slot))
+
+    def free(self, slot):
+        self._parked.pop(slot, None)
+        self.table.free(slot)
+
+    def _write(self, slot, start, tokens):
+        pages = self.table.pages(slot)
+        for position, token in enumerate(tokens, start):
+            self._memory[pages[position // self.PAGE_SIZE]][position % self.PAGE_SIZE] = token
+
+    def _copy_page(self, source, target):
+        self._memory[target] = list(self._memory[source])
+
+
+@dataclass
+class _State:
+    tokens: list = field(default_factory=list)
+    checkpoints: list = field(default_factory=list)
+    room: int = 0
+
+
+class CheckpointBackend(FakeBackend):
+    """Like a recurrent model: a few slots that share nothing, and return only to a checkpoint."""
+
+    rewinds = False
+    MAX_CHECKPOINTS = 3
+
+    def __init__(self, model, context=4096, capacity=None, max_slots=6, **limits):
+        super().__init__(model, context, **limits)
+        self._capacity = capacity or 4 * context
+        self._max_slots = max_slots
+        self._slots = {}
+        self._parked = {}
+        self._ids = itertools.count()
+
+    @property
+    def is_empty(self):
+        return not self._slots and not self._parked
+
+    def held(self, slot):
+        return self._slots[slot].tokens
+
+    def append(self, slot, tokens):
+        state = self._slots[slot]
+        state.tokens += tokens
+        assert len(state.tokens) <= state.room
+
+    def open(self):
+        return self._place(next(self._ids), _State())
+
+    def fork(self, source, length):
+        state = self._cut(self._slots[source], length)
+        return self._place(next(self._ids), state), len(state.tokens)
+
+    def truncate(self, slot, length):
+        self._slots[slot] = self._cut(self._slots[slot], length)
+        return len(self.held(slot))
+
+    def checkpoint(self, slot):
+        state = self._slots[slot]
+        state.checkpoints = [*state.checkpoints, len(state.tokens)][-self.MAX_CHECKPOINTS :]
+
+    def reserve(self, slot, length):
+        state = self._slots[slot]
+        self._check_room(length - state.room)
+        state.room = max(state.room, length)
+
+    def park(self, slot):
+        self._parked[slot] = self._slots.pop(slot)
+        return len(self._parked[slot].tokens)
+
+    def unpark(self, slot):
+        self._place(slot, self._parked[slot])
+        del self._parked[slot]
+
+    def free(self, slot):
+        del (self._parked if slot in self._parked else self._slots)[slot]
+
+    @staticmethod
+    def _cut(state, length):
+        kept = max(stop for stop in (0, len(state.tokens), *state.checkpoints) if stop <= length)
+        return _State(state.tokens[:kept], [stop for stop in state.checkpoints if stop <= kept], kept)
+
+    def _place(self, slot, state):
+        if len(self._slots) == self._max_slots:
+            raise CacheFull
+        self._check_room(state.room)
+        self._slots[slot] = state
+        return slot
+
+    def _check_room(self, more):
+        if sum(state.room for state in self._slots.values()) + more > self._capacity:
+            raise CacheFull
