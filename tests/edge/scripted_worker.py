@@ -29,7 +29,7 @@ def finish(reason=Finish.REASON_STOP, **usage):
 
 
 class ScriptedWorker(inference_pb2_grpc.InferenceServicer):
-    """A step is an event, a list of events for one message, an error to raise or an asyncio.Event to await."""
+    """A step is an event, a list of them for one message, an error to raise or an asyncio.Event to await."""
 
     def __init__(self, address, state_dir, model=MODEL, context=8192, reasons=False):
         self.address = address

@@ -74,6 +74,13 @@ async def test_calls_in_history_reach_the_model_flat_and_as_json(edge, worker, t
     assert worker.conversation.items[2].result.parts[0].text == "Done."
 
 
+async def test_an_oddly_named_member_is_callable_and_the_answer_stays_valid(edge, worker):
+    worker.say(call("a.b"))
+    response = await edge.respond(tools=[namespace("odd", function("a.b")), namespace("empty")])
+    assert [(item["namespace"], item["name"]) for item in response["output"]] == [("odd", "a.b")]
+    assert response["tools"] == []
+
+
 async def test_a_name_that_fits_no_tool_is_passed_on_as_written(edge, worker):
     worker.say(call("nope", '{"a": 1}'))
     (item,) = (await edge.respond(tools=TOOLS))["output"]

@@ -1,5 +1,6 @@
 """Decodes `tools` and `tool_choice`."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from trunkline_runtime.errors import InvalidRequest
 _CALLABLE = ("function", "custom")
 _MODES = {"auto": ToolChoice.MODE_AUTO, "none": ToolChoice.MODE_NONE, "required": ToolChoice.MODE_REQUIRED}
 _NO_PARAMETERS = '{"type":"object","properties":{}}'
+# A member of a namespace may have any name, but a valid answer can echo only these.
+_MEMBER_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 
 
 def add_tools(conversation: Conversation, tools: Sequence[wire.Tool], left_out: set[str]) -> list[Any]:
@@ -23,12 +26,18 @@ def add_tools(conversation: Conversation, tools: Sequence[wire.Tool], left_out: 
     echoes = []
     for tool in tools:
         if tool.type == "namespace":
-            members = [member for member in tool.tools or () if _is_callable(member, left_out)]
-            echo = {"type": "namespace", "name": _name_of(tool), "description": tool.description or ""}
-            echoes.append(echo | {"tools": [_add_tool(conversation, member, tool) for member in members]})
+            echoes += _add_namespace(conversation, tool, left_out)
         elif _is_callable(tool, left_out):
             echoes.append(_add_tool(conversation, tool, None))
     return echoes
+
+
+def _add_namespace(conversation: Conversation, namespace: wire.Tool, left_out: set[str]) -> list[Any]:
+    members = [member for member in namespace.tools or () if _is_callable(member, left_out)]
+    added = [_add_tool(conversation, member, namespace) for member in members]
+    echoed = [echo for echo in added if _MEMBER_NAME.fullmatch(echo["name"])]
+    echo = {"type": "namespace", "name": namespace.name, "description": namespace.description or ""}
+    return [echo | {"tools": echoed}] if echoed else []
 
 
 def _check_limits(tools: Sequence[wire.Tool]) -> None:

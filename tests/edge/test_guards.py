@@ -1,0 +1,103 @@
+import asyncio
+import logging
+
+from msgspec.structs import replace
+
+from tests.edge.client import DEADLINE, error_of, running_edge
+from trunkline_edge import http_io, server, workers
+from trunkline_edge.limits import MAX_BODY_BYTES
+
+
+async def status_of_raw(edge, head):
+    reader, writer = await asyncio.open_connection("127.0.0.1", edge.port)
+    writer.write(f"{head}\r\nHost: localhost\r\n\r\n".encode())
+    line = await asyncio.wait_for(reader.readline(), DEADLINE)
+    writer.close()
+    return int(line.split()[1])
+
+
+async def test_foreign_origins_and_hosts_are_refused(edge, worker):
+    origins = ["https://other.example", "null", f"http://127.0.0.1:{edge.port + 1}", "http://localhost:3000"]
+    for origin in origins:
+        assert "allowed_origins" in (await edge.refusal(403, headers={"origin": origin}))["message"]
+    for host in ["other.example", "localhost.other.example", "127.0.0.1.other.example:80"]:
+        headers = {"host": host, "origin": f"http://{host}"}
+        assert "allowed_hosts" in (await edge.refusal(403, headers=headers))["message"]
+    assert not worker.requests
+
+
+async def test_loopback_names_ip_addresses_and_our_own_origin_pass(edge):
+    for host in ["localhost:8750", "LocalHost", "[::1]:8750", "[::1]", "192.0.2.7:8750"]:
+        assert (await edge.post(headers={"host": host})).status_code == 200
+    assert (await edge.post(headers={"origin": f"http://127.0.0.1:{edge.port}"})).status_code == 200
+
+
+async def test_a_configured_page_may_call_with_the_key(config, broker, worker, monkeypatch):
+    monkeypatch.setenv("TRUNKLINE_API_KEY", "sesame")
+    config = replace(config, allowed_hosts=("Box.example",), allowed_origins=("https://app.example/",))
+    page = {"origin": "https://app.example", "host": "box.example:8750"}
+    async with running_edge(config, broker, [worker.address]) as edge:
+        await edge.until_health(200)
+        asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization"}
+        assert (await edge.http.options("/v1/responses", headers=page | asking)).status_code == 200
+        answer = await edge.post(headers=page | {"authorization": "Bearer sesame"}, stream=True)
+        assert (answer.status_code, answer.headers["access-control-allow-origin"]) == (200, page["origin"])
+        for wrong in [{}, {"authorization": "Bearer sesam"}, {"authorization": "Bearer é".encode()}]:
+            await edge.refusal(401, headers=wrong)
+        error_of(await edge.http.get("/v1/models"), 401)
+
+
+def test_off_loopback_a_key_is_made_and_only_its_place_is_logged(state, caplog):
+    caplog.set_level(logging.INFO)
+    assert server.required_key("127.0.0.1", state) is server.required_key("::1", state) is None
+    key = server.required_key("0.0.0.0", state)
+    assert key == (state / "api-key").read_text().strip() == server.required_key("::", state)
+    assert str(state / "api-key") in caplog.text
+    assert key not in caplog.text
+    assert server.required_key("127.0.0.1", state) is None
+
+
+async def test_a_malformed_body_is_a_400(edge):
+    deep = b"[" * 100_000 + b"]" * 100_000
+    for content in [
+        b"",
+        b"{",
+        b"[]",
+        b'{"input": "\xff"}',
+        b'{"a": %b}' % deep,
+        b'{"seed": %b}' % (b"9" * 9000),
+    ]:
+        assert error_of(await edge.http.post("/v1/responses", content=content), 400)["message"]
+    assert "'zstd'" in (await edge.refusal(415, headers={"content-encoding": "zstd"}))["message"]
+
+
+async def test_an_oversized_body_is_refused_before_it_is_sent(edge):
+    assert (
+        await status_of_raw(edge, f"POST /v1/responses HTTP/1.1\r\nContent-Length: {MAX_BODY_BYTES + 1}")
+        == 413
+    )
+
+
+async def test_a_body_of_unstated_length_and_what_it_grows_to_are_bounded(edge, monkeypatch):
+    async def chunks():
+        for _ in range(3):
+            yield b" " * 1000
+
+    monkeypatch.setattr(http_io, "MAX_BODY_BYTES", 2500)
+    monkeypatch.setattr(workers, "MAX_MESSAGE_BYTES", 1000)
+    error_of(await edge.http.post("/v1/responses", content=chunks()), 413)
+    await edge.refusal(413, input="x" * 2000)
+
+
+async def test_a_websocket_upgrade_is_declined_quietly_with_426(edge, caplog):
+    assert (
+        await status_of_raw(edge, "GET /v1/responses HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket")
+        == 426
+    )
+    assert not caplog.records
+    error_of(await edge.http.get("/v1/responses"), 405)
+
+
+async def test_there_are_no_docs_pages(edge):
+    for path in ("/docs", "/redoc", "/openapi.json"):
+        assert path in error_of(await edge.http.get(path), 404)["message"]
