@@ -61,6 +61,7 @@ bool llama_model_is_recurrent(void *model);
 bool llama_model_has_encoder(void *model);
 
 void *llama_model_get_vocab(void *model);
+int llama_vocab_type(void *vocab);
 int32_t llama_vocab_n_tokens(void *vocab);
 const char *llama_vocab_get_text(void *vocab, int32_t token);
 int llama_vocab_get_attr(void *vocab, int32_t token);

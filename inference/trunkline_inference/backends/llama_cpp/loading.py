@@ -42,7 +42,8 @@ def _load(gguf: Path, context: int | None) -> LoadedModel:
         )
     with contextlib.ExitStack() as on_failure:
         model = on_failure.enter_context(contextlib.closing(Model(gguf)))
-        chat_template, sampling, tokenizer = model.chat_template(), model.sampling(), GgufTokenizer(model)
+        chat_template, sampling = model.chat_template(), model.sampling()
+        tokenizer = GgufTokenizer(model, chat_template)
         footprint = measure_footprint(model, hardware.num_threads)
         plan = plan_cache(footprint, hardware.free_bytes - weight_bytes, model.trained_context, context)
         native = Context(model, plan.num_cells, plan.num_sequences, hardware.num_threads)

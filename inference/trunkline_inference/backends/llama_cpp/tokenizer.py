@@ -5,8 +5,10 @@ its merges can arrive at others. So text is encoded by a second copy of the voca
 have names that no text can spell, and the other added tokens are found here.
 """
 
+import itertools
 import os
 import re
+import string
 from collections.abc import Mapping
 
 from gguf import GGUFValueType, Keys, TokenType
@@ -18,15 +20,25 @@ from trunkline_runtime.errors import StartupError
 
 # Bits of llama_token_attr.
 _UNKNOWN, _UNUSED, _NORMAL, _CONTROL, _USER_DEFINED, _BYTE = (1 << bit for bit in range(6))
+_STRIPS_SPACE_AFTER = 1 << 8
+_VOCAB_TYPE_BPE = 2
 _NOT_UTF8 = b"\xff"
 # The only added token of the copy. It opens each text, which is then encoded as it would be behind a marker.
 _OPENER = _NOT_UTF8 * 2
+
+# Many BPE vocabularies find words with std::regex, which recurses for each character: a word of 30,000
+# overflows the stack. These match what could be one long word of letters, of digits, or of neither.
+_MAX_WORD = 4096
+_LONG_WORDS = tuple(
+    re.compile(f"(?<!{kind}){kind}{{{_MAX_WORD},}}")
+    for kind in (r"[A-Za-z\x80-\U0010ffff]", r"[0-9\x80-\U0010ffff]", "[^A-Za-z0-9]")
+)
 
 
 class GgufTokenizer:
     """It outlives the model that it was made from."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, chat_template: str) -> None:
         self._library = library()
         c = self._library.c
         attributes = [c.llama_vocab_get_attr(model.vocab, token) for token in range(model.num_tokens)]
@@ -43,14 +55,21 @@ class GgufTokenizer:
         )
         self._copy = _copy_without(model, {*markers.values(), *self.vocabulary.end_tokens}, attributes)
         self._vocab = c.llama_model_get_vocab(self._copy)
+        self._finds_words: bool = c.llama_vocab_type(self._vocab) == _VOCAB_TYPE_BPE
+        # Phi's markers swallow the white space behind them. Every text follows one of the template's.
+        written = [attributes[token] for text, token in markers.items() if text in chat_template]
+        self._strips_start = {bool(attribute & _STRIPS_SPACE_AFTER) for attribute in written} == {True}
 
     def encode(self, text: str) -> list[int]:
+        if self._strips_start:
+            text = text.lstrip(string.whitespace)
         tokens = []
         for index, part in enumerate(self._added_pattern.split(text)):
             if index % 2:
                 tokens.append(self._added[part])
             elif part:
-                tokens += self._encode_plain(part)
+                for stretch in _cut_long_words(part) if self._finds_words else [part]:
+                    tokens += self._encode_plain(stretch)
         return tokens
 
     def _encode_plain(self, text: str) -> list[int]:
@@ -62,6 +81,12 @@ class GgufTokenizer:
             self._vocab, encoded, len(encoded), tokens, len(tokens), False, False
         )
         return list(ffi.unpack(tokens + 1, count - 1))
+
+
+def _cut_long_words(text: str) -> list[str]:
+    words = (word for pattern in _LONG_WORDS for word in pattern.finditer(text))
+    cuts = {cut for word in words for cut in range(word.start() + _MAX_WORD, word.end(), _MAX_WORD)}
+    return [text[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), len(text)])]
 
 
 def _pieces(model: Model) -> list[bytes]:

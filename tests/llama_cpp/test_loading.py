@@ -1,0 +1,175 @@
+import ctypes
+import subprocess
+import sys
+
+import pytest
+
+from tests.llama_cpp.driving import uncached_logits
+from tests.llama_cpp.tiny_gguf import TEMPLATE, WINDOW, write_tiny_gguf
+from trunkline_inference.backend import SamplingSettings
+from trunkline_inference.backends.llama_cpp import hardware, library, prerequisites
+from trunkline_inference.backends.llama_cpp.costs import PassCosts
+from trunkline_inference.backends.llama_cpp.model import Model
+from trunkline_inference.backends.llama_cpp.sizing import (
+    WORKING_BYTES,
+    Footprint,
+    measure_footprint,
+    plan_cache,
+)
+from trunkline_inference.loaded_model import DEFAULT_CONTEXT
+from trunkline_runtime.errors import StartupError
+
+GIB = 2**30
+HYBRID_4B = Footprint(per_cell=34 * 1024, per_sequence=50 * 2**20, sliding_window=0)
+
+
+def test_a_load_is_quiet_and_reads_the_files_own_settings(load_model, tmp_path, capfd):
+    metadata = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20, "general.sampling.top_p": 0.95}
+    model = load_model(write_tiny_gguf(tmp_path / "m.gguf", context=1000, metadata=metadata))
+    assert capfd.readouterr() == ("", "")
+    assert (model.engine, model.chat_template, model.backend.context) == ("llama.cpp", TEMPLATE, 1000)
+    assert model.sampling == SamplingSettings(temperature=0.6, top_k=20, top_p=0.95)
+    assert 0 < model.backend.cost(1) < model.backend.cost(512)
+
+
+def test_a_file_without_sampling_settings_gets_cautious_ones(load_model, tmp_path):
+    assert load_model(write_tiny_gguf(tmp_path / "m.gguf")).sampling == SamplingSettings(0.8, 40, 0.95, 0.05)
+
+
+def test_a_split_file_loads_from_its_first_part(load_model, tmp_path):
+    whole = load_model(write_tiny_gguf(tmp_path / "whole.gguf"))
+    write_tiny_gguf(tmp_path / "split.gguf", split_tensors=20)
+    split = load_model(tmp_path / "split-00001-of-00002.gguf")
+    tokens = split.tokenizer.encode("too good")
+    assert uncached_logits(split.backend, tokens) == pytest.approx(uncached_logits(whole.backend, tokens))
+    (tmp_path / "split-00002-of-00002.gguf").rename(tmp_path / "elsewhere")
+    with pytest.raises(StartupError, match="split-00002-of-00002"):
+        load_model(tmp_path / "split-00001-of-00002.gguf")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda content: b"<html>Not found</html>", "invalid magic"),
+        (lambda content: b"", "magic"),
+        (lambda content: content[:2000], "failed to read"),
+        (lambda content: content[:-2000], "corrupted or incomplete"),
+    ],
+)
+def test_a_damaged_file_is_refused_with_the_cause(load_model, tmp_path, capfd, damage, cause):
+    path = write_tiny_gguf(tmp_path / "m.gguf")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(StartupError, match=f"m.gguf.*{cause}"):
+        load_model(path)
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"),
+    [
+        ({"tokenizer.chat_template": None}, "has no chat template"),
+        ({"general.architecture": "future"}, "unknown model architecture: 'future'"),
+        ({"general.sampling.temp": "warm"}, "temp is not a number"),
+    ],
+)
+def test_an_unusable_model_is_refused_with_the_cause(load_model, tmp_path, metadata, cause):
+    with pytest.raises(StartupError, match=cause):
+        load_model(write_tiny_gguf(tmp_path / "m.gguf", metadata=metadata))
+
+
+def test_a_missing_file_and_too_long_a_context_are_refused(load_model, tmp_path):
+    with pytest.raises(StartupError, match="No such file"):
+        load_model(tmp_path / "m.gguf")
+    with pytest.raises(StartupError, match="513 tokens is more than the 512"):
+        load_model(write_tiny_gguf(tmp_path / "m.gguf"), 513)
+
+
+def test_weights_or_a_context_beyond_the_memory_are_refused(load_model, tmp_path, monkeypatch):
+    path = write_tiny_gguf(tmp_path / "m.gguf", context=10**6)
+    monkeypatch.setattr(hardware, "free_host_bytes", lambda: GIB)
+    with pytest.raises(StartupError, match=r"1,000,000 tokens needs 3\.6 GB.*Set `context` to \d+"):
+        load_model(path, 10**6)
+    monkeypatch.setattr(hardware, "free_host_bytes", lambda: WORKING_BYTES)
+    with pytest.raises(StartupError, match="Choose a smaller model"):
+        load_model(path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "attention_layers", "state_bytes"),
+    [
+        ("llama", 4, 0),
+        ("gemma3", 2, 2 * WINDOW * 256),
+        ("qwen35", 2, 2 * 4 * (64 * 32 + 3 * 192)),
+        ("mamba", 0, 4 * 4 * 128 * (16 + 3)),
+    ],
+)
+def test_the_measured_footprint_is_the_architectures(tmp_path, architecture, attention_layers, state_bytes):
+    footprint = measure_footprint(Model(write_tiny_gguf(tmp_path / "m.gguf", architecture)), num_threads=1)
+    assert footprint.per_cell - 2048 == pytest.approx(256 * attention_layers, abs=32)  # beside the mask
+    assert footprint.per_sequence == pytest.approx(state_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("free_gib", [1, 1.5, 2, 3, 4, 64])
+def test_the_default_context_shrinks_to_fit_the_memory(free_gib):
+    free_bytes = int(free_gib * GIB)
+    plan = plan_cache(HYBRID_4B, free_bytes, trained_context=262144, asked=None)
+    assert 4096 <= plan.context <= plan.num_cells
+    assert (plan.context == DEFAULT_CONTEXT) == (free_gib >= 4)
+    assert HYBRID_4B.total(plan.num_cells, plan.num_sequences) + WORKING_BYTES <= free_bytes
+
+
+def test_the_context_that_a_refusal_advises_is_accepted():
+    with pytest.raises(StartupError) as refusal:
+        plan_cache(HYBRID_4B, 2 * GIB, trained_context=262144, asked=100_000)
+    advised = int(str(refusal.value).split("`context` to ")[1].split()[0])
+    assert plan_cache(HYBRID_4B, 2 * GIB, trained_context=262144, asked=advised).context == advised
+
+
+def test_costs_follow_real_passes_and_keep_their_shape():
+    costs = PassCosts({1: 0.01, 8: 0.04, 64: 0.2})
+    assert [costs.seconds(rows) for rows in (1, 36, 128)] == pytest.approx([0.01, 0.12, 0.4])
+    for _ in range(100):
+        costs.record(1, 0.03)
+    assert [costs.seconds(rows) for rows in (1, 8)] == pytest.approx([0.03, 0.12], rel=0.01)
+
+
+def test_a_containers_limits_bound_cores_and_memory(tmp_path):
+    (tmp_path / "cpu.max").write_text("150000 100000\n")
+    (tmp_path / "memory.max").write_text("3000000\n")
+    (tmp_path / "memory.stat").write_text("anon 1000000\nfile 1500000\n")
+    assert (hardware.usable_cores(tmp_path), hardware.free_host_bytes(tmp_path)) == (1, 2_000_000)
+    (tmp_path / "cpu.max").write_text("max 100000\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    assert hardware.usable_cores(tmp_path) == hardware.usable_cores(tmp_path / "absent")
+    assert hardware.free_host_bytes(tmp_path) > 3_000_000
+
+
+def test_the_prerequisites_are_met_here_and_checking_them_imports_nothing_heavy():
+    script = (
+        f"import sys, {prerequisites.__name__} as prerequisites;"
+        "print(prerequisites.missing(), {'numpy', 'cffi', 'gguf', 'xllamacpp'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[] set()\n"
+
+
+def test_a_processor_without_avx2_is_named(tmp_path, monkeypatch):
+    (tmp_path / "cpuinfo").write_text("flags\t: fpu sse4_2 avx f16c fma bmi2\n")
+    monkeypatch.setattr(prerequisites, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    with pytest.raises(StartupError, match="lacks AVX2,"):
+        library.Library()
+
+
+def test_a_missing_openmp_library_is_named_with_its_package(monkeypatch):
+    def fail(_path):
+        raise OSError("libgomp.so.1: cannot open shared object file: No such file or directory")
+
+    monkeypatch.setattr(ctypes, "CDLL", fail)
+    (obstacle,) = prerequisites.missing()
+    assert "apt-get install libgomp1" in obstacle
+
+
+def test_a_build_with_other_struct_defaults_is_refused(monkeypatch):
+    monkeypatch.setitem(library._CONTEXT_DEFAULTS, "n_batch", 4096)
+    with pytest.raises(StartupError, match=r"not the build.*n_batch"):
+        library.Library()
