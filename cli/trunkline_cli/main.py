@@ -61,7 +61,7 @@ def serve(
     workers: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Workers for each model.")] = 1,
     context: Context = None,
 ) -> None:
-    """Start the edge, the toolbroker and the workers on this machine."""
+    """Start all services on this machine."""
     from trunkline_cli import stack
 
     stack.serve(config, model, host, port, workers, context)
@@ -69,13 +69,15 @@ def serve(
 
 @app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 def codex(
-    args: Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="Passed to Codex.")] = None,
-    url: Annotated[str, typer.Option(help="The edge.")] = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}",
+    args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to Codex.")] = None,
+    url: Annotated[
+        str, typer.Option("--url", metavar="URL", help="The edge.")
+    ] = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}",
     print_config: Annotated[
         bool, typer.Option("--print-config", help="Show the settings, and run nothing.")
     ] = False,
 ) -> None:
-    """Run Codex against the edge, leaving its own configuration untouched."""
+    """Run Codex against the edge. Its own configuration stays untouched."""
     from trunkline_cli import codex
 
     if print_config:
@@ -92,16 +94,18 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the prompt for a request, and what a reply becomes. Needs no model or server."""
-    from trunkline_cli import explain
+    from trunkline_cli.explain import explain
 
-    explain.explain(request, template, reply, as_json)
+    explain(request, template, reply, as_json)
 
 
 @app.command()
 def inference(
     listen: Listen,
     model: Model = None,
-    name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="What clients call the model.")
+    ] = None,
     context: Context = None,
     config: ConfigFile = None,
 ) -> None:

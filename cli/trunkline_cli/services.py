@@ -30,21 +30,20 @@ def run_inference(
     with preparation.naming_failures(model.name):
         loaded = engines.load(model.engine, model.path, model.context)
 
-    from trunkline_inference import service
+    from trunkline_inference.service import serve
 
-    uvloop.run(service.serve(loaded, model.name, address, config.state_path))
+    uvloop.run(serve(loaded, model.name, address, config.state_path))
 
 
 def run_toolbroker(config: Config, address: str) -> None:
-    from trunkline_toolbroker import service
+    from trunkline_toolbroker.service import serve
 
     configure_logging("toolbroker")
-    uvloop.run(service.serve(config, address))
+    uvloop.run(serve(config, address))
 
 
 def run_edge(config: Config, host: str, port: int, toolbroker: str, workers: Sequence[str]) -> None:
-    from trunkline_edge import server
+    from trunkline_edge.server import serve
 
     configure_logging("edge")
-    configured = [model.workers for model in config.models.values() if model.workers]
-    uvloop.run(server.serve(config, host, port, toolbroker, list(dict.fromkeys([*workers, *configured]))))
+    uvloop.run(serve(config, host, port, toolbroker, workers))

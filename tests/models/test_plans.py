@@ -50,7 +50,7 @@ def test_any_part_of_a_gguf_or_its_folder_loads_the_first_part(tmp_path):
 @pytest.mark.parametrize("text", [b"{", b"[]", b"\xff\xfe\xfd"])
 def test_a_broken_config_is_named(tmp_path, text):
     (safetensors(tmp_path) / "config.json").write_bytes(text)
-    with pytest.raises(StartupError, match=r"config\.json is not"):
+    with pytest.raises(StartupError, match=r"Cannot read .*config\.json"):
         make_plan(tmp_path, NO_GPU)
 
 

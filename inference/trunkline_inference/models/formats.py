@@ -14,6 +14,7 @@ DEFAULT_QUANTIZATION = "Q4_K_M"
 _SIDE_FILES = (
     CONFIG_FILE,
     "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",

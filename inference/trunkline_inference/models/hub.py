@@ -32,13 +32,13 @@ def missing_bytes(source: HubSource, files: Mapping[str, int]) -> int:
     return sum(size for name, size in files.items() if _cached(source, name) is None)
 
 
-def read(source: HubSource, name: str) -> bytes:
+def download_small(source: HubSource, name: str) -> Path:
     """Gets one small file, with no progress bar."""
     with _clear_errors(), disable_progress_bars():
         path = _cached(source, name) or huggingface_hub.hf_hub_download(
             source.repo, name, revision=source.revision
         )
-        return Path(path).read_bytes()
+        return Path(path)
 
 
 def download(source: HubSource, files: Mapping[str, int]) -> Path:

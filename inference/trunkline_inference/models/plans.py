@@ -1,11 +1,11 @@
 """A plan says how a model would run. It is made, and checked, before any weights are downloaded."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trunkline_inference.model_folder import read_json
 from trunkline_inference.models import engines, formats, hub
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.formats import Format
@@ -88,11 +88,4 @@ def _local_files(path: Path) -> dict[str, int]:
 
 def _read_config(source: Source) -> dict[str, Any]:
     name = formats.CONFIG_FILE
-    text = (source / name).read_bytes() if isinstance(source, Path) else hub.read(source, name)
-    try:
-        config = json.loads(text)
-    except ValueError as error:
-        raise StartupError(f"Its {name} is not JSON: {error}.") from error
-    if not isinstance(config, dict):
-        raise StartupError(f"Its {name} is not a JSON object.")
-    return config
+    return read_json(source / name if isinstance(source, Path) else hub.download_small(source, name))
