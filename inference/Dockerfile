@@ -1,0 +1,36 @@
+# Build from the checkout's root: docker build -f inference/Dockerfile --target gpu .   (or --target cpu)
+
+FROM python:3.12-slim AS cpu
+RUN apt-get update && apt-get install -y --no-install-recommends libgomp1 && rm -rf /var/lib/apt/lists/*
+RUN --mount=type=bind,target=/src \
+    pip install --no-cache-dir --constraint /src/constraints.txt /src
+# A new volume takes the owner of the folder that it covers.
+RUN useradd --create-home --uid 10001 trunkline
+USER 10001
+RUN mkdir -p -m 700 /home/trunkline/.local/state/trunkline /home/trunkline/.cache/huggingface
+EXPOSE 8752
+ENTRYPOINT ["trunkline", "inference"]
+
+# nvcc must be of the same major CUDA version as torch.
+FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS gpu-build
+RUN apt-get update && apt-get install -y --no-install-recommends python3-dev python3-venv
+ENV PATH=/opt/venv/bin:$PATH TORCH_EXTENSIONS_DIR=/opt/extensions
+RUN python3 -m venv /opt/venv && pip install --no-cache-dir torch==2.13.0
+RUN --mount=type=bind,target=/src \
+    pip install --no-cache-dir --constraint /src/constraints.txt torch==2.13.0 "/src[exllamav2]"
+ARG TORCH_CUDA_ARCH_LIST="8.0;8.9;9.0;10.0;12.0"
+RUN python -m trunkline_inference.backends.exllamav2.extension
+
+FROM nvidia/cuda:13.0.1-base-ubuntu24.04 AS gpu
+# Triton compiles a small C module when it first runs.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates gcc libc6-dev libgomp1 python3-dev \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=gpu-build /opt/venv /opt/venv
+COPY --from=gpu-build /opt/extensions /opt/extensions
+ENV PATH=/opt/venv/bin:$PATH TORCH_EXTENSIONS_DIR=/opt/extensions
+RUN useradd --create-home --uid 10001 trunkline
+USER 10001
+RUN mkdir -p -m 700 /home/trunkline/.local/state/trunkline /home/trunkline/.cache/huggingface
+EXPOSE 8752
+ENTRYPOINT ["trunkline", "inference"]

@@ -1,0 +1,94 @@
+"""scripts/run in a copy of the checkout, whose pip only records what it is asked to install."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.models.fakes import write_nvidia_smi, write_program
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    root = tmp_path / "a checkout"
+    for folder in ("scripts", "protos"):
+        shutil.copytree(ROOT / folder, root / folder)
+    for file in ("pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / file, root)
+    programs = root / ".venv/bin"
+    programs.mkdir(parents=True)
+    pip = f'echo "$*" | tee -a "{root}/installs"; sleep "${{PIP_SECONDS:-0}}"; exit "${{PIP_STATUS:-0}}"'
+    write_program(programs, "python", f'[ "$3" != pip ] && exec "{sys.executable}" "$@"\n{pip}')
+    write_program(programs, "pip", "")
+    write_program(programs, "trunkline", 'printf "%s|" "$PWD" "$@"')
+    (root / "installs").touch()
+    return root
+
+
+def start(checkout, *args, **variables):
+    path = f"{checkout.parent}/bin:{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "CUDA_VISIBLE_DEVICES": "0"} | variables
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([checkout / "scripts/run", *args], cwd=checkout.parent, env=env, **pipes)
+
+
+def run(checkout, *args, **variables):
+    return start(checkout, *args, **variables).communicate()
+
+
+def installs(checkout):
+    return (checkout / "installs").read_text().splitlines()
+
+
+def test_two_runs_at_once_install_once_and_keep_standard_output_and_the_directory(checkout):
+    runs = [start(checkout, "explain", "a b", PIP_SECONDS="0.3") for _ in range(2)]
+    assert [process.communicate()[0] for process in runs] == [f"{checkout.parent}|explain|a b|"] * 2
+    assert len(installs(checkout)) == 1
+
+
+@pytest.mark.parametrize(
+    "file", ["pyproject.toml", "constraints.txt", "protos/trunkline_protos/inference.proto"]
+)
+def test_a_changed_input_installs_again(checkout, file):
+    run(checkout)
+    with (checkout / file).open("a") as changed:
+        changed.write("\n")
+    run(checkout)
+    run(checkout)
+    assert len(installs(checkout)) == 2
+
+
+def test_a_failed_install_runs_nothing_and_is_tried_again(checkout):
+    output, errors = run(checkout, PIP_STATUS="1")
+    assert output == ""
+    assert "trunkline: Installing with pip failed" in errors
+    assert run(checkout)[0]
+    assert len(installs(checkout)) == 2
+
+
+def test_the_gpu_engine_is_added_only_for_a_command_that_would_use_it(checkout):
+    write_nvidia_smi(checkout.parent / "bin", 24000)
+    run(checkout, "codex")
+    run(checkout, "serve", "--help")
+    run(checkout, "serve", CUDA_VISIBLE_DEVICES="-1")
+    run(checkout, "serve")
+    run(checkout, "codex")
+    assert [line.split()[-1] for line in installs(checkout)] == [".", ".[exllamav2]"]
+
+
+def test_an_old_python_is_named(checkout):
+    shutil.rmtree(checkout / ".venv")
+    programs = checkout.parent / "bin"
+    write_program(programs, "python3", '[ "$1" = --version ] && echo Python 3.9.2')
+    for tool in ("dirname", "readlink"):
+        (programs / tool).symlink_to(shutil.which(tool))
+    output, errors = run(checkout, PATH=str(programs))
+    assert (output, errors) == (
+        "",
+        "trunkline: Python 3.11 or newer is needed, and the PATH has Python 3.9.2.\n",
+    )
