@@ -72,9 +72,7 @@ class Turns:
             return parser.take_events()
         if isinstance(reason, TrunklineError):
             return reason
-        parser.end(cut_off=reason != Finish.REASON_STOP)
-        if reason == Finish.REASON_STOP and parser.broken_call:
-            reason = Finish.REASON_BROKEN_CALL
+        reason = parser.end(reason)
         if reason == Finish.REASON_STOP:
             output = generation.tokens[generation.num_prompt_tokens :]
             self._encoder.remember(

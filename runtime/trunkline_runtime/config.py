@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.files import read_text
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8750
@@ -39,12 +40,8 @@ def load_config(path: Path | None) -> Config:
     if path is None:
         return Config()
     try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        table = tomllib.loads(read_text(path))
         return _anchor_paths(_convert(table), path.resolve().parent)
-    except OSError as error:
-        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{path} is not UTF-8 text, which TOML requires. Save it as UTF-8.") from error
     except ValueError as error:
         raise StartupError(f"{path}: {error}") from error
 

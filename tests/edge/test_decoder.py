@@ -1,20 +1,19 @@
 """The decoder and the turn loop with no server, as `trunkline explain` runs them."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.edge.client import PATCH_TOOL, body, function, namespace, outline
-from tests.edge.scripted_worker import ACCEPTED, call, finish, text
+from tests.edge.scripted_worker import ACCEPTED, finish, text
 from tests.support import openai_schema
 from trunkline_edge import limits, offers
 from trunkline_edge.apis.responses.decoder import decode_request
-from trunkline_edge.apis.responses.in_process import respond
+from trunkline_edge.apis.responses.encoder import ResponseEncoder
 from trunkline_edge.errors import TooLarge
+from trunkline_edge.turn import run_turn
 from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_USER, Part, Sampling
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
 from trunkline_toolbroker.broker import Broker
@@ -49,17 +48,12 @@ def nested(depth):
     return {"items": nested(depth - 1)} if depth > 1 else {}
 
 
-async def test_a_request_is_answered_with_no_server():
-    request = json.dumps(body(tools=[function("clock")])).encode()
-    assert outline(await respond(request, LocalBroker(), Replying(call("clock")))) == [
-        ("function_call", "{}")
-    ]
-
-
-def test_answering_with_no_server_imports_no_web_framework():
-    code = "import sys, trunkline_edge.apis.responses.in_process; print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"fastapi", "starlette", "uvicorn"} & set(modules.split())
+async def respond(request_body, broker, model):
+    request = decode_request(request_body)
+    encoder = ResponseEncoder(request.echo)
+    async for events in run_turn(request.conversation, offers.Offers(broker), model):
+        encoder.encode(events)
+    return encoder.result()
 
 
 def test_messages_keep_their_places_and_need_no_output_fields():

@@ -9,6 +9,7 @@ from trunkline_inference.syntax.json_calls import JsonCalls
 from trunkline_inference.syntax.parser import ReplyParser
 from trunkline_inference.syntax.tag_calls import TagCalls
 from trunkline_inference.syntax.tool_lookup import ToolLookup
+from trunkline_protos.conversation_pb2 import Finish
 
 OFFER = request([], [function("sh", {"cmd": {"type": "string"}}), function("rm")])
 TOOLS = ToolLookup(OFFER.conversation.tools, OFFER.spellings)
@@ -23,10 +24,11 @@ def read(syntax, pieces, in_reasoning=False, cut_off=False, tools=TOOLS):
     for piece in pieces:
         parser.feed(piece)
         events += parser.take_events()
-    parser.end(cut_off)
+    reason = parser.end(Finish.REASON_MAX_OUTPUT_TOKENS if cut_off else Finish.REASON_STOP)
+    is_broken = reason == Finish.REASON_BROKEN_CALL
     events += parser.take_events()
     calls = [(event.call.name, event.call.arguments) for event in events if event.HasField("call")]
-    return "".join(e.reasoning for e in events), "".join(e.text for e in events), calls, parser.broken_call
+    return "".join(e.reasoning for e in events), "".join(e.text for e in events), calls, is_broken
 
 
 def parse(syntax, output, **options):
@@ -132,7 +134,8 @@ def test_json_arguments_are_passed_on_as_written(body, arguments):
 
 
 def test_only_the_template_s_own_line_breaks_leave_a_value():
-    output = "<tool_call><function=sh><parameter=old>\n    return 1\n\n</parameter><parameter=n> 2 </parameter></function>"
+    output = "<tool_call><function=sh><parameter=old>\n    return 1\n\n</parameter>"
+    output += "<parameter=n> 2 </parameter></function>"
     assert parse(TagCalls(), output)[2] == [("sh", {"old": "    return 1\n", "n": " 2 "})]
 
 

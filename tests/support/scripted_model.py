@@ -110,7 +110,7 @@ class Script:
 
 
 def scripted_model(choose, template, added_markers=True, spells_out=False, backend=PagedBackend, **limits):
-    """A reply is all that follows the `assistant` line, so it includes a `<think>` that the template wrote."""
+    """A reply is all that follows the `assistant` line, with any `<think>` that the template wrote."""
     tokenizer = ToyTokenizer(added_markers)
     return LoadedModel(
         backend=backend(Script(tokenizer, choose, spells_out), **limits),

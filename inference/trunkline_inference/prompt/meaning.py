@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trunkline_inference.syntax.parser import ReplyParser
-from trunkline_protos.conversation_pb2 import WrittenCall
+from trunkline_protos.conversation_pb2 import Finish, WrittenCall
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Meaning:
     @classmethod
     def of(cls, turn: bytes, parser: ReplyParser) -> "Meaning":
         parser.feed(turn)
-        parser.end(cut_off=False)
+        parser.end(Finish.REASON_STOP)
         events = parser.take_events()
         return cls(
             "".join(event.reasoning for event in events).strip(),

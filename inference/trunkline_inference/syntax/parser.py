@@ -14,7 +14,7 @@ from typing import Self
 from trunkline_inference.syntax.calls import CallReader, CallSyntax, Opening
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_inference.syntax.words import THINK_CLOSE, THINK_OPEN, Miss, match_words
-from trunkline_protos.conversation_pb2 import Event, WrittenCall
+from trunkline_protos.conversation_pb2 import Event, Finish, WrittenCall
 
 # Each doubtful opener costs one more reading of what follows it, so only the latest are kept.
 _MAX_DOUBTFUL = 32
@@ -41,7 +41,7 @@ class ReplyParser:
         self.phase = Phase.START
         self.open_call: CallReader | None = None
         self.last_call_end: int | None = None
-        self.broken_call = False
+        self._broken_call = False
         # A stretch is the reasoning or text since the last tag or call.
         self._stretch_start = 0
         self._sent = 0
@@ -55,7 +55,7 @@ class ReplyParser:
     @property
     def stopped(self) -> bool:
         """Whether further output would be ignored."""
-        return self.broken_call or (self._single_call and self.last_call_end is not None)
+        return self._broken_call or (self._single_call and self.last_call_end is not None)
 
     def copy(self) -> Self:
         """An independent parser in the same state, to look ahead with."""
@@ -69,11 +69,16 @@ class ReplyParser:
         self.output += piece
         self._advance(ended=False)
 
-    def end(self, cut_off: bool) -> None:
-        """Settles what was held. Output that was cut off yields no call that lacks its closing tag."""
+    def end(self, reason: "Finish.Reason.ValueType") -> "Finish.Reason.ValueType":
+        """Settles what was held, and gives the reason to report for an output that ended for this one."""
+        self._settle(cut_off=reason != Finish.REASON_STOP)
+        return Finish.REASON_BROKEN_CALL if self._broken_call and reason == Finish.REASON_STOP else reason
+
+    def _settle(self, cut_off: bool) -> None:
+        """Output that was cut off yields no call that lacks its closing tag."""
         if not cut_off:
             self._advance(ended=True)
-        self.broken_call = self.open_call is not None
+        self._broken_call = self.open_call is not None
         if self.stopped:
             return
         if self.phase is Phase.START:
@@ -111,7 +116,7 @@ class ReplyParser:
     def _read_call(self, reader: CallReader, ended: bool) -> bool:
         result = reader.read(self.output, ended)
         if isinstance(result, Miss):
-            self.broken_call = result is Miss.NEVER
+            self._broken_call = result is Miss.NEVER
             return False
         call, end = result
         self.open_call = None

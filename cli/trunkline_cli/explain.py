@@ -1,0 +1,85 @@
+"""`trunkline explain`: a request and a raw reply, through the code that serves, with no model or server."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
+from typing import Any
+
+from trunkline_edge.apis.responses.decoder import decode_request
+from trunkline_edge.apis.responses.encoder import ResponseEncoder
+from trunkline_edge.errors import FruitlessTurn
+from trunkline_edge.offers import Offers
+from trunkline_edge.turn import run_turn
+from trunkline_inference.prompt.rendering import ChatFormat, callable_tools
+from trunkline_inference.prompt.template import ChatTemplate
+from trunkline_protos.conversation_pb2 import Accepted, Event, Finish
+from trunkline_protos.inference_pb2 import GenerateRequest
+from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
+from trunkline_runtime.errors import TrunklineError
+from trunkline_runtime.files import read_text
+from trunkline_toolbroker.broker import Broker
+
+
+class _LocalBroker:
+    def __init__(self) -> None:
+        self._broker = Broker()
+
+    async def offer(self, request: OfferRequest) -> OfferResponse:
+        return self._broker.offer(request)
+
+    async def resolve(self, request: ResolveRequest) -> ResolveResponse:
+        return self._broker.resolve(request)
+
+
+class _GivenReply:
+    """Stands where a worker would: it renders the prompt, and parses the reply that it was given."""
+
+    def __init__(self, chat_format: ChatFormat, reply: str) -> None:
+        self._format = chat_format
+        self._reply = reply
+        self.prompt: str | None = None
+
+    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
+        if self.prompt is not None:
+            raise FruitlessTurn(
+                "The reply has no text and no call to deliver. A model would be asked to go on."
+            )
+        tools = callable_tools(request.conversation, request.spellings)
+        prompt = self._format.prompt(request.conversation, tools)
+        self.prompt = self._format.literal.reveal(prompt.text)
+        parser = self._format.parser(prompt, tools, request.conversation.tool_choice.single_call)
+        parser.feed(self._reply.encode())
+        finish = Finish(reason=parser.end(Finish.REASON_STOP))
+        yield [Event(accepted=Accepted()), *parser.take_events(), Event(finish=finish)]
+
+
+def explain(request: Path, template: Path, reply: Path | None, as_json: bool) -> None:
+    chat_format = ChatFormat(ChatTemplate(read_text(template)))
+    # Editors end a file with a line break.
+    model = _GivenReply(chat_format, read_text(reply).removesuffix("\n") if reply else "")
+    response = asyncio.run(_respond(read_text(request).encode(), model))
+    report = {"prompt": model.prompt, "output": response["output"]}
+    if reply and response["error"]:
+        report["error"] = response["error"]["message"]
+    if as_json:
+        print(json.dumps(report, indent=2))
+        return
+    print(f"=== Call syntax\n{chat_format.description}\n\n=== Prompt\n{model.prompt}")
+    if reply:
+        print(f"\n=== Output\n{json.dumps(report['output'], indent=2, ensure_ascii=False)}")
+    if "error" in report:
+        print(f"\n=== Error\n{report['error']}")
+
+
+async def _respond(body: bytes, model: _GivenReply) -> dict[str, Any]:
+    request = decode_request(body)
+    encoder = ResponseEncoder(request.echo)
+    try:
+        async for events in run_turn(request.conversation, Offers(_LocalBroker()), model):
+            encoder.encode(events)
+    except TrunklineError as error:
+        if model.prompt is None:
+            raise
+        encoder.fail(error)
+    return encoder.result()

@@ -1,0 +1,94 @@
+import json
+
+import pytest
+
+from tests.cli.processes import only_message, run
+from tests.support.conversations import json_call, tag_call
+from tests.support.scripted_model import template_source
+from tests.support.shared_data import shared_path
+from trunkline_cli.explain import explain
+
+FIND = {
+    "type": "function",
+    "name": "find",
+    "parameters": {"type": "object", "properties": {"n": {"type": "integer"}}},
+}
+REQUEST = {
+    "model": "any",
+    "input": "Find <b>it</b>.",
+    "tools": [
+        {"type": "namespace", "name": "mcp__docs", "tools": [FIND]},
+        {"type": "custom", "name": "apply_patch"},
+    ],
+}
+
+
+@pytest.fixture
+def files(tmp_path):
+    def write(template="json_calls", reply="", request=REQUEST, **saved):
+        texts = {
+            "request.json": json.dumps(request, indent=1),
+            "template": template_source(template),
+            "reply": reply,
+        }
+        for name, text in texts.items():
+            (tmp_path / name).write_text(text, **saved)
+        return [tmp_path / name for name in texts]
+
+    return write
+
+
+@pytest.fixture
+def report(capsys):
+    def run_explain(*paths):
+        explain(*paths, as_json=True)
+        return json.loads(capsys.readouterr().out)
+
+    return run_explain
+
+
+def test_the_command_shows_the_prompt_and_the_items(files, env):
+    request, template, reply = files(reply="On it.\n" + json_call("find", {"n": "7"}))
+    command = ["explain", request, "--template", template, "--reply", reply]
+    shown = json.loads(run([*command, "--json"], env).stdout)
+    assert shown.keys() == {"prompt", "output"}
+    assert shown["prompt"].endswith("Find <b>it</b>.<|im_end|>\n<|im_start|>assistant\n")
+    message, call = shown["output"]
+    assert message["content"][0]["text"] == "On it."
+    assert (call["namespace"], call["name"], call["arguments"]) == ("mcp__docs", "find", '{"n":7}')
+    assert shown["prompt"] in run(command, env).stdout
+
+
+def test_without_a_reply_there_is_only_the_prompt(files, report):
+    shown = report(*files()[:2], None)
+    assert "mcp__docs__find" in shown.pop("prompt") and shown == {"output": []}
+
+
+@pytest.mark.parametrize(
+    "saved", [{}, {"encoding": "utf-8-sig", "newline": "\r\n"}], ids=["clean", "windows"]
+)
+def test_files_are_read_as_editors_save_them(files, report, saved):
+    reply = "Hm.\n</think>\n\n" + tag_call("apply_patch", {"patch": "  a\nb\n"}) + "\n"
+    reasoning, call = report(*files("tag_calls", reply, **saved))["output"]
+    assert (reasoning["type"], call["type"], call["input"]) == ("reasoning", "custom_tool_call", "  a\nb\n")
+
+
+@pytest.mark.parametrize("before", ["", "Now:\n"])
+def test_a_reply_that_ends_inside_a_call_gives_no_call_and_says_so(files, report, before):
+    shown = report(*files(reply=before + json_call("find", {"n": 1})[:45]))
+    assert "call" in shown["error"]
+    assert [item["type"] for item in shown["output"]] == ["message"] * bool(before)
+
+
+def test_a_bad_request_or_a_missing_file_gives_one_message(files, env):
+    request, template, _ = files(request={"input": 5})
+    assert "input" in only_message(run(["explain", request, "--template", template], env))
+    assert "nowhere" in only_message(run(["explain", request, "--template", "nowhere"], env))
+
+
+@pytest.mark.parametrize("name", ["01-first-turn-default", "04-after-tool-calls", "06-compaction"])
+@pytest.mark.parametrize("template", ["Qwen-Qwen3-0.6B", "Qwen3.5-4B", "meta-llama-Llama-3.1-8B-Instruct"])
+def test_recorded_requests_render_on_real_templates(report, name, template):
+    request = shared_path(f"reference/codex-requests/{name}.json")
+    prompt = report(request, shared_path(f"templates/{template}.jinja"), None)["prompt"]
+    assert "exec_command" in prompt and "base64," not in prompt
