@@ -15,6 +15,7 @@ from trunkline_inference.backends.llama_cpp.sizing import (
     Footprint,
     measure_footprint,
     plan_cache,
+    plan_rows,
 )
 from trunkline_inference.loaded_model import DEFAULT_CONTEXT
 from trunkline_runtime.errors import StartupError
@@ -123,6 +124,22 @@ def test_the_context_that_a_refusal_advises_is_accepted():
         plan_cache(HYBRID_4B, 2 * GIB, trained_context=262144, asked=100_000)
     advised = int(str(refusal.value).split("`context` to ")[1].split()[0])
     assert plan_cache(HYBRID_4B, 2 * GIB, trained_context=262144, asked=advised).context == advised
+
+
+def test_a_pass_is_short_on_few_cores_and_longer_for_experts_or_a_gpu(tmp_path):
+    def rows(num_threads, has_experts=False, is_gpu=False):
+        return plan_rows(hardware.Hardware("", num_threads, GIB, is_gpu), has_experts)
+
+    assert [rows(2), rows(8), rows(128), rows(2, has_experts=True), rows(2, is_gpu=True)] == [
+        64,
+        128,
+        512,
+        256,
+        512,
+    ]
+    experts = {"llama.expert_count": 8, "llama.expert_used_count": 2}
+    assert Model(write_tiny_gguf(tmp_path / "experts", metadata=experts), vocabulary_only=True).has_experts()
+    assert not Model(write_tiny_gguf(tmp_path / "dense")).has_experts()
 
 
 def test_costs_follow_real_passes_and_keep_their_shape():

@@ -9,15 +9,10 @@ import numpy as np
 
 from trunkline_inference.backend import CacheFull, Choice, Span
 from trunkline_inference.backends.llama_cpp.cells import CellLedger
-from trunkline_inference.backends.llama_cpp.context import MAX_LOGITS, MAX_ROWS, Append, Context, State
+from trunkline_inference.backends.llama_cpp.context import MAX_LOGITS, Append, Context, State
 from trunkline_inference.backends.llama_cpp.costs import PassCosts
 from trunkline_inference.backends.llama_cpp.sizing import MAX_CHECKPOINTS
 from trunkline_inference.sampling import Logits, pick_token
-
-# A pass cannot be interrupted, so this is about how long a stream or a cancellation waits for a prompt.
-_CHUNK_SECONDS = 0.5
-# llama.cpp's fast attention kernel works on tiles of this many rows.
-_TILE_ROWS = 64
 
 
 @dataclass
@@ -42,12 +37,11 @@ class LlamaCppBackend:
     max_logits = MAX_LOGITS
 
     def __init__(
-        self, native: Context, context: int, rewinds: bool, costs: PassCosts, unused_tokens: Sequence[int]
+        self, native: Context, context: int, max_rows: int, costs: PassCosts, unused_tokens: Sequence[int]
     ) -> None:
         self.context = context
-        self.rewinds = rewinds
-        chunks = range(_TILE_ROWS, MAX_ROWS + 1, _TILE_ROWS)
-        self.max_rows = max((n for n in chunks if costs.seconds(n) <= _CHUNK_SECONDS), default=_TILE_ROWS)
+        self.rewinds = native.model.rewinds
+        self.max_rows = max_rows
         self._native = native
         self._costs = costs
         self._unused_tokens = np.array(unused_tokens, np.intp)

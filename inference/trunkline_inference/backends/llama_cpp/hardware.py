@@ -18,6 +18,7 @@ class Hardware:
     description: str
     num_threads: int
     free_bytes: int
+    is_gpu: bool
 
 
 def find_hardware() -> Hardware:
@@ -27,10 +28,10 @@ def find_hardware() -> Hardware:
     gpu = c.ggml_backend_dev_by_type(_DEVICE_GPU) or c.ggml_backend_dev_by_type(_DEVICE_INTEGRATED_GPU)
     if not gpu:
         threads = f"{num_threads} threads" if num_threads > 1 else "1 thread"
-        return Hardware(f"CPU, {threads}", num_threads, free_host_bytes())
+        return Hardware(f"CPU, {threads}", num_threads, free_host_bytes(), is_gpu=False)
     free, total = ffi.new("size_t *"), ffi.new("size_t *")
     c.ggml_backend_dev_memory(gpu, free, total)
-    return Hardware(library().text(c.ggml_backend_dev_description(gpu)), num_threads, free[0])
+    return Hardware(library().text(c.ggml_backend_dev_description(gpu)), num_threads, free[0], is_gpu=True)
 
 
 def usable_cores(cgroup: Path = _CGROUP) -> int:

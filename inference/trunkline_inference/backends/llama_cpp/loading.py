@@ -16,6 +16,7 @@ from trunkline_inference.backends.llama_cpp.sizing import (
     gigabytes,
     measure_footprint,
     plan_cache,
+    plan_rows,
 )
 from trunkline_inference.backends.llama_cpp.tokenizer import GgufTokenizer
 from trunkline_inference.loaded_model import LoadedModel
@@ -49,9 +50,8 @@ def _load(gguf: Path, context: int | None) -> LoadedModel:
         native = Context(model, plan.num_cells, plan.num_sequences, hardware.num_threads)
         on_failure.callback(native.close)
         unused_tokens = [token for token, piece in enumerate(tokenizer.vocabulary.pieces) if not piece]
-        backend = LlamaCppBackend(
-            native, plan.context, footprint.rewinds, measure_costs(native), unused_tokens
-        )
+        max_rows = plan_rows(hardware, model.has_experts())
+        backend = LlamaCppBackend(native, plan.context, max_rows, measure_costs(native), unused_tokens)
         on_failure.pop_all()
     return LoadedModel(backend, tokenizer, chat_template, sampling, "llama.cpp", hardware.description)
 

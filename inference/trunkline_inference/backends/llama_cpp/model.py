@@ -26,7 +26,8 @@ class Model:
         self.num_tokens: int = c.llama_vocab_n_tokens(self.vocab)
         self.trained_context: int = c.llama_model_n_ctx_train(pointer)
         self.sliding_window: int = c.llama_model_n_swa(pointer)  # 0 where every layer sees all tokens
-        self.is_recurrent: bool = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
+        is_recurrent = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
+        self.rewinds = not (is_recurrent or self.sliding_window)
         self.has_encoder: bool = c.llama_model_has_encoder(pointer)
 
     def chat_template(self) -> str:
@@ -37,7 +38,7 @@ class Model:
 
     def sampling(self) -> SamplingSettings:
         """The maker's settings. Where the file names any, a filter that it leaves out is off."""
-        named = {key: self._sampling_value(key) for key in ("temp", "top_k", "top_p", "min_p")}
+        named = {key: self._number(f"general.sampling.{key}") for key in ("temp", "top_k", "top_p", "min_p")}
         values = {key: value for key, value in named.items() if value is not None}
         if not values:
             return _FALLBACK_SAMPLING
@@ -49,13 +50,18 @@ class Model:
             min_p=values.get("min_p", 0.0),
         )
 
-    def _sampling_value(self, name: str) -> float | None:
-        key = f"general.sampling.{name}"
+    def has_experts(self) -> bool:
+        return bool(self._number(f"{self._metadata('general.architecture')}.expert_count"))
+
+    def _metadata(self, key: str) -> str:
+        """A short value as text; empty where the key is absent."""
         buffer = self._library.ffi.new("char[64]")
-        if self._library.c.llama_model_meta_val_str(self.pointer, key.encode(), buffer, len(buffer)) < 0:
-            return None
+        self._library.c.llama_model_meta_val_str(self.pointer, key.encode(), buffer, len(buffer))
+        return self._library.text(buffer)
+
+    def _number(self, key: str) -> float | None:
         try:
-            return float(self._library.text(buffer))
+            return float(text) if (text := self._metadata(key)) else None
         except ValueError as error:
             raise StartupError(f"{self.path} is damaged: its {key} is not a number.") from error
 

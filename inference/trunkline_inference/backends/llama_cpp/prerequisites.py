@@ -2,12 +2,16 @@
 
 import ctypes
 import importlib.util
+import os
 import platform
 from pathlib import Path
 
 # What the x86-64 build uses without asking the processor first.
 _X86_FEATURES = ("avx2", "fma", "f16c", "bmi2")
 _CPU_INFO = Path("/proc/cpuinfo")
+# How long an OpenMP thread spins for the others before it sleeps: some 25 microseconds. With
+# libgomp's 300,000, one busy program beside us can stretch a step from 10 ms to 2 s.
+_SPIN_COUNT = "1000"
 
 
 def library_path() -> Path | None:
@@ -29,6 +33,7 @@ def missing() -> list[str]:
             f"This processor lacks {', '.join(features).upper()}, which llama.cpp needs. "
             "In a virtual machine, pass the host's processor type through."
         ]
+    os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)  # read once, as the library loads
     try:
         ctypes.CDLL(str(path))
     except OSError as error:

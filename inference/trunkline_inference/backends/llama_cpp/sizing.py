@@ -1,8 +1,9 @@
-"""How large a cache the memory allows."""
+"""How large a cache the memory allows, and how long a pass the processor does."""
 
 from dataclasses import dataclass
 
 from trunkline_inference.backends.llama_cpp.context import MAX_ROWS, Append, Context
+from trunkline_inference.backends.llama_cpp.hardware import Hardware
 from trunkline_inference.backends.llama_cpp.model import Model
 from trunkline_inference.loaded_model import DEFAULT_CONTEXT
 from trunkline_runtime.errors import StartupError
@@ -15,6 +16,10 @@ WORKING_BYTES = 512 * 2**20
 _LEAST_DEFAULT_CONTEXT = 4096
 # The most that is spent on cells beyond one full context, which keep other conversations warm.
 _SPARE_CELL_BYTES = 512 * 2**20
+# llama.cpp's fast attention kernel on the CPU works on tiles of this many rows.
+_TILE_ROWS = 64
+_THREADS_PER_TILE = 4
+_TILES_FOR_EXPERTS = 4
 _ATTENTION_SEQUENCES = 32
 _STATEFUL_SEQUENCES = (8, 4, 2, 1)
 
@@ -26,10 +31,6 @@ class Footprint:
     per_cell: int
     per_sequence: int  # recurrent state and sliding windows; a checkpoint takes as much again
     sliding_window: int
-
-    @property
-    def rewinds(self) -> bool:
-        return self.per_sequence == 0
 
     def total(self, num_cells: int, num_sequences: int) -> int:
         return num_cells * self.per_cell + num_sequences * (1 + MAX_CHECKPOINTS) * self.per_sequence
@@ -54,7 +55,7 @@ def measure_footprint(model: Model, num_threads: int) -> Footprint:
         context.close()
     (whole, partial), (next_whole, next_partial) = sizes
     mask_bytes = 4 * MAX_ROWS  # the attention mask has a number for each cell and row
-    if not (model.is_recurrent or model.sliding_window):
+    if model.rewinds:
         return Footprint(next_whole - whole + mask_bytes, 0, 0)
     per_window_cell = next_partial - partial
     return Footprint(
@@ -91,7 +92,7 @@ def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, aske
 
 
 def _num_sequences(footprint: Footprint, num_cells: int, spare_bytes: int) -> int:
-    if footprint.rewinds:
+    if not footprint.per_sequence:
         return _ATTENTION_SEQUENCES
     # Each sequence needs a window of its own, and llama.cpp gives the windows at most `num_cells` in all.
     fitting = (
@@ -101,6 +102,18 @@ def _num_sequences(footprint: Footprint, num_cells: int, spare_bytes: int) -> in
         and (not footprint.sliding_window or count * footprint.sliding_window + MAX_ROWS <= num_cells)
     )
     return next(fitting, 1)
+
+
+def plan_rows(hardware: Hardware, has_experts: bool) -> int:
+    """The most tokens in a pass. Running streams and cancellations wait for a pass, so it is kept short.
+
+    It follows from the hardware, not from a timing, because the cut of a prompt affects the rounding.
+    """
+    if hardware.is_gpu:
+        return MAX_ROWS
+    tiles = max(hardware.num_threads // _THREADS_PER_TILE, 1)
+    # Each expert sees only a few of the rows, and reading its weights should be worth it.
+    return min(_TILE_ROWS * tiles * (_TILES_FOR_EXPERTS if has_experts else 1), MAX_ROWS)
 
 
 def gigabytes(num_bytes: int) -> str:
