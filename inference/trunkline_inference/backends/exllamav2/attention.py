@@ -1,0 +1,162 @@
+"""Causal attention over a paged cache, for a batch that mixes prefill, decode and drafts.
+
+The rows of each sequence are cut into tiles, whose rows share one read of the keys. A task is one tile and
+a range of keys. When there are too few tiles to fill the GPU, long ranges are split into parts, and a second
+kernel merges those. The host plans the tasks, so the launch depends on the number of rows alone and a CUDA
+graph can hold it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trunkline_inference.backends.exllamav2 import attention_kernels
+from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.exllamav2.support import Heads
+
+_MAX_PARTS = 64
+_MIN_PAGES_PER_PART = 2
+# Above this a step is mostly prefill, which runs best in the largest tiles.
+_MAX_DECODE_ROWS = 128
+
+Ints = NDArray[np.int32]
+Array = TypeVar("Array", Ints, Tensor)
+
+
+class Extent(NamedTuple):
+    """The new rows of one sequence, and the pages that hold it up to their end."""
+
+    start: int
+    num_rows: int
+    pages: Sequence[int]
+
+
+class _Tile(NamedTuple):
+    num_rows: int
+    first_row: int
+    first_position: int
+    table_offset: int
+
+    @property
+    def num_keys(self) -> int:
+        return self.first_position + self.num_rows
+
+
+@dataclass(frozen=True)
+class Plan(Generic[Array]):
+    # Each is a `_Tile`, its first key, its end, and its part or -1 for a whole tile. Padding is zeros.
+    tasks: Array
+    # For each row of a split tile: the number of parts, the first, the row, and its index in the tile.
+    merges: Array
+    # The sequences' pages, end to end.
+    table: Array
+
+
+class PagedAttention:
+    def __init__(self, heads: Heads, page_size: int, gpu: Gpu) -> None:
+        self._heads = heads
+        self._page_size = page_size
+        self._block_dim = max(16, triton.next_power_of_2(heads.dim))
+        # Wide heads get smaller tiles, to fit the 99 KB of shared memory on consumer cards.
+        wide = self._block_dim > 128
+        self._block_keys = min(page_size, 32 if wide else 64)
+        self._max_lines = max(64 if wide else 128, triton.next_power_of_2(heads.group))
+        # The number of tasks that gives each processor two programs.
+        self._target = min(_MAX_PARTS, triton.cdiv(2 * gpu.num_processors, heads.num_kv))
+        # A split tile has fewer than twice its share of the target.
+        lines = (2 * self._target, heads.num_kv, self._max_lines)
+        self._part_outs = torch.zeros((*lines, heads.dim), dtype=torch.float32, device=gpu.device)
+        self._part_weights = torch.zeros(lines, dtype=torch.float32, device=gpu.device)
+
+    def plan(self, extents: Sequence[Extent], padded_rows: int | None = None) -> Plan[Ints]:
+        """With `padded_rows`, the shapes of tasks and merges depend on that alone."""
+        tiles = self._tiles(extents, padded_rows or sum(extent.num_rows for extent in extents))
+        num_keys = sum(tile.num_keys for tile in tiles)
+        longest = max(_MIN_PAGES_PER_PART * self._page_size, -(-num_keys // self._target))
+        tasks: list[tuple[int, ...]] = []
+        merges: list[tuple[int, ...]] = []
+        next_part = 0
+        for tile in tiles:
+            end = tile.num_keys
+            if end <= longest:
+                tasks.append((*tile, 0, end, -1))
+                continue
+            wanted_parts = -(-end // longest)
+            step = -(-end // (wanted_parts * self._block_keys)) * self._block_keys
+            begins = range(0, end, step)
+            tasks += [(*tile, at, min(at + step, end), part) for part, at in enumerate(begins, next_part)]
+            merges += [(len(begins), next_part, tile.first_row + row, row) for row in range(tile.num_rows)]
+            next_part += len(begins)
+        return Plan(
+            tasks=_padded(tasks, (padded_rows + self._target if padded_rows else len(tasks), 7)),
+            merges=_padded(merges, (padded_rows or max(1, len(merges)), 4)),
+            # Never empty: an empty tensor has no address for a graph to record.
+            table=np.array([page for extent in extents for page in extent.pages] or [0], np.int32),
+        )
+
+    def max_plan_size(self, num_rows: int, num_pages: int) -> int:
+        """The most integers in a plan for that many rows, whose sequences list that many pages."""
+        return 7 * (num_rows + self._target) + 4 * num_rows + num_pages
+
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        plan: Plan[Tensor],
+        window: int | None,
+        out: Tensor,
+    ) -> None:
+        """`keys` and `values` are [page, head, token, dim] with equal strides, and hold the new rows already.
+
+        `queries` and `out` are contiguous. Padding rows of `out` are left as they are.
+        """
+        heads, lines = self._heads, self._lines(len(queries))
+        shape = {"KV_HEADS": heads.num_kv, "GROUP": heads.group, "DIM": heads.dim}
+        shape |= {"PART_LINES": self._max_lines, "BLOCK_DIM": self._block_dim}
+        attention_kernels.attend[(len(plan.tasks), heads.num_kv)](
+            queries, keys, values, plan.tasks, plan.table, out, self._part_outs, self._part_weights,
+            heads.scale, *keys.stride()[:3],
+            PAGE=self._page_size, WINDOW=window, SOFTCAP=heads.softcap,
+            BLOCK_LINES=lines, BLOCK_KEYS=self._block_keys, **shape,
+            num_warps=8 if lines * self._block_dim > 64 * 128 else 4, num_stages=2,
+        )  # fmt: skip
+        block_parts = triton.next_power_of_2(self._target)
+        block_heads = _MAX_PARTS // block_parts
+        attention_kernels.merge[(len(plan.merges), triton.cdiv(heads.num_query, block_heads))](
+            plan.merges, self._part_outs, self._part_weights, out,
+            BLOCK_HEADS=block_heads, BLOCK_PARTS=block_parts, **shape,
+        )  # fmt: skip
+
+    def _lines(self, num_rows: int) -> int:
+        """The query heads in one tile, for a step of that many rows."""
+        if num_rows > _MAX_DECODE_ROWS:
+            return self._max_lines
+        if num_rows * self._heads.group <= 16:
+            return 16
+        return max(64, int(triton.next_power_of_2(self._heads.group)))
+
+    def _tiles(self, extents: Sequence[Extent], num_rows: int) -> list[_Tile]:
+        height = self._lines(num_rows) // self._heads.group
+        tiles = []
+        row = table_offset = 0
+        for extent in extents:
+            for offset in range(0, extent.num_rows, height):
+                tile_rows = min(height, extent.num_rows - offset)
+                tiles.append(_Tile(tile_rows, row + offset, extent.start + offset, table_offset))
+            row += extent.num_rows
+            table_offset += len(extent.pages)
+        return tiles
+
+
+def _padded(entries: Sequence[tuple[int, ...]], shape: tuple[int, int]) -> Ints:
+    array = np.zeros(shape, dtype=np.int32)
+    if entries:
+        array[: len(entries)] = entries
+    return array

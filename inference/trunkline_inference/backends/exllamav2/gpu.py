@@ -1,0 +1,59 @@
+"""Everything that the backend asks of CUDA itself."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+_TIMED_RUNS = 3
+
+
+class Gpu:
+    """The first visible GPU. All work runs in order on its default stream, whichever thread queues it."""
+
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", 0)
+        properties = torch.cuda.get_device_properties(self.device)
+        self.name: str = properties.name
+        self.num_processors: int = properties.multi_processor_count
+        self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
+        # Graphs never run at once, so they can share their working memory.
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def free_bytes(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def staged(self, array: NDArray[Any]) -> torch.Tensor:
+        """A host copy from which `non_blocking` copies do not wait. torch keeps it until they are done."""
+        return torch.from_numpy(array).pin_memory()
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return self.staged(array).to(self.device, non_blocking=True)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.device)
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Records the kernels that `run` launches, and gives the function that launches them again."""
+        self.synchronize()
+        with torch.cuda.stream(self._capture_stream):
+            run()  # Triton compiles and cuBLAS sets itself up, neither of which can be recorded
+        self.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capture_stream):
+            run()
+        return graph.replay
+
+    def seconds(self, run: Callable[[], None]) -> float:
+        """How long `run` takes to finish on the device, once it is warm."""
+        timings = []
+        for _ in range(1 + _TIMED_RUNS):
+            start = time.perf_counter()
+            run()
+            self.synchronize()
+            timings.append(time.perf_counter() - start)
+        return statistics.median(timings[1:])

@@ -1,0 +1,65 @@
+"""Matrix products: ExLlamaV2's kernels for EXL2 and GPTQ weights, and torch's for FP16."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from trunkline_inference.backends.exllamav2 import extension
+
+Linear = Callable[[Tensor], Tensor]
+
+# The extension times its first 200 products for each EXL2 shape and each of 1 to 4 rows, and waits for each.
+_TUNING_CALLS = 201
+_TUNED_ROWS = range(1, 5)
+# It expands a matrix only if it is allowed all of its rows, counted in whole blocks.
+_EXPANSION_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class DenseLinear:
+    weight: Tensor  # [width, height]
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.linear(x, self.weight, self.bias)
+
+
+class QuantizedLinear:
+    """Up to 32 rows read the packed weights. For more, the extension expands the matrix into `scratch` and
+    calls cuBLAS; with no scratch it keeps to the packed weights.
+    """
+
+    def __init__(
+        self, tensors: dict[str, Tensor], height: int, scratch: Tensor | None, *, true_zeros: bool
+    ) -> None:
+        extension.activate()
+        from exllamav2 import ext
+
+        self._height = height
+        self._packed = tensors["q_weight"] if "q_weight" in tensors else tensors["qweight"]
+        # The extension holds bare pointers into these.
+        self._kept = (tensors, scratch)
+        self._multiply = ext.ext_c.gemm_half_q_half
+        self._handle = ext.make_q_matrix(
+            tensors,
+            ext.none_tensor if scratch is None else scratch,
+            max_dq_rows=0 if scratch is None else height + -height % _EXPANSION_BLOCK,
+            offset_qzeros=true_zeros,
+        )
+        weakref.finalize(self, ext.ext_c.free_q_matrix, self._handle)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """`x` is contiguous: the extension reads no strides."""
+        product = x.new_empty((x.shape[0], self._packed.shape[1]))
+        self._multiply(x, self._handle, product, False)
+        return product
+
+    def tune(self) -> None:
+        """Gets the timing of this shape over with. A wait inside a graph's capture would break it."""
+        for rows in _TUNED_ROWS:
+            x = torch.zeros((rows, self._height), dtype=torch.half, device=self._packed.device)
+            for _ in range(_TUNING_CALLS):
+                self(x)

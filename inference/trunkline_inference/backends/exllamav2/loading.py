@@ -1,0 +1,95 @@
+"""Loads a model folder onto the GPU, and gives the rest of its memory to the cache."""
+
+import logging
+import math
+from pathlib import Path
+
+import torch
+
+from trunkline_inference.backends.exllamav2.backend import ExLlamaV2Backend
+from trunkline_inference.backends.exllamav2.checkpoint import Checkpoint
+from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.exllamav2.runner import Limits
+from trunkline_inference.backends.exllamav2.sampling import NUM_LEVELS, Sampler
+from trunkline_inference.backends.exllamav2.support import Architecture, read_architecture
+from trunkline_inference.backends.exllamav2.transformer import Transformer
+from trunkline_inference.folder_tokenizer import load_tokenizer
+from trunkline_inference.loaded_model import DEFAULT_CONTEXT, LoadedModel
+from trunkline_inference.model_folder import read_chat_template, read_json, read_sampling
+from trunkline_runtime.errors import StartupError
+
+ENGINE = "ExLlamaV2"
+# With room for less than this, a model does not fit in any useful sense.
+MIN_CONTEXT = 4096
+# For graphs, cuBLAS, the kernels' code and what the allocator cannot reuse.
+_SPARE_BYTES = 640 << 20
+
+log = logging.getLogger(__name__)
+
+
+def load(folder: Path, context: int | None) -> LoadedModel:
+    """Raises StartupError with the cause if it cannot."""
+    if not torch.cuda.is_available():
+        raise StartupError(f"{ENGINE} needs an NVIDIA GPU, and torch {torch.__version__} finds none.")
+    return load_onto(Gpu(), folder, context, Limits())
+
+
+def load_onto(gpu: Gpu, folder: Path, context: int | None, limits: Limits) -> LoadedModel:
+    config = read_json(folder / "config.json")
+    if not config:
+        raise StartupError(f"The model in {folder} has no config.json.")
+    architecture = read_architecture(config)
+    if context is not None and context > architecture.rope.context:
+        raise StartupError(
+            f"context is {context}, but this model allows {architecture.rope.context} at most."
+        )
+    tokenizer, template, sampling = load_tokenizer(folder), read_chat_template(folder), read_sampling(folder)
+    pieces = tokenizer.vocabulary.pieces
+    if len(pieces) > architecture.vocab_size:
+        raise StartupError(f"The tokenizer has {len(pieces)} tokens, the model {architecture.vocab_size}.")
+    longest = context or min(DEFAULT_CONTEXT, architecture.rope.context)
+    free_at_first = gpu.free_bytes()
+    try:
+        checkpoint = Checkpoint(folder, gpu.device, gptq_true_zeros=architecture.gptq_true_zeros)
+        model = Transformer(checkpoint, architecture, longest)
+        cache = _allocate_cache(gpu, architecture, limits, longest, context or min(MIN_CONTEXT, longest))
+        capacity = len(cache) * limits.page_size
+        backend = ExLlamaV2Backend(model, cache, Sampler(pieces, gpu), min(longest, capacity), limits, gpu)
+    except RuntimeError as error:
+        # torch, CUDA and the extension each have their own type for it.
+        if "out of memory" not in str(error):
+            raise
+        raise StartupError(
+            f"The model does not fit the {free_at_first / 2**30:.1f} GiB free on the {gpu.name}. "
+            "Choose a smaller one, or fewer bits."
+        ) from error
+    log.info("The cache holds %d tokens, and one conversation up to %d.", capacity, backend.context)
+    return LoadedModel(backend, tokenizer, template, sampling, ENGINE, gpu.name)
+
+
+def _allocate_cache(
+    gpu: Gpu, architecture: Architecture, limits: Limits, longest: int, needed: int
+) -> torch.Tensor:
+    heads = architecture.heads
+    page = (len(architecture.windows), 2, heads.num_kv, limits.page_size, heads.dim)
+    room = max(0, gpu.free_bytes() - _working_bytes(architecture, limits))
+    # A small model on a large GPU stops at a full context for each sequence of the largest batch.
+    useful = limits.max_logits * -(-longest // limits.page_size)
+    num_pages = min(useful, room // (math.prod(page) * torch.half.itemsize))
+    if (capacity := num_pages * limits.page_size) < needed:
+        advice = "Lower `context`, or choose" if capacity else "Choose"
+        raise StartupError(
+            f"A context of {needed} does not fit: beside the model, the {gpu.name} has room for {capacity} "
+            f"tokens. {advice} a smaller model."
+        )
+    return torch.zeros((num_pages, *page), dtype=torch.half, device=gpu.device)
+
+
+def _working_bytes(architecture: Architecture, limits: Limits) -> int:
+    """A generous count of what the largest step and its sampling hold at once."""
+    hidden, heads, experts = architecture.hidden_size, architecture.heads, architecture.experts
+    per_row = 6 * architecture.mlp_width + 12 * hidden + 12 * heads.num_query * heads.dim
+    if experts:
+        per_row += 12 * experts.per_token * hidden
+    per_logit = 32 * architecture.vocab_size + 24 * NUM_LEVELS
+    return _SPARE_BYTES + limits.max_rows * per_row + limits.max_logits * per_logit
