@@ -1,6 +1,5 @@
 """The command line. Each command imports its code only when it runs, so that all of them start fast."""
 
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -140,10 +139,6 @@ def edge(
 
 
 def main(args: list[str] | None = None, failure_status: int = 1) -> None:
-    # Until a service takes over these signals, they act as Ctrl-C does, so half-written files are removed.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
     try:
         app(args, prog_name="trunkline")
     except TrunklineError as error:

@@ -1,6 +1,7 @@
 """From what the user named to weights on disk, checking all that can be checked before a download."""
 
 import contextlib
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,7 +69,7 @@ def prepare(wanted: Sequence[WantedModel], workers: int, state_dir: Path, say: S
     for model, plan, devices in checked:
         if size := plan.download_size:
             say(f"Downloading {format_size(size)} of {model.source}.")
-        with naming_failures(model.name):
+        with naming_failures(model.name), _unwinding_on_signals():
             path = plans.fetch(plan, state_dir)
         prepared.append(PreparedModel(model.name, path, model.context, plan.engine, devices))
     return prepared
@@ -80,6 +81,19 @@ def naming_failures(name: str) -> Iterator[None]:
         yield
     except StartupError as error:
         raise StartupError(f"Cannot run {name}. {error}") from error
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Makes SIGTERM and SIGHUP act as Ctrl-C does, so that gigabytes of half-written files are removed."""
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _recommended_source(say: Say) -> str:

@@ -91,8 +91,8 @@ def _services(
     broker = folder / "toolbroker.sock"
     peers = [f"--toolbroker=unix:{broker}", *(f"--worker=unix:{worker.socket}" for worker in workers)]
     return [
-        Service("edge", command("edge", f"--host={host}", f"--port={port}", *peers)),
         Service("toolbroker", command("toolbroker", f"--listen=unix:{broker}"), socket=broker),
+        Service("edge", command("edge", f"--host={host}", f"--port={port}", *peers)),
         *workers,
     ]
 

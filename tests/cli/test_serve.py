@@ -102,6 +102,7 @@ def test_with_workers_elsewhere_it_starts_none_and_a_signal_stops_the_rest(env, 
     with started(command, env, log, cwd=tmp_path) as process:
         wait_for(lambda: "Waiting for" in log.read_text() or process.poll() is not None)
         parent = psutil.Process(process.pid)
+        wait_for(lambda: [child for child in parent.children() if "edge" in child.cmdline()])
         children, folder = services(parent), socket_folder(parent)
         assert set(children) == {"edge", "toolbroker"}
         process.send_signal(number)

@@ -65,6 +65,12 @@ def test_the_hubs_reason_is_passed_on(env, hub, source, refusal, said):
     assert said in message
 
 
+def test_an_unreachable_hub_is_one_line(env):
+    result = serve(env | {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}, "--model=org/repo")
+    assert "The connection to http://127.0.0.1" in only_message(result)
+    assert len(result.stderr.splitlines()) == 1
+
+
 def test_only_the_needed_files_are_downloaded_and_the_next_start_needs_no_network(env, hub):
     big = bytes(20_000_000)
     hub.branches["v2"] = {"m-Q4_K_M.gguf": b"a", "m-Q8_0.gguf": big, "mmproj-Q8_0.gguf": b"c", "x.py": b"d"}

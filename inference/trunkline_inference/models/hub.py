@@ -24,7 +24,9 @@ def list_files(source: HubSource) -> dict[str, int]:
     with _clear_errors():
         if files := _cached_files(source):
             return files
-        tree = huggingface_hub.list_repo_tree(source.repo, revision=source.revision, recursive=True)
+        # With no network this fails at once, where the listing would retry for half a minute.
+        commit = huggingface_hub.model_info(source.repo, revision=source.revision).sha
+        tree = huggingface_hub.list_repo_tree(source.repo, revision=commit, recursive=True)
         return _select(source, {e.path: e.size for e in tree if isinstance(e, huggingface_hub.RepoFile)})
 
 
