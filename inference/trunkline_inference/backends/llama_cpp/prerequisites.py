@@ -10,7 +10,7 @@ from pathlib import Path
 _X86_FEATURES = ("avx2", "fma", "f16c", "bmi2")
 _CPU_INFO = Path("/proc/cpuinfo")
 # How long an OpenMP thread spins for the others before it sleeps: some 25 microseconds. With
-# libgomp's 300,000, one busy program beside us can stretch a step from 10 ms to 2 s.
+# libgomp's 300,000, one busy program beside us can make a step a hundred times slower.
 _SPIN_COUNT = "1000"
 
 
