@@ -3,6 +3,8 @@ import os
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# The llama.cpp engine sets this too, but here torch may load OpenMP first.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

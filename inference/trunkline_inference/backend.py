@@ -68,6 +68,10 @@ class Backend(Protocol):
     def rewinds(self) -> bool:
         """Whether `fork` and `truncate` always keep the full length asked for. Drafts need that."""
 
+    @property
+    def token_bytes(self) -> int:
+        """About how much host memory one token of a parked slot takes."""
+
     def cost(self, rows: int) -> float:
         """The seconds that a forward pass of that many tokens takes, as measured here."""
 

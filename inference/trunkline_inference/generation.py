@@ -2,8 +2,9 @@
 
 import random
 from array import array
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, Self
+from typing import Protocol
 
 from trunkline_inference.backend import SamplingSettings, TokenMask
 from trunkline_protos.conversation_pb2 import Finish
@@ -13,12 +14,14 @@ from trunkline_runtime.errors import TrunklineError
 class Writing(Protocol):
     """What the scheduler needs of a reply. Its methods may raise a TrunklineError, which fails the turn."""
 
-    def mask(self) -> TokenMask | None: ...
-
     def accept(self, token: int) -> bool:
         """Takes the next token, and says whether the turn goes on."""
 
-    def copy(self) -> Self: ...
+    def guesses(self) -> Iterator[tuple[int, float]]:
+        """Likely next tokens, each with its chance if those before it are right."""
+
+    def masks(self, draft: Sequence[int]) -> list[TokenMask | None]:
+        """The tokens that may come next, and after each token of the draft. None allows all."""
 
 
 @dataclass(eq=False)

@@ -1,14 +1,20 @@
 """Which tokens each of the backend's slots holds, and which slot serves a prompt best."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from trunkline_inference.backend import Backend, CacheFull
 
+_T = TypeVar("_T")
+
 # An idle slot is taken over if at most this many of its tokens are lost; otherwise it is forked.
 _EXPENDABLE_TOKENS = 16
+# Fewer tokens than this are computed again rather than copied from host memory, or waited for.
+MIN_WORTHWHILE_TOKENS = 128
 
 
 def common_length(first: "array[int]", second: "array[int]", limit: int) -> int:
@@ -29,29 +35,44 @@ class Entry:
 
 
 class PrefixCache:
-    """A slot outlives its request, until its room is needed. Tenants share nothing."""
+    """A slot outlives its request. When its room is needed it is parked in host memory, up to a cap.
 
-    def __init__(self, backend: Backend) -> None:
+    Tenants share nothing.
+    """
+
+    def __init__(self, backend: Backend, max_parked_bytes: int) -> None:
         self._backend = backend
+        self._max_parked_bytes = max_parked_bytes
         self.busy: list[Entry] = []
-        self.idle: list[Entry] = []  # the least recently used first
+        # In both, the least recently used comes first.
+        self.idle: list[Entry] = []
+        self.parked_bytes: dict[Entry, int] = {}
 
     def match(self, tenant: str, tokens: "array[int]") -> tuple[Entry | None, int]:
-        """The entry that shares the most with these tokens, and how much.
+        """The entry that best serves these tokens, and how many it has of them.
 
         The last token never counts, since its logits are needed.
         """
         shared = {
             entry: common_length(entry.tokens, tokens, min(entry.length, len(tokens) - 1))
-            for entry in (*self.idle, *self.busy)
+            for entry in (*self.idle, *self.busy, *self.parked_bytes)
             if entry.tenant == tenant
         }
-        best = max(shared, key=lambda entry: (shared[entry], -entry.length), default=None)
-        return (best, shared[best]) if best and shared[best] else (None, 0)
 
-    def acquire(self, tenant: str, tokens: "array[int]") -> Entry:
-        """A slot with as many of these tokens as can be reused, and room for all; or raises CacheFull."""
-        slot, length = self._find_slot(tenant, tokens)
+        def worth(entry: Entry) -> tuple[int, int]:
+            return shared[entry] - MIN_WORTHWHILE_TOKENS * (entry in self.parked_bytes), -entry.length
+
+        best = max(shared, key=worth, default=None)
+        return (best, shared[best]) if best and worth(best)[0] > 0 else (None, 0)
+
+    def acquire(self, tenant: str, tokens: "array[int]", source: Entry | None, shared: int) -> Entry:
+        """Given a `match`, a slot with what can be reused and room for the rest; or raises CacheFull."""
+        if source in self.parked_bytes:
+            assert source
+            self._with_room(lambda: self._backend.unpark(source.slot), spare=source)
+            del self.parked_bytes[source]
+            self.idle.append(source)
+        slot, length = self._branch(source, shared) if source else (self._with_room(self._backend.open), 0)
         entry = Entry(tenant, slot, tokens, length)
         self.busy.append(entry)
         try:
@@ -63,12 +84,7 @@ class PrefixCache:
 
     def reserve(self, entry: Entry, length: int) -> None:
         """Makes room, at the cost of idle slots; or raises CacheFull."""
-        while True:
-            try:
-                return self._backend.reserve(entry.slot, length)
-            except CacheFull:
-                if not self._evict():
-                    raise
+        self._with_room(lambda: self._backend.reserve(entry.slot, length))
 
     def release(self, entry: Entry) -> None:
         self.busy.remove(entry)
@@ -78,25 +94,47 @@ class PrefixCache:
         else:
             self._backend.free(entry.slot)
 
-    def _find_slot(self, tenant: str, tokens: "array[int]") -> tuple[int, int]:
-        source, shared = self.match(tenant, tokens)
-        may_take_over = source in self.idle
-        while not (source and may_take_over and source.length - shared <= _EXPENDABLE_TOKENS):
+    def clear(self) -> None:
+        for entries in (self.busy, self.idle, self.parked_bytes):
+            for entry in entries:
+                self._backend.free(entry.slot)
+            entries.clear()
+
+    def _branch(self, source: Entry, shared: int) -> tuple[int, int]:
+        if source in self.busy or source.length - shared > _EXPENDABLE_TOKENS:
             try:
-                return self._backend.fork(source.slot, shared) if source else (self._backend.open(), 0)
+                return self._with_room(lambda: self._backend.fork(source.slot, shared), spare=source)
             except CacheFull:
-                if self._evict(spare=source):
-                    continue
-                if not may_take_over:
+                if source in self.busy:
                     raise
-                break
-        assert source
         self.idle.remove(source)
         return source.slot, self._backend.truncate(source.slot, shared)
 
-    def _evict(self, spare: Entry | None = None) -> bool:
-        victim = next((entry for entry in self.idle if entry is not spare), None)
-        if victim:
-            self.idle.remove(victim)
+    def _with_room(self, attempt: Callable[[], _T], spare: Entry | None = None) -> _T:
+        while True:
+            try:
+                return attempt()
+            except CacheFull:
+                victim = next((entry for entry in self.idle if entry is not spare), None)
+                if victim is None:
+                    raise
+                self._evict(victim, spare)
+
+    def _evict(self, victim: Entry, spare: Entry | None) -> None:
+        self.idle.remove(victim)
+        size = victim.length * self._backend.token_bytes
+        spared = self.parked_bytes.get(spare, 0) if spare else 0
+        if victim.length <= MIN_WORTHWHILE_TOKENS or size + spared > self._max_parked_bytes:
             self._backend.free(victim.slot)
-        return victim is not None
+            return
+        self._drop_parked(self._max_parked_bytes - size, spare)
+        self.parked_bytes[victim] = self._backend.park(victim.slot)
+        self._drop_parked(self._max_parked_bytes, spare)
+
+    def _drop_parked(self, max_bytes: int, spare: Entry | None) -> None:
+        excess = sum(self.parked_bytes.values()) - max_bytes
+        for entry in [entry for entry in self.parked_bytes if entry is not spare]:
+            if excess <= 0:
+                return
+            excess -= self.parked_bytes.pop(entry)
+            self._backend.free(entry.slot)

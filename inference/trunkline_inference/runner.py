@@ -1,10 +1,14 @@
 """Runs the scheduler on a thread of its own, and streams each turn's events to the event loop."""
 
 import asyncio
+import contextlib
 import functools
 import queue
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+
+import psutil
 
 from trunkline_inference.backend import Backend
 from trunkline_inference.generation import Generation
@@ -14,10 +18,17 @@ from trunkline_protos.conversation_pb2 import Accepted, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_runtime.errors import Overloaded, TrunklineError, Unavailable
 
-# Running and waiting together.
-MAX_REQUESTS = 256
-
 _Progress = list[Event] | TrunklineError
+
+
+def _default_parked_bytes() -> int:
+    return min(16 * 2**30, psutil.virtual_memory().available // 4)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_requests: int = 256  # running and waiting together
+    max_parked_bytes: int = field(default_factory=_default_parked_bytes)
 
 
 @dataclass(eq=False)
@@ -46,15 +57,16 @@ class _Stream:
 
 
 class Runner:
-    def __init__(self, backend: Backend, turns: Turns, max_requests: int = MAX_REQUESTS) -> None:
+    def __init__(self, backend: Backend, turns: Turns, limits: Limits | None = None) -> None:
+        limits = limits or Limits()
         self._turns = turns
-        self._max_requests = max_requests
+        self._max_requests = limits.max_requests
         self._loop = asyncio.get_running_loop()
         self._streams: set[_Stream] = set()
         self._stopped: Unavailable | None = None
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # Only the scheduler's thread touches these two.
-        self._scheduler = Scheduler(backend)
+        self._scheduler = Scheduler(backend, limits.max_parked_bytes)
         self._active: dict[Generation, tuple[Turn, _Stream]] = {}
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[list[Event]]:
@@ -77,8 +89,18 @@ class Runner:
         finally:
             self._streams.remove(stream)
 
-    def run(self) -> None:
-        """The scheduler's thread, until `stop`. It raises if the engine fails."""
+    @contextlib.asynccontextmanager
+    async def scheduling(self) -> AsyncIterator[asyncio.Future[None]]:
+        """Runs the scheduler for the length of the block. If the engine fails, the future ends early."""
+        with ThreadPoolExecutor(1, "scheduler") as thread:
+            running = self._loop.run_in_executor(thread, self._run)
+            try:
+                yield running
+            finally:
+                self._commands.put(None)
+                await running
+
+    def _run(self) -> None:
         reason = "The worker is stopping."
         try:
             while self._obey_commands():
@@ -89,9 +111,7 @@ class Runner:
             raise
         finally:
             self._loop.call_soon_threadsafe(self._fail_all, Unavailable(reason))
-
-    def stop(self) -> None:
-        self._commands.put(None)
+        self._scheduler.clear()
 
     def _obey_commands(self) -> bool:
         while not (self._scheduler.has_work and self._commands.empty()):

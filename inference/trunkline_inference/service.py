@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import grpc
 
 from trunkline_inference.loaded_model import LoadedModel
-from trunkline_inference.runner import MAX_REQUESTS, Runner
+from trunkline_inference.runner import Limits, Runner
 from trunkline_inference.turns import Turns
 from trunkline_protos import inference_pb2, inference_pb2_grpc
 from trunkline_protos.inference_pb2 import (
@@ -48,7 +47,7 @@ class _Servicer(inference_pb2_grpc.InferenceServicer):
 
 @contextlib.asynccontextmanager
 async def running(
-    model: LoadedModel, name: str, address: str, state_dir: Path, max_requests: int = MAX_REQUESTS
+    model: LoadedModel, name: str, address: str, state_dir: Path, limits: Limits | None = None
 ) -> AsyncIterator[asyncio.Future[None]]:
     """Serves for the length of the block. The future that it gives ends early if the engine fails."""
     turns = Turns(model)
@@ -59,24 +58,20 @@ async def running(
         engine=model.engine,
         device=model.device,
     )
-    runner = Runner(model.backend, turns, max_requests)
+    runner = Runner(model.backend, turns, limits)
     register = functools.partial(
         inference_pb2_grpc.add_InferenceServicer_to_server, _Servicer(description, runner)
     )
-    with ThreadPoolExecutor(1, "scheduler") as thread:
-        scheduling = asyncio.get_running_loop().run_in_executor(thread, runner.run)
-        try:
-            async with rpc.listening(address, state_dir, SERVICE_NAME, register):
-                yield scheduling
-        finally:
-            runner.stop()
-            await scheduling
+    async with runner.scheduling() as scheduling, rpc.listening(address, state_dir, SERVICE_NAME, register):
+        yield scheduling
 
 
-async def serve(model: LoadedModel, name: str, address: str, state_dir: Path) -> None:
+async def serve(
+    model: LoadedModel, name: str, address: str, state_dir: Path, limits: Limits | None = None
+) -> None:
     """Serves until SIGINT or SIGTERM. A failed engine ends the process, so that it is started afresh."""
     stop = rpc.stop_signal()
     with contextlib.closing(model.backend):
-        async with running(model, name, address, state_dir) as scheduling:
+        async with running(model, name, address, state_dir, limits) as scheduling:
             scheduling.add_done_callback(lambda _: stop.set())
             await stop.wait()

@@ -5,7 +5,10 @@ import logging
 import secrets
 from dataclasses import dataclass
 
+import numpy as np
+
 from trunkline_inference.backend import SamplingSettings
+from trunkline_inference.drafts.corpus import DraftCorpus
 from trunkline_inference.generation import Generation
 from trunkline_inference.grammar.compiler import GrammarCompiler
 from trunkline_inference.grammar.guide import Guide
@@ -14,6 +17,7 @@ from trunkline_inference.prompt.encoder import EncodedPrompt, PromptEncoder
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_inference.reply import Reply
+from trunkline_inference.syntax.json_calls import JsonCalls
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import Event, Finish, Sampling, Usage
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -37,6 +41,7 @@ class Turns:
         self.format = ChatFormat(template, vocabulary.markers)
         self._encoder = PromptEncoder(model.tokenizer, self.format)
         self._grammars = GrammarCompiler(model.tokenizer, self.format.syntax)
+        self._corpus = DraftCorpus(model.tokenizer, isinstance(self.format.syntax, JsonCalls))
         self._longest_piece = max(map(len, vocabulary.pieces))
         log.info("Call syntax: %s.", self.format.description)
 
@@ -51,6 +56,7 @@ class Turns:
             self._vocabulary,
             self.format.parser(prompt, tools, conversation.tool_choice.single_call),
             Guide(grammars, self._grammars.tokenizer, self.format.syntax, tools),
+            self._corpus.drafter(conversation, encoded),
         )
         sampling = conversation.sampling
         generation = Generation(
@@ -74,10 +80,7 @@ class Turns:
             return reason
         reason = parser.end(reason)
         if reason == Finish.REASON_STOP:
-            output = generation.tokens[generation.num_prompt_tokens :]
-            self._encoder.remember(
-                turn.prompt, output[:-1] if output[-1] in self._vocabulary.end_tokens else output
-            )
+            self._remember(turn)
         usage = Usage(
             input_tokens=generation.num_prompt_tokens,
             cached_tokens=generation.num_cached_tokens,
@@ -85,6 +88,15 @@ class Turns:
             reasoning_tokens=turn.reply.num_reasoning_tokens,
         )
         return [*parser.take_events(), Event(finish=Finish(reason=reason, usage=usage))]
+
+    def _remember(self, turn: Turn) -> None:
+        generation = turn.generation
+        output = generation.tokens[generation.num_prompt_tokens :]
+        sources = turn.reply.drafter.output_sources
+        self._corpus.remember(generation.tenant, turn.prompt, np.array(output, np.int32), sources)
+        self._encoder.remember(
+            turn.prompt, output[:-1] if output[-1] in self._vocabulary.end_tokens else output
+        )
 
     def _encode(self, tenant: str, prompt: Prompt, tools: ToolLookup) -> EncodedPrompt:
         context = self._model.backend.context

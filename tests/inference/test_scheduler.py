@@ -1,7 +1,6 @@
 import random
 import zlib
 from array import array
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -26,16 +25,22 @@ def chaotic(tokens):
     return np.frombuffer(digest.to_bytes(VOCABULARY), np.uint8).astype(np.float32) / 64
 
 
-@dataclass
 class Endless:
-    def mask(self):
-        return None
+    """Never ends its turn. It drafts from `guess`, a function of the number of tokens written."""
+
+    def __init__(self, guess=lambda _: ()):
+        self._guess = guess
+        self._written = 0
+
+    def masks(self, draft):
+        return [None] * (len(draft) + 1)
 
     def accept(self, token):
+        self._written += 1
         return True
 
-    def copy(self):
-        return self
+    def guesses(self):
+        return iter(self._guess(self._written))
 
 
 def generation(prompt, max_output=5, tenant="", seed=0, writing=None):
@@ -49,12 +54,18 @@ def tokens(length, seed=0):
     return random.Random(seed).choices(range(VOCABULARY), k=length)
 
 
-def alone(asked):
+def alone(asked, length=None):
     """What plain sampling gives, with no cache and no batch."""
     text = list(asked.tokens[: asked.num_prompt_tokens])
-    for index in range(asked.num_output_tokens):
+    for index in range(asked.num_output_tokens if length is None else length):
         text.append(pick_token(chaotic(text), Choice(asked.settings, None, asked.noise(index))))
     return text
+
+
+def half_right_drafts(asked, chance):
+    truth = alone(asked, asked.max_output_tokens)[asked.num_prompt_tokens :]
+    guessed = [token if chance.random() < 0.8 else 0 for token in truth] + [0] * 8
+    return Endless(lambda written: [(token, 0.9) for token in guessed[written:]])
 
 
 def step(scheduler, backend):
@@ -74,18 +85,19 @@ def run(scheduler, backend, *generations):
 
 
 @both_backends
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.randoms(use_true_random=True))
 def test_any_traffic_gets_what_each_request_would_get_alone(kind, chance):
     backend = kind(
-        chaotic, context=96, capacity=chance.choice([96, 160, 800]), max_rows=chance.choice([4, 32])
+        chaotic, context=400, capacity=chance.choice([400, 640, 3200]), max_rows=chance.choice([16, 128])
     )
-    scheduler, submitted, cancelled = Scheduler(backend), [], set()
+    scheduler, submitted, cancelled = Scheduler(backend, chance.choice([0, 500, 5000])), [], set()
     for seed in range(14):
         base = list(chance.choice(submitted).tokens) if submitted and chance.random() < 0.7 else []
         base = base if chance.random() < 0.5 else base[: chance.randint(0, len(base))]
-        prompt = (base + tokens(chance.randint(1, 30), seed))[:95]
+        prompt = (base + tokens(chance.randint(1, 200), seed))[:399]
         submitted.append(generation(prompt, chance.randint(1, 40), chance.choice("ab"), seed))
+        submitted[-1].writing = half_right_drafts(submitted[-1], chance)
         scheduler.submit(submitted[-1])
         for _ in range(chance.choice([0, 1, 8, 60])):
             step(scheduler, backend)
@@ -96,11 +108,10 @@ def test_any_traffic_gets_what_each_request_would_get_alone(kind, chance):
     for each in submitted:
         assert list(each.tokens) == alone(each)
         if each not in cancelled:
-            assert each.num_output_tokens == min(each.max_output_tokens, 96 - each.num_prompt_tokens)
+            assert each.num_output_tokens == min(each.max_output_tokens, 400 - each.num_prompt_tokens)
             assert each.outcome in (Finish.REASON_MAX_OUTPUT_TOKENS, Finish.REASON_CONTEXT_FULL)
     assert not scheduler.cache.busy
-    for entry in scheduler.cache.idle:
-        backend.free(entry.slot)
+    scheduler.clear()
     assert backend.is_empty
 
 
@@ -168,9 +179,64 @@ def test_the_least_recently_used_conversation_makes_room():
     assert cached == [0, 0, 99, 0, 99, 0]
 
 
+@both_backends
+def test_idle_conversations_are_parked_up_to_the_cap(kind):
+    backend = kind(chaotic, context=512, capacity=512)
+    scheduler, histories = Scheduler(backend, max_parked_bytes=1000), {}
+    cached = []
+    for tenant in "abcabcdab":
+        turn = generation([*histories.get(tenant, tokens(400)), 1], 1, tenant)
+        run(scheduler, backend, turn)
+        assert list(turn.tokens) == alone(turn)
+        assert sum(scheduler.cache.parked_bytes.values()) <= 1000
+        histories[tenant] = turn.tokens
+        cached.append(turn.num_cached_tokens)
+    assert cached[:2] == [0, 0] and cached[3] == 401
+    assert cached[-2:] == [0, 0]
+
+
+@both_backends
+def test_a_prefix_that_concurrent_agents_share_is_computed_once(kind):
+    backend = kind(chaotic)
+    agents = [generation(tokens(1000) + [n] * 10, max_output=1) for n in range(4)]
+    run(Scheduler(backend), backend, *agents)
+    assert backend.num_rows == 1000 + 4 * 10
+    assert [agent.num_cached_tokens for agent in agents] == [0, 1000, 1000, 1000]
+
+
+def test_a_model_that_cannot_rewind_learns_where_conversations_part():
+    backend = CheckpointBackend(chaotic)
+    scheduler, agents = Scheduler(backend), [generation(tokens(1000) + [n] * 10) for n in range(3)]
+    for agent in agents:
+        run(scheduler, backend, agent)
+    assert [agent.num_cached_tokens for agent in agents] == [0, 0, 1000]
+
+
+def seconds(backend):
+    return sum(backend.cost(sum(len(span.tokens) for span in spans)) for spans in backend.passes)
+
+
+def test_right_drafts_save_passes():
+    backend, turn = PagedBackend(chaotic), generation([1], max_output=160)
+    truth = alone(turn, 160)[1:]
+    turn.writing = Endless(lambda written: [(token, 0.99) for token in truth[written:]])
+    run(Scheduler(backend), backend, turn)
+    assert len(backend.passes) == 160 / backend.max_logits
+
+
+def test_drafts_that_promise_much_and_fail_soon_stop_costing():
+    plain, drafted = PagedBackend(chaotic, row_seconds=0.004), PagedBackend(chaotic, row_seconds=0.004)
+    run(Scheduler(plain), plain, generation([1], max_output=1000))
+    turn = generation([1], max_output=1000)
+    truth = alone(turn, 1000)[1:]
+    turn.writing = Endless(lambda written: [((token + 1) % VOCABULARY, 0.9) for token in truth[written:]])
+    run(Scheduler(drafted), drafted, turn)
+    assert seconds(drafted) < 1.2 * seconds(plain)
+
+
 def test_a_grammar_that_fails_ends_its_own_turn_only():
     class Failing(Endless):
-        def mask(self):
+        def masks(self, draft):
             raise InvalidRequest("too complex")
 
     backend = PagedBackend(chaotic)

@@ -11,6 +11,7 @@ import pytest
 from tests.support.conversations import function, json_call, request, user
 from tests.support.scripted_model import scripted_model, template_source
 from trunkline_inference import service
+from trunkline_inference.runner import Limits
 from trunkline_protos.conversation_pb2 import Finish
 from trunkline_protos.inference_pb2 import DescribeRequest
 from trunkline_protos.inference_pb2_grpc import InferenceStub
@@ -25,7 +26,7 @@ async def worker(model, **limits):
     with tempfile.TemporaryDirectory() as folder:
         address = f"unix:{folder}/worker"
         async with (
-            service.running(model, "toy", address, Path(folder), **limits),
+            service.running(model, "toy", address, Path(folder), Limits(**limits)),
             rpc.connect(address) as channel,
         ):
             yield InferenceStub(channel)

@@ -11,6 +11,8 @@ from trunkline_inference.sampling import pick_token
 
 
 class FakeBackend:
+    token_bytes = 1
+
     def __init__(self, model, context, max_rows=64, max_logits=16, row_seconds=0.001):
         self.model = model
         self.context = context
@@ -18,10 +20,12 @@ class FakeBackend:
         self.max_logits = max_logits
         self.row_seconds = row_seconds
         self.passes = []
+        self._num_rejected = 0
 
     @property
     def num_rows(self):
-        return sum(len(span.tokens) for spans in self.passes for span in spans)
+        """Without the drafts that were rejected."""
+        return sum(len(span.tokens) for spans in self.passes for span in spans) - self._num_rejected
 
     def cost(self, rows):
         return 0.005 + self.row_seconds * rows
@@ -45,6 +49,7 @@ class FakeBackend:
             picked.append(pick_token(self.model(held[:seen]), choice))
             if held[seen : seen + 1] != picked[-1:]:
                 break
+        self._num_rejected += span.num_logits - len(picked)
         return picked
 
     def close(self):

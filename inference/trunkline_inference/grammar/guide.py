@@ -57,6 +57,12 @@ class Guide:
         self._matcher = None
         return None
 
+    def forced_tokens(self) -> list[int]:
+        """The usual tokens of the text that the grammar leaves no choice about."""
+        forced = self._matcher.compute_ff_bytes() if self._matcher else b""
+        # Its last token might join with what follows.
+        return self._tokenizer.tokenize_bytes(forced)[:-1] if len(forced) > 1 else []
+
     def advance(self, token: int, parser: ReplyParser) -> None:
         """Takes a token that the parser has just read."""
         place = self._find_place(parser)

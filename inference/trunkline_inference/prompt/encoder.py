@@ -16,10 +16,9 @@ import cachetools
 from trunkline_inference.prompt.meaning import Meaning
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt
 from trunkline_inference.syntax.tool_lookup import ToolLookup
+from trunkline_inference.token_cache import MAX_CACHED_TOKENS, TokenCache, entry_size
 from trunkline_inference.tokenizer import Tokenizer
 
-_CACHED_TOKENS = 4_000_000  # for each of the two caches
-_TOKENS_PER_ENTRY = 64  # what an entry costs beyond its tokens
 _TURNS_PER_PROMPT = 16  # agents may send the same prompt, and get different turns
 
 
@@ -29,6 +28,8 @@ class EncodedPrompt:
     # The tokens before the header, which the next prompt has too, whatever becomes of this turn.
     stable_length: int
     digest: bytes
+    # The same on every turn of a conversation.
+    conversation_id: int
 
 
 @dataclass
@@ -53,12 +54,9 @@ class PromptEncoder:
         ends = (text for text, token in vocabulary.markers.items() if token in vocabulary.end_tokens)
         self._turn_end = re.compile(_one_of(ends))
         self._lock = threading.Lock()
-        self._texts: cachetools.LRUCache[tuple[str, str], array[int]] = cachetools.LRUCache(
-            _CACHED_TOKENS, lambda tokens: min(len(tokens) + _TOKENS_PER_ENTRY, _CACHED_TOKENS)
-        )
+        self._texts = TokenCache()
         self._turns: cachetools.LRUCache[bytes, tuple[_Turn, ...]] = cachetools.LRUCache(
-            _CACHED_TOKENS,
-            lambda turns: min(sum(len(turn.tokens) + _TOKENS_PER_ENTRY for turn in turns), _CACHED_TOKENS),
+            MAX_CACHED_TOKENS, lambda turns: entry_size(sum(len(turn.tokens) for turn in turns))
         )
 
     def encode(self, tenant: str, prompt: Prompt, tools: ToolLookup) -> EncodedPrompt:
@@ -66,18 +64,19 @@ class PromptEncoder:
         if self._vocabulary.adds_bos and not text.startswith(self._vocabulary.bos_text):
             text = self._vocabulary.bos_text + text
         digest = hashlib.sha256(hashlib.sha256(tenant.encode()).digest())
-        encoded = hashed = 0
+        encoded = hashed = conversation_id = 0
         for header in re.finditer(re.escape(prompt.header) or "(?!)", text):
             start = header.end()
             digest.update(text[hashed:start].encode(errors="surrogatepass"))
             hashed = start
+            conversation_id = conversation_id or int.from_bytes(digest.digest()[:7])
             end = self._turn_end.search(text, start)
             if end and (turn := self._recall(digest.digest(), text[start : end.start()], prompt, tools)):
                 tokens += self._encode(tenant, text[encoded:start]) + turn.tokens
                 encoded = end.start()
         tokens += self._encode(tenant, text[encoded:])
         stable_length = len(tokens) - max(len(self._encode(tenant, prompt.header)), 1)
-        return EncodedPrompt(tokens, stable_length, digest.digest())
+        return EncodedPrompt(tokens, stable_length, digest.digest(), conversation_id)
 
     def remember(self, prompt: EncodedPrompt, output: Sequence[int]) -> None:
         """Keeps a finished turn, given without its end token."""
@@ -108,14 +107,8 @@ class PromptEncoder:
             if index % 2:
                 tokens.append(self._vocabulary.markers[part])
             elif part:
-                tokens += self._encode_plain(tenant, part)
+                tokens += self._texts.get(tenant, part, self._encode_plain)
         return tokens
 
-    def _encode_plain(self, tenant: str, text: str) -> "array[int]":
-        with self._lock:
-            tokens = self._texts.get((tenant, text))
-        if tokens is None:
-            tokens = array("i", self._tokenizer.encode(self._format.literal.reveal(text)))
-            with self._lock:
-                self._texts[tenant, text] = tokens
-        return tokens
+    def _encode_plain(self, text: str) -> list[int]:
+        return self._tokenizer.encode(self._format.literal.reveal(text))

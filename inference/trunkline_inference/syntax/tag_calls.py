@@ -37,7 +37,7 @@ class TagCalls:
         name_end = match_name(text, name_start, b">")
         if isinstance(name_end, Miss):
             return name_end
-        following = text[name_end + 1 : name_end + 2]
+        following = bytes(text[name_end + 1 : name_end + 2])
         if following not in (b"\n", b"<"):
             return Miss.NEVER if following else Miss.NOT_YET
         return Opening(_Reader(name_start), bare_name=as_text(text[name_start:name_end]))

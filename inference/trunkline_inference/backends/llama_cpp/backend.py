@@ -37,11 +37,18 @@ class LlamaCppBackend:
     max_logits = MAX_LOGITS
 
     def __init__(
-        self, native: Context, context: int, max_rows: int, costs: PassCosts, unused_tokens: Sequence[int]
+        self,
+        native: Context,
+        context: int,
+        max_rows: int,
+        token_bytes: int,
+        costs: PassCosts,
+        unused_tokens: Sequence[int],
     ) -> None:
         self.context = context
         self.rewinds = native.model.rewinds
         self.max_rows = max_rows
+        self.token_bytes = token_bytes
         self._native = native
         self._costs = costs
         self._unused_tokens = np.array(unused_tokens, np.intp)

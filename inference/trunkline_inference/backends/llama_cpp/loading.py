@@ -51,7 +51,9 @@ def _load(gguf: Path, context: int | None) -> LoadedModel:
         on_failure.callback(native.close)
         unused_tokens = [token for token, piece in enumerate(tokenizer.vocabulary.pieces) if not piece]
         max_rows = plan_rows(hardware, model.has_experts())
-        backend = LlamaCppBackend(native, plan.context, max_rows, measure_costs(native), unused_tokens)
+        backend = LlamaCppBackend(
+            native, plan.context, max_rows, footprint.per_cell, measure_costs(native), unused_tokens
+        )
         on_failure.pop_all()
     return LoadedModel(backend, tokenizer, chat_template, sampling, "llama.cpp", hardware.description)
 

@@ -1,0 +1,39 @@
+"""`scripts/bench NAME`: runs one benchmark, and prints its figures as JSON."""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+from trunkline_runtime.errors import TrunklineError
+
+# Each package has a module `command`, with `add_arguments(parser)` and `run(arguments)`.
+BENCHMARKS = {
+    "replay": "recorded agent runs, against stock ExLlamaV2 or counting passes",
+}
+
+
+def main() -> None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    parser = argparse.ArgumentParser(prog="scripts/bench")
+    names = parser.add_subparsers(dest="name", required=True)
+    for name, summary in BENCHMARKS.items():
+        options = names.add_parser(name, help=summary, description=summary)
+        options.add_argument("--json", metavar="FILE", type=Path, help="also write the figures here")
+        if name in sys.argv[1:2]:
+            command = importlib.import_module(f"bench.{name}.command")
+            command.add_arguments(options)
+    arguments = parser.parse_args()
+    try:
+        figures = json.dumps(command.run(arguments), indent=2)
+    except TrunklineError as error:
+        sys.exit(f"bench: {error}")
+    print(figures)
+    if arguments.json:
+        arguments.json.write_text(figures + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""Our side of a replay: the real worker, whose backend's picks are swapped for the recorded tokens.
+
+Nothing above the backend is told the recording, so the drafter cannot see it.
+"""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bench.replay.recordings import RecordedTurn
+from trunkline_inference.backend import Backend, Choice, Span
+from trunkline_inference.generation import Generation
+from trunkline_inference.loaded_model import LoadedModel
+from trunkline_inference.runner import Runner
+from trunkline_inference.turns import Turn, Turns
+from trunkline_protos.inference_pb2 import GenerateRequest
+
+
+@dataclass
+class Tally:
+    output_tokens: int = 0
+    # The passes that sample, the last chunk of each prompt among them, and their positions with logits.
+    passes: int = 0
+    rows: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    seconds: float = 0.0
+
+
+class _Forced:
+    def __init__(self, backend: Backend, tally: Tally) -> None:
+        self._backend = backend
+        self._tally = tally
+        self._spans: Sequence[Span] = ()
+        # By the identity of a turn's sampling settings, which is all that a backend sees of it.
+        self.turns: dict[int, tuple[Generation, list[int]]] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def forward(self, spans: Sequence[Span]) -> None:
+        self._spans = spans
+        rows = sum(span.num_logits for span in spans)
+        self._tally.rows += rows
+        self._tally.passes += rows > 0
+        self._backend.forward(spans)
+
+    def pick(self, choices: Sequence[Sequence[Choice]]) -> list[list[int]]:
+        self._backend.pick(choices)
+        return [
+            self._recorded(span, row[0]) if row else []
+            for span, row in zip(self._spans, choices, strict=True)
+        ]
+
+    def _recorded(self, span: Span, choice: Choice) -> list[int]:
+        generation, output = self.turns[id(choice.settings)]
+        draft = span.tokens[len(span.tokens) - span.num_logits + 1 :]
+        ahead = output[generation.num_output_tokens :][: span.num_logits]
+        num_right = next(
+            (n for n, pair in enumerate(zip(draft, ahead, strict=False)) if pair[0] != pair[1]), None
+        )
+        return ahead if num_right is None else ahead[: num_right + 1]
+
+
+class _ForcedTurns(Turns):
+    def __init__(self, model: LoadedModel, backend: _Forced) -> None:
+        super().__init__(model)
+        self._backend = backend
+        self.outputs: dict[str, list[int]] = {}  # by tenant
+
+    def prepare(self, request: GenerateRequest) -> Turn:
+        turn = super().prepare(request)
+        self._backend.turns[id(turn.generation.settings)] = (
+            turn.generation,
+            self.outputs[turn.generation.tenant],
+        )
+        return turn
+
+
+def replay(model: LoadedModel, playlists: Sequence[Sequence[RecordedTurn]]) -> Tally:
+    """Plays the lists at once, each as its own tenant, on a worker that starts cold and is left empty."""
+    return asyncio.run(_replay(model, playlists))
+
+
+async def _replay(model: LoadedModel, playlists: Sequence[Sequence[RecordedTurn]]) -> Tally:
+    tally = Tally()
+    backend: Any = _Forced(model.backend, tally)
+    turns = _ForcedTurns(dataclasses.replace(model, backend=backend), backend)
+    runner = Runner(backend, turns)
+
+    async def play(tenant: str, playlist: Sequence[RecordedTurn]) -> None:
+        for turn in playlist:
+            request = GenerateRequest(conversation=turn.conversation)
+            request.conversation.tenant = tenant
+            turns.outputs[tenant] = turn.output
+            usage = [events async for events in runner.generate(request)][-1][-1].finish.usage
+            tally.output_tokens += usage.output_tokens
+            tally.prompt_tokens += usage.input_tokens
+            tally.cached_tokens += usage.cached_tokens
+
+    async with runner.scheduling():
+        started = time.perf_counter()
+        await asyncio.gather(*(play(f"agent {n}", playlist) for n, playlist in enumerate(playlists)))
+        tally.seconds = time.perf_counter() - started
+    return tally

@@ -1,0 +1,1 @@
+"""Guesses at the next tokens, which one forward pass then checks together."""

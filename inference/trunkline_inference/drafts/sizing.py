@@ -1,0 +1,74 @@
+"""How much of each draft is worth its rows."""
+
+import heapq
+from collections.abc import Callable, Iterator, Sequence
+
+# A token, and its chance of being accepted if those before it are.
+Guess = tuple[int, float]
+
+MAX_DRAFT = 31
+# What a draft token costs the host, in drafting, masks and sampling.
+_HOST_SECONDS_PER_ROW = 4e-5
+# Where rows are nearly free, less likely tokens still cost as much as they gain.
+_MIN_CHANCE = 0.08
+
+
+def sized(
+    guesses: Sequence[Iterator[Guess]], base_rows: int, spare_rows: int, cost: Callable[[int], float]
+) -> list[list[int]]:
+    """For each sequence of a pass, the draft that gives the pass the most expected tokens per second.
+
+    No draft at all is among the options, so drafts are never expected to lose.
+    """
+    drafts: list[list[int]] = [[] for _ in guesses]
+    likeliest: list[tuple[float, int, int]] = []
+
+    def offer_next(index: int, chance_so_far: float) -> None:
+        token, chance = next(guesses[index], (0, 0.0))
+        if chance * chance_so_far >= _MIN_CHANCE and len(drafts[index]) < MAX_DRAFT:
+            heapq.heappush(likeliest, (-chance * chance_so_far, index, token))
+
+    for index in range(len(guesses) if spare_rows > 0 else 0):
+        offer_next(index, 1.0)
+    order: list[int] = []
+    expected = float(len(guesses))
+    best_rate, best_rows = expected / cost(base_rows), 0
+    # Cost comes in steps, so a row that does not pay may be followed by some that do.
+    while likeliest and len(order) < spare_rows:
+        negated_chance, index, token = heapq.heappop(likeliest)
+        drafts[index].append(token)
+        order.append(index)
+        expected -= negated_chance
+        rate = expected / (cost(base_rows + len(order)) + _HOST_SECONDS_PER_ROW * len(order))
+        if rate > best_rate:
+            best_rate, best_rows = rate, len(order)
+        offer_next(index, -negated_chance)
+    for index in order[best_rows:]:
+        drafts[index].pop()
+    return drafts
+
+
+class Calibration:
+    """Lowers a drafter's chances while its drafts fare clearly worse than it says."""
+
+    _MEMORY = 0.97  # for each pass
+    _PRIOR = 8.0  # tokens' worth of trust in the drafter's own figures
+    _TOLERANCE = 1.15
+
+    def __init__(self) -> None:
+        self._accepted = self._expected = 0.0
+        self._chances: list[float] = []
+
+    def corrected(self, guesses: Iterator[Guess]) -> Iterator[Guess]:
+        factor = min(self._TOLERANCE * (self._accepted + self._PRIOR) / (self._expected + self._PRIOR), 1.0)
+        self._chances.clear()
+        for token, chance in guesses:
+            self._chances.append(chance)
+            yield token, chance * factor
+
+    def record(self, num_drafted: int, num_accepted: int) -> None:
+        """Takes the fate of the last guesses. Those behind a rejected one were never put to the test."""
+        self._accepted = self._accepted * self._MEMORY + num_accepted
+        self._expected = self._expected * self._MEMORY + sum(
+            self._chances[: min(num_accepted + 1, num_drafted)]
+        )

@@ -1,0 +1,128 @@
+"""Drafts what followed, elsewhere, the tokens that were just written.
+
+Every earlier place that ends like the output votes for its next token. A vote weighs more for a longer match,
+for more agreement behind the first difference, and for a source that the model tends to copy there. The
+constants are fitted by maximum likelihood to recorded agent runs, so the votes also give each token's chance.
+"""
+
+import enum
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+
+
+class Source(enum.IntEnum):
+    PROMPT = 0
+    REWRITTEN = 1  # the prompt's text, as it would stand inside a call
+    OTHER_PROSE = 2  # the model's output in other conversations
+    OTHER_CALL = 3
+    OWN_PROSE = 4  # and in this one
+    OWN_CALL = 5
+
+
+@dataclass(frozen=True)
+class Passage:
+    tokens: Tokens
+    sources: Source | NDArray[np.uint8]
+
+
+_WINDOW = 32  # the tokens compared at each place
+_PLACES_PER_LENGTH = 16  # of the places that match equally far, the latest ones vote
+_MAX_MATCH = 128
+# The log of each source's weight: while the model writes prose, and while it writes a call.
+_SOURCE_WEIGHTS = np.exp([(0.0, -0.9, 0.5, -1.2, 1.4, -2.1), (0.6, 1.5, -2.0, 1.0, 1.1, 2.7)])
+_AGREEMENT_WEIGHTS = np.exp(0.64 * np.sqrt(np.arange(_WINDOW + 1)))
+_BACK = np.arange(_WINDOW)
+_AGREEMENT_WINDOW = 16
+_NOTHING = -1
+
+# Where its next token stands, how far it matches, and its weight apart from that.
+_Voter = tuple[int, int, float]
+
+
+def _chance_of_a_copy(total_votes: float, num_voters: int, depth: int) -> float:
+    """That the next token is any of those voted for, this many tokens into a draft."""
+    odds = 0.2 * total_votes**0.42 * num_voters**0.11 * (depth + 1) ** 0.29
+    return float(odds / (1 + odds))
+
+
+class SuffixDrafter:
+    """The last passage is the sequence itself, which `extend` lengthens."""
+
+    def __init__(self, passages: Iterable[Passage]) -> None:
+        self._tokens = np.full(2 * _WINDOW, _NOTHING, np.int32)
+        self._sources = np.zeros(len(self._tokens), np.uint8)
+        self._length = _WINDOW
+        passages = list(passages)
+        self._make_room(sum(len(passage.tokens) + 1 for passage in passages))
+        for passage in passages:
+            self._append([_NOTHING], Source.PROMPT)
+            self._append(passage.tokens, passage.sources)
+        self._output_start = self._length
+
+    @property
+    def output_sources(self) -> NDArray[np.uint8]:
+        return self._sources[self._output_start : self._length]
+
+    def extend(self, token: int, in_call: bool) -> None:
+        self._append([token], Source.OWN_CALL if in_call else Source.OWN_PROSE)
+
+    def guesses(self, in_call: bool, after: Sequence[int] = ()) -> Iterator[tuple[int, float]]:
+        """Each next token, with its chance if those before it are right. `after` is taken as written."""
+        end = self._length
+        self._append(after, Source.OWN_CALL)
+        end, self._length = self._length, end
+        start, voters = end, self._voters(end, in_call)
+        token_at = self._tokens.data
+        while voters:
+            votes: dict[int, float] = {}
+            for place, match, weight in voters:
+                votes[token_at[place]] = votes.get(token_at[place], 0) + weight * match * match
+            best = max(votes, key=votes.__getitem__)
+            if best == _NOTHING:
+                return
+            total = sum(votes.values())
+            yield best, votes[best] / total * _chance_of_a_copy(total, len(voters), end - start)
+            # The draft joins the text, so that a match may run on into it, as a repeating pattern does.
+            self._make_room(end - self._length + 1)
+            token_at = self._tokens.data
+            token_at[end], end = best, end + 1
+            voters = [
+                (place + 1, min(match + 1, _MAX_MATCH), weight)
+                for place, match, weight in voters
+                if token_at[place] == best
+            ]
+
+    def _voters(self, end: int, in_call: bool) -> list[_Voter]:
+        tokens = self._tokens
+        ending = tokens[end - 1 : end - 1 - _WINDOW : -1]
+        places = np.flatnonzero(tokens[: end - 1] == ending[0])
+        chosen = []
+        for back in range(1, _WINDOW):
+            if len(places) <= _PLACES_PER_LENGTH:
+                break
+            goes_on = tokens[places - back] == ending[back]
+            chosen.append(places[~goes_on][-_PLACES_PER_LENGTH:])
+            places = places[goes_on]
+        places = np.concatenate([*chosen, places[-2 * _PLACES_PER_LENGTH :]])
+        same = tokens[places[:, None] - _BACK] == ending
+        matches = np.logical_and.accumulate(same, axis=1).sum(axis=1)
+        agreement = np.maximum(same[:, :_AGREEMENT_WINDOW].sum(axis=1) - matches, 0)
+        places += 1
+        weights = _SOURCE_WEIGHTS[int(in_call)][self._sources[places]] * _AGREEMENT_WEIGHTS[agreement]
+        return list(zip(places.tolist(), matches.tolist(), weights.tolist(), strict=True))
+
+    def _append(self, tokens: Tokens | Sequence[int], sources: Source | NDArray[np.uint8]) -> None:
+        self._make_room(len(tokens))
+        start, self._length = self._length, self._length + len(tokens)
+        self._tokens[start : self._length] = tokens
+        self._sources[start : self._length] = sources
+
+    def _make_room(self, more: int) -> None:
+        if self._length + more > len(self._tokens):
+            size = (self._length + more) * 5 // 4
+            self._tokens, self._sources = np.resize(self._tokens, size), np.resize(self._sources, size)
