@@ -36,6 +36,16 @@ class Extent(NamedTuple):
     num_rows: int
     pages: Sequence[int]
 
+    def positions(self) -> Ints:
+        return np.arange(self.start, self.start + self.num_rows, dtype=np.int32)
+
+    def places(self, page_size: int) -> Ints:
+        """For each row, its page times the page size, plus its offset there."""
+        first = self.start // page_size
+        index, offset = np.divmod(self.positions(), page_size)
+        places: Ints = np.array(self.pages[first:], dtype=np.int32)[index - first] * page_size + offset
+        return places
+
 
 class _Tile(NamedTuple):
     num_rows: int

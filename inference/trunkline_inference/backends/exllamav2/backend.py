@@ -27,6 +27,7 @@ class ExLlamaV2Backend:
         self.context = context
         self.max_rows = min(limits.max_rows, context)
         self.max_logits = min(limits.max_logits, self.max_rows)
+        self.token_bytes = cache[0].nbytes // limits.page_size
         # Of the last `forward`, one row for each position with logits.
         self.logits: Tensor | None = None
         self._vocab_size = model.architecture.vocab_size
@@ -101,7 +102,7 @@ class ExLlamaV2Backend:
             raise ValueError("There must be one choice for each position with logits.")
         if self.logits is None:
             return [[] for _ in choices]
-        tokens = iter(self._sampler(self.logits, [choice for each in choices for choice in each]).tolist())
+        tokens = iter(self._sampler(self.logits, [choice for each in choices for choice in each]))
         return [_accepted(span, list(itertools.islice(tokens, span.num_logits))) for span in self._spans]
 
     def close(self) -> None:
@@ -123,7 +124,13 @@ class ExLlamaV2Backend:
         self.free(slot)
 
 
-def _accepted(span: Span, picks: list[int]) -> list[int]:
+def _accepted(span: Span, picks: Sequence[int | None]) -> list[int]:
     drafts = span.tokens[len(span.tokens) - span.num_logits + 1 :]
-    wrong = (index for index, draft in enumerate(drafts) if picks[index] != draft)
-    return picks[: next(wrong, len(picks)) + 1]
+    accepted = []
+    for token, draft in itertools.zip_longest(picks, drafts):
+        if token is None:
+            raise ValueError("No allowed token has a finite logit. The model may overflow FP16.")
+        accepted.append(token)
+        if token != draft:
+            break
+    return accepted

@@ -30,6 +30,13 @@ Capability = tuple[int, int]
 log = logging.getLogger(__spec__.name)
 
 
+def gpu_capability() -> Capability | None:
+    """That of the first visible GPU, if torch can use one."""
+    import torch
+
+    return torch.cuda.get_device_capability(0) if torch.cuda.is_available() else None
+
+
 def location(capabilities: Sequence[Capability]) -> Path:
     """Where the build for exactly those GPU architectures belongs."""
     import torch
@@ -56,10 +63,8 @@ def is_installed() -> bool:
 
 def activate() -> None:
     """Makes it importable for the first GPU. Otherwise importing ExLlamaV2 starts a build of its own."""
-    import torch
-
     if not is_installed():
-        sys.path.append(str(ensure([torch.cuda.get_device_capability(0)]).parent))
+        sys.path.append(str(ensure(_own_gpu()).parent))
 
 
 def ensure(capabilities: Sequence[Capability]) -> Path:
@@ -94,6 +99,12 @@ def nvcc_version() -> tuple[int, int] | None:
     return (int(release[1]), int(release[2])) if release else None
 
 
+def _own_gpu() -> list[Capability]:
+    if capability := gpu_capability():
+        return [capability]
+    raise StartupError('There is no GPU here. Name those to build for, as in TORCH_CUDA_ARCH_LIST="8.6;9.0".')
+
+
 def _parse(arch_list: str) -> list[Capability]:
     return [(int(major), int(minor)) for major, minor in re.findall(r"(\d+)\.(\d)", arch_list)]
 
@@ -124,7 +135,7 @@ def _compile(capabilities: Sequence[Capability], directory: Path, log_path: Path
         cpp_extension.load(
             NAME,
             sorted(str(path) for path in sources.rglob("*") if path.suffix in (".cpp", ".cu")),
-            extra_cflags=["-O3"],
+            extra_cflags=["-Ofast"],
             extra_cuda_cflags=["-O3", *standard],
             extra_include_paths=[str(sources)],
             build_directory=str(directory),
@@ -136,14 +147,9 @@ def _compile(capabilities: Sequence[Capability], directory: Path, log_path: Path
 
 
 def main() -> None:
-    import torch
-
     configure_logging("extension")
-    capabilities = _parse(os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
-    if not capabilities and not torch.cuda.is_available():
-        sys.exit('There is no GPU here. Name those to build for, as in TORCH_CUDA_ARCH_LIST="8.6;9.0".')
     try:
-        print(ensure(capabilities or [torch.cuda.get_device_capability(0)]))
+        print(ensure(_parse(os.environ.get("TORCH_CUDA_ARCH_LIST", "")) or _own_gpu()))
     except StartupError as error:
         sys.exit(str(error))
 

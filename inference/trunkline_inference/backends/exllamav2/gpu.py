@@ -12,7 +12,10 @@ _TIMED_RUNS = 3
 
 
 class Gpu:
-    """The first visible GPU. All work runs in order on its default stream, whichever thread queues it."""
+    """The first visible GPU. All work runs in order on its default stream, whichever thread queues it.
+
+    Each model needs its own: torch cannot use a memory pool again once its graphs are gone.
+    """
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", 0)

@@ -25,9 +25,8 @@ def _for_the_gpu() -> list[str]:
 
     if torch.version.cuda is None:
         return [f"torch {torch.__version__} has no CUDA: run `pip install --force-reinstall torch`."]
-    if not torch.cuda.is_available():
+    if (capability := extension.gpu_capability()) is None:
         return [f"torch finds no GPU: install an NVIDIA driver for CUDA {torch.version.cuda} or later."]
-    capability = torch.cuda.get_device_capability(0)
     if capability < MIN_CAPABILITY:
         name = torch.cuda.get_device_name(0)
         return [f"The {name} is too old: use a GPU from the RTX 30 series or A100 on, or a GGUF model."]

@@ -154,7 +154,7 @@ def rotate_and_store(
 ) -> Tensor:
     """Gives the finished queries, and writes keys and values to their [page, head, token, dim] caches.
 
-    A row's place is its page times the page size plus its offset there, or negative to write nothing.
+    `places` are as `Extent.places` gives them; a row with a negative one writes nothing.
     """
     q, k, v = qkv
     _, kv_heads, page_size, dim = keys.shape

@@ -74,13 +74,10 @@ class Runner:
         ids[: len(tokens)] = tokens
         places[:] = -1
         row = 0
-        for start, num_rows, pages in extents:
-            own = np.arange(start, start + num_rows)
-            first = start // self._page_size
-            page = np.array(pages[first:])[own // self._page_size - first]
-            positions[row : row + num_rows] = own
-            places[row : row + num_rows] = page * self._page_size + own % self._page_size
-            row += num_rows
+        for extent in extents:
+            positions[row : row + extent.num_rows] = extent.positions()
+            places[row : row + extent.num_rows] = extent.places(self._page_size)
+            row += extent.num_rows
         plan = self._attention.plan(extents, padded_rows)
         # Only the table's size varies within a bucket, so it goes last.
         sent = self._pack([ids, positions, places, plan.tasks, plan.merges, plan.table])
