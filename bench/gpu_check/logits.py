@@ -1,0 +1,59 @@
+"""Compares the backend's logits with transformers', along each way that a step can take."""
+
+import random
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from trunkline_inference.backend import Span
+from trunkline_inference.backends.exllamav2.backend import ExLlamaV2Backend
+from trunkline_inference.backends.exllamav2.runner import Limits
+
+
+class Sequences:
+    """Feeds random tokens to slots, and remembers them for the reference."""
+
+    def __init__(self, backend: ExLlamaV2Backend, reference: Any) -> None:
+        self._backend = backend
+        self._reference = reference
+        self._random = random.Random(0)
+        self.tokens: dict[int, list[int]] = {}
+
+    def step(self, work: Mapping[int, tuple[int, int]]) -> float:
+        """Runs (rows, logits) for each slot. Gives the largest error, in standard deviations of a logit."""
+        spans, expected = [], []
+        for slot, (num_rows, num_logits) in work.items():
+            new = self._random.choices(range(self._reference.config.vocab_size), k=num_rows)
+            whole = self.tokens[slot] = self.tokens.get(slot, []) + new
+            self._backend.reserve(slot, len(whole))
+            spans.append(Span(slot, new, num_logits))
+            expected.append(self._reference(torch.tensor([whole])).logits[0, len(whole) - num_logits :])
+        self._backend.forward(spans)
+        assert self._backend.logits is not None
+        wanted = torch.cat(expected)
+        return float((self._backend.logits.cpu() - wanted).abs().max() / wanted.std())
+
+
+def logit_errors(backend: ExLlamaV2Backend, reference: Any, limits: Limits) -> Iterator[tuple[str, float]]:
+    page, largest = limits.page_size, max(limits.buckets)
+    sequences = Sequences(backend, reference)
+    first, second, third = backend.open(), backend.open(), backend.open()
+    yield "eager, alone", sequences.step({first: (3 * page + 7, 3)})
+    yield "graph, alone", sequences.step({first: (1, 1)})
+    yield "eager, batched", sequences.step({first: (1, 1), second: (largest + page, 0), third: (5, 1)})
+    yield "graph, batched, drafts", sequences.step({third: (2, 2), first: (4, 4), second: (1, 1)})
+
+    # The source then writes into a page that the fork shares.
+    fork, kept = backend.fork(first, 2 * page + 3)
+    sequences.tokens[fork] = sequences.tokens[first][:kept]
+    del sequences.tokens[first][backend.truncate(first, page + 5) :]
+    yield "largest graph, prefix reused", sequences.step({first: (largest - 3, 2), fork: (2, 1)})
+
+    # Another slot takes over the parked slot's pages.
+    backend.park(second)
+    other = backend.open()
+    backend.reserve(other, page)
+    backend.forward([Span(other, [1] * page, 0)])
+    backend.unpark(second)
+    yield "after parking", sequences.step({second: (1, 1), fork: (1, 1)})

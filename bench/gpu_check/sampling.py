@@ -1,0 +1,39 @@
+"""Compares the device's sampler with the one that works in host memory."""
+
+import dataclasses
+import itertools
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trunkline_inference.backend import Choice, SamplingSettings
+from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.exllamav2.sampling import Sampler
+from trunkline_inference.sampling import pick_token
+
+SETTINGS = [
+    SamplingSettings(*values)
+    for values in itertools.product([0, 0.6, 1.5], [None, 1, 20], [1, 0.91, 0.37], [0, 0.1])
+]
+# The device sums FP32 weights, so a noise this near the border of a token's share may fall on either side.
+_ROUNDING = 1e-6
+
+
+def is_right(token: int | None, logits: NDArray[np.float16], choice: Choice) -> bool:
+    noises = (np.clip(choice.noise + shift, 0, 1 - 1e-12) for shift in (0, -_ROUNDING, _ROUNDING))
+    return any(
+        token == pick_token(logits.astype(np.float32), dataclasses.replace(choice, noise=n)) for n in noises
+    )
+
+
+def wrong_picks(gpu: Gpu, vocab_size: int) -> list[SamplingSettings]:
+    """Tries all of SETTINGS in one batch, with a mask on half of the rows."""
+    random = np.random.default_rng(0)
+    logits = random.normal(0, 3, (len(SETTINGS), vocab_size)).astype(np.float16)
+    masks = random.integers(-(2**31), 2**31, (len(SETTINGS), -(-vocab_size // 32)), dtype=np.int32)
+    choices = [
+        Choice(settings, masks[row] if row // 2 % 2 else None, random.random())
+        for row, settings in enumerate(SETTINGS)
+    ]
+    tokens = Sampler([b"x"] * vocab_size, gpu)(gpu.upload(logits), choices)
+    return [c.settings for t, row, c in zip(tokens, logits, choices, strict=True) if not is_right(t, row, c)]

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench.gpu_check.sampling import is_right, wrong_picks
+from tests.exllamav2.stand_in import CpuGpu
+from trunkline_inference.backend import Choice, SamplingSettings
+from trunkline_inference.backends.exllamav2.sampling import Sampler
+
+SIZE = 600
+SAMPLER = Sampler([b"x"] * SIZE, CpuGpu())
+SETTINGS = st.builds(
+    SamplingSettings,
+    temperature=st.sampled_from([0, 1e-300, 0.3, 1, 50]),
+    top_k=st.sampled_from([None, 1, 2, 40, 300, 2**32 - 1]),
+    top_p=st.sampled_from([1, 0.9317, 0.3719, 0]),
+    min_p=st.sampled_from([0, 0.07, 1]),
+)
+NOISE = st.one_of(st.floats(0, 1, exclude_max=True), st.just(1 - 2**-53))
+
+
+@given(
+    st.lists(st.tuples(SETTINGS, NOISE, st.booleans()), min_size=1, max_size=3),
+    st.integers(0, 2),
+    st.integers(0, 99),
+)
+def test_picks_are_those_of_the_host_sampler_also_among_ties(rows, decimals, seed):
+    random = np.random.default_rng(seed)
+    logits = random.normal(-2, 1, (len(rows), SIZE)).round(decimals).astype(np.float16)
+    mask = random.integers(-(2**31), 2**31, -(-SIZE // 32), dtype=np.int32)
+    choices = [Choice(settings, mask if masked else None, noise) for settings, noise, masked in rows]
+    for token, row, choice in zip(SAMPLER(torch.from_numpy(logits), choices), logits, choices, strict=True):
+        assert is_right(token, row, choice)
+
+
+def test_picks_are_right_at_a_real_vocabularys_size():
+    assert wrong_picks(CpuGpu(), 151_936) == []
+
+
+@pytest.mark.parametrize("settings", [SamplingSettings(0), SamplingSettings(), SamplingSettings(top_k=2)])
+@pytest.mark.parametrize("mask", [None, np.array([-1], dtype=np.int32)])
+def test_unused_ids_and_those_past_the_tokenizer_are_never_picked(settings, mask):
+    logits = torch.tensor([[50, 0, 50, 50, 50]] * 2, dtype=torch.half)
+    choices = [Choice(settings, mask, noise) for noise in (0.0, 1 - 2**-53)]
+    assert Sampler([b"", b"a", b""], CpuGpu())(logits, choices) == [1, 1]
+
+
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_a_row_that_overflowed_gives_no_token_and_harms_no_other(broken):
+    logits = torch.zeros((2, SIZE), dtype=torch.half)
+    logits[0, 5], logits[1, 7] = broken, 30
+    assert SAMPLER(logits, [Choice(SamplingSettings(top_k=5, top_p=0.9), None, 0.5)] * 2) == [None, 7]
