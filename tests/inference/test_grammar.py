@@ -157,6 +157,36 @@ def test_tags_take_their_types_from_the_schema():
     assert passes_unsteered(TAGS, TAGS.call("f", written), [tool]).calls == [("", "f", expected)]
 
 
+@both_syntaxes
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "number", "minimum": 0, "maximum": 1}, 1e-05),
+        ({"type": "string", "format": "uri"}, "example.org"),
+        ({"enum": ["", *(f"value {n}" for n in range(3000))]}, "value 77"),
+        ({"enum": ["", "a", {"b": [1]}]}, ""),
+        (
+            {"type": "object", "properties": {"id": INTEGER}, "required": ["id"]},
+            {"a": 1, "id": 2, "b": [], "c": {}},
+        ),
+    ],
+    ids=["exponent", "format", "large-enum", "empty-choice", "open-object"],
+)
+def test_odd_but_valid_values_pass(dialect, schema, value, caplog):
+    worker = dialect.worker(
+        lambda _: dialect.answer(dialect.call("f", {"x": value})), context=65536, max_rows=65536
+    )
+    assert worker.run([user("Go.")], [function("f", {"x": schema})]).calls == [("", "f", {"x": value})]
+    assert "without its grammar" not in caplog.text
+
+
+def test_one_tool_among_very_many_can_be_named():
+    tools = [function(f"tool_{n}", namespace="mcp__many") for n in range(1000)]
+    worker = JSON.worker(lambda _: ["No.", JSON.call("tool_5", {})], context=200_000, max_rows=200_000)
+    choice = REQUIRED | {"among": [{"name": "mcp__many__tool_5"}]}
+    assert worker.run([user("Go.")], tools, tool_choice=choice).calls == [("mcp__many", "tool_5", {})]
+
+
 def test_whitespace_between_json_tokens_is_bounded():
     padded, plain = (JSON.call("sh", '{"cmd":' + " " * width + '"ls"}') for width in (500, 40))
     assert JSON.run([padded, plain], TOOLS).written == plain

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -111,9 +112,11 @@ class GrammarCompiler:
         names = [name.name for name in choice.among] or list(tools.tools)
         if not names or not all(name in tools.tools for name in names):
             raise InvalidRequest("tool_choice requires a tool that is not among the tools.")
-        spellings = [*map(literal, names), *(f"/{pattern}/" for pattern in tools.patterns(set(names)))]
+        patterns = tools.patterns(set(names))
+        spellings = [*map(literal, names), *(f"/{pattern}/" for pattern in patterns)]
         # A pattern may also fit another tool's own name, which comes first.
-        others = "".join(f" & ~{literal(name)}" for name in sorted(tools.tools.keys() - names))
+        taken = (name for name in tools.tools.keys() - names if any(re.fullmatch(p, name) for p in patterns))
+        others = "".join(f" & ~{literal(name)}" for name in sorted(taken))
         return f"({' | '.join(spellings)}){others}"
 
     def _call_start(self, rules: Rules, names: str) -> str:

@@ -13,9 +13,11 @@ from trunkline_inference.syntax.words import MAX_GAP
 
 JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
 
+_SMALL_FRACTION = r"/[1-9](\.[0-9]+)?[eE]-(0?[1-9]|[1-9][0-9])/"
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _SCALAR_KEYWORDS = {
-    "string": ("minLength", "maxLength", "pattern", "format"),
+    # `format` only annotates: a tool may well take `example.org` as a `uri`.
+    "string": ("minLength", "maxLength", "pattern"),
     "number": _NUMBER_KEYWORDS,
     "integer": _NUMBER_KEYWORDS,
 }
@@ -66,7 +68,7 @@ class JsonValues:
         """An expression for one of a schema's `alternatives`."""
         self._rules.relaxed += [keyword for keyword in _UNENFORCED if keyword in schema]
         if "enum" in schema:
-            return self._rules.rule(*(self._constant(value) for value in schema["enum"]))
+            return self._one_of(schema["enum"])
         match schema.get("type"):
             case None:
                 return self._rules.rule(*(self.simple({"type": name}) for name in TYPES))
@@ -75,6 +77,12 @@ class JsonValues:
             case "array":
                 return self._array(schema)
         return self._scalar(schema)
+
+    def _one_of(self, values: list[Any]) -> str:
+        """The scalars are one lexeme, since the parser allows only so many alternatives."""
+        scalars = " | ".join(_spellings(value) for value in values if not isinstance(value, dict | list))
+        nested = [self._constant(value) for value in values if isinstance(value, dict | list)]
+        return self._rules.rule(*nested, *([self._rules.terminal(scalars)] if scalars else []))
 
     def _constant(self, value: Any) -> str:
         if isinstance(value, dict):
@@ -85,24 +93,37 @@ class JsonValues:
         return self._rules.terminal(_spellings(value))
 
     def _object(self, members: Members) -> str:
-        member, rest = self._rules.declare(), self._rules.declare()
-        choices = [
-            f'{self._constant(key)} GAP? ":" GAP? {self.value(schema)} GAP? {rest}::{members.after(index)}'
+        rules = self._rules
+        bodies = [] if members.num_required else ['"}"']
+        first_other = more_others = ""
+        if members.others is not None:
+            key = rules.terminal(JSON_STRING + "".join(f" & ~({_spellings(key)})" for key in members.schemas))
+            first_other = rules.rule(self._member(key, members.others))
+            # A repetition, since a recursion would cost more with every key.
+            more_others = rules.rule(f'("," GAP? {first_other})*')
+        if members.schemas:
+            known, rest = self._known_members(members, more_others)
+            bodies += [f"{known}::0", *([f"{first_other} {rest}::0"] if first_other else [])]
+        elif first_other:
+            bodies.append(f'{first_other} {more_others} "}}"')
+        return rules.rule(*(f'"{{" GAP? {body}' for body in bodies))
+
+    def _known_members(self, members: Members, more_others: str) -> tuple[str, str]:
+        """Rules over the set of keys seen: from a known key to the end, and from after any member."""
+        known, rest = self._rules.declare(), self._rules.declare()
+        choices = (
+            f"{self._member(self._constant(key), schema)} {rest}::{members.after(index)}"
             f" %if {members.condition(index)}"
             for index, (key, schema) in enumerate(members.schemas.items())
-        ]
-        if members.others is not None:
-            key = self._rules.terminal(
-                JSON_STRING + "".join(f" & ~({_spellings(k)})" for k in members.schemas)
-            )
-            choices.append(f'{key} GAP? ":" GAP? {self.value(members.others)} GAP? {rest}::_')
-        empty = [] if members.num_required else ['"{" GAP? "}"']
-        if not choices:
-            return self._rules.rule(*empty)
-        self._rules.define(member, *choices, parametric=True)
-        endings = f'"}}" %if {members.may_end}', f'"," GAP? {member}::_ %if {members.may_go_on}'
-        self._rules.define(rest, *endings, parametric=True)
-        return self._rules.rule(f'"{{" GAP? {member}::0', *empty)
+        )
+        self._rules.define(known, *choices, parametric=True)
+        end = f'{more_others} "}}" %if {members.may_end}'
+        go_on = f'{more_others} "," GAP? {known}::_ %if {members.may_go_on}'
+        self._rules.define(rest, end, go_on, parametric=True)
+        return known, rest
+
+    def _member(self, key: str, schema: Any) -> str:
+        return f'{key} GAP? ":" GAP? {self.value(schema)} GAP?'
 
     def _array(self, schema: Schema) -> str:
         item = self.value({} if "prefixItems" in schema else schema.get("items"))
@@ -126,7 +147,17 @@ class JsonValues:
                 kept[keyword] = schema[keyword]
         if kept == {"type": "string"}:
             return self._rules.terminal(JSON_STRING)
-        return self._rules.rule(_scalar_json(kept))
+        # Within bounds `%json` knows no exponents, and would cut `1e-05` down to `1`.
+        return self._rules.rule(_scalar_json(kept), *([_SMALL_FRACTION] if _admits_fractions(kept) else []))
+
+
+def _admits_fractions(schema: Schema) -> bool:
+    """Whether every number between 0 and 1 is valid."""
+    floors = (schema.get(keyword, 0) for keyword in ("minimum", "exclusiveMinimum"))
+    ceilings = (schema.get(keyword, 1) for keyword in ("maximum", "exclusiveMaximum"))
+    return (
+        schema["type"] == "number" and "multipleOf" not in schema and max(floors) <= 0 and min(ceilings) >= 1
+    )
 
 
 def _spellings(value: Any) -> str:

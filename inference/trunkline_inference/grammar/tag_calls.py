@@ -128,7 +128,8 @@ class _Parameters:
         if "enum" not in option:
             python = _PYTHON_CONSTANTS.get(option["type"])
             return [self._values.simple(option), *([python] if python else [])]
-        forms = [literal(str(value)) for value in option["enum"] if not isinstance(value, dict | list)]
+        bare = " | ".join(literal(str(v)) for v in option["enum"] if not isinstance(v, dict | list))
+        forms = [self._rules.terminal(bare)] if bare else []
         if others := [value for value in option["enum"] if not isinstance(value, str)]:
             forms.append(self._values.simple({"enum": others}))
         return forms
