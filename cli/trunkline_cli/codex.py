@@ -98,6 +98,8 @@ def _settings(url: str, key: str | None) -> Settings:
         f"{_PROVIDER}.name": "Trunkline",
         f"{_PROVIDER}.base_url": f"{url}/v1",
         f"{_PROVIDER}.model_catalog_url": f"{url}/v1/models",
+        # A local model writes no summaries, so Codex would show nothing while it reasons.
+        "show_raw_agent_reasoning": True,
     }
     if key:
         provider[f"{_PROVIDER}.env_key"] = API_KEY.variable

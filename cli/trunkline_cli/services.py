@@ -30,9 +30,11 @@ def run_inference(
     with preparation.naming_failures(model.name):
         loaded = engines.load(model.engine, model.path, model.context)
 
+    from trunkline_inference.runner import Limits
     from trunkline_inference.service import serve
 
-    uvloop.run(serve(loaded, model.name, address, config.state_path))
+    limits = Limits() if config.parked_gb is None else Limits(max_parked_bytes=int(config.parked_gb * 1e9))
+    uvloop.run(serve(loaded, model.name, address, config.state_path, limits))
 
 
 def run_toolbroker(config: Config, address: str) -> None:

@@ -28,6 +28,8 @@ class Config(msgspec.Struct, frozen=True):
     # Besides loopback: the names that the edge answers to, and the web pages that may call it.
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
+    # The host memory in which each worker parks idle conversations.
+    parked_gb: Annotated[float, msgspec.Meta(ge=0, le=1e6)] | None = None
     models: dict[str, ModelConfig] = {}
 
     @property
