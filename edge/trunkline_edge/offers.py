@@ -6,6 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from trunkline_edge.errors import TooLarge, quoted
+from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
 from trunkline_edge.limits import MAX_TOOL_BYTES, megabytes
 from trunkline_edge.seams import Broker
 from trunkline_protos.conversation_pb2 import (
@@ -20,7 +21,7 @@ from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_protos.toolbroker_pb2 import Alias, OfferRequest, OfferResponse, ResolveRequest
 from trunkline_runtime.errors import InvalidRequest, UnknownToolSet
 
-MAX_CACHED_OFFERS = 256
+MAX_CACHED_OFFERS = 64
 MAX_CACHED_BYTES = 64 * 1024 * 1024
 
 _Key = tuple[str, str]
@@ -45,7 +46,7 @@ class Offers:
         self._cache: OrderedDict[bytes, _Offer] = OrderedDict()
 
     async def tools_for(self, conversation: Conversation) -> "TurnTools":
-        request = _offer_request(conversation)
+        request = await off_loop_if(len(conversation.items) > HEAVY_ITEMS, _offer_request, conversation)
         serialized = request.SerializeToString()
         if len(serialized) > MAX_TOOL_BYTES:
             raise TooLarge(f"The request's tools take more than {megabytes(MAX_TOOL_BYTES)}.")

@@ -6,6 +6,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from trunkline_edge.errors import BrokenTurn, FruitlessTurn
+from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
 from trunkline_edge.offers import Offers, TurnTools
 from trunkline_edge.seams import Accepted, Finished, Model, ReasoningDelta, TextDelta, TurnEvent
 from trunkline_protos.conversation_pb2 import (
@@ -56,7 +57,7 @@ async def run_turn(
 ) -> AsyncGenerator[list[TurnEvent], None]:
     """Yields the events that are ready together, ending with Finished, or raises a TrunklineError."""
     tools = await offers.tools_for(conversation)
-    request = tools.for_model(conversation)
+    request = await off_loop_if(len(conversation.items) > HEAVY_ITEMS, tools.for_model, conversation)
     sampling = request.conversation.sampling
     usages: list[Usage] = []
     while True:

@@ -7,12 +7,22 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 
+import grpc
+
 from trunkline_edge.errors import TooLarge, UnknownModel, quoted
+from trunkline_edge.feed import Feed
 from trunkline_edge.limits import megabytes
 from trunkline_edge.link import Link
 from trunkline_edge.seams import Model
 from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, Conversation, Event
-from trunkline_protos.inference_pb2 import DescribeRequest, DescribeResponse, GenerateRequest
+from trunkline_protos.inference_pb2 import (
+    DescribeRequest,
+    DescribeResponse,
+    FeedRequest,
+    FeedResponse,
+    GenerateRequest,
+    GenerateResponse,
+)
 from trunkline_protos.inference_pb2_grpc import InferenceStub
 from trunkline_runtime.errors import Unavailable
 from trunkline_runtime.rpc import MAX_MESSAGE_BYTES, errors_from_statuses
@@ -30,6 +40,13 @@ class Worker:
         self._name = name
         self._context = context
         self._stub = InferenceStub(self.link.channel)
+        # It takes bytes: measuring a message for the stub would serialize it a second time.
+        self._generate: grpc.aio.UnaryStreamMultiCallable[bytes, GenerateResponse] = (
+            self.link.channel.unary_stream(
+                "/trunkline.v1.Inference/Generate", response_deserializer=GenerateResponse.FromString
+            )
+        )
+        self._feed = Feed(self._feed_messages)
 
     @property
     def name(self) -> str | None:
@@ -46,18 +63,36 @@ class Worker:
         self.description = description
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
-        # gRPC would refuse it under the status that means a full queue, and the client would retry.
-        if request.ByteSize() > MAX_MESSAGE_BYTES:
-            raise TooLarge(
-                f"With its tools offered, the request is larger than {megabytes(MAX_MESSAGE_BYTES)}."
-            )
-        call = self._stub.Generate(request, metadata=self.link.metadata)
-        try:
-            with errors_from_statuses(self.link.service):
+        if self._feed.is_closed:
+            self._feed = Feed(self._feed_messages)
+        with self._feed.joined() as inbox, errors_from_statuses(self.link.service):
+            request.feed_id, request.turn_number = self._feed.id, inbox.turn_number
+            call = self._generate(_serialized(request), metadata=self.link.metadata)
+            try:
                 async for response in call:
                     yield response.events
+                    while response.moves_to_feed and (batches := await inbox.take()) is not None:
+                        for batch in batches:
+                            yield batch
+            finally:
+                call.cancel()
+
+    async def _feed_messages(self, feed_id: str) -> AsyncGenerator[FeedResponse, None]:
+        call = self._stub.Feed(FeedRequest(feed_id=feed_id), metadata=self.link.metadata)
+        try:
+            with errors_from_statuses(self.link.service):
+                async for message in call:
+                    yield message
         finally:
             call.cancel()
+
+
+def _serialized(request: GenerateRequest) -> bytes:
+    serialized = request.SerializeToString()
+    # gRPC would refuse it under the status that means a full queue, and the client would retry.
+    if len(serialized) > MAX_MESSAGE_BYTES:
+        raise TooLarge(f"With its tools offered, the request is larger than {megabytes(MAX_MESSAGE_BYTES)}.")
+    return serialized
 
 
 @dataclass(frozen=True)

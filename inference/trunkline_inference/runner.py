@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import queue
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -150,12 +151,15 @@ def _deliver(updates: Iterable[tuple[_Stream, _Progress]]) -> None:
 
 
 def _merged(events: list[Event]) -> list[Event]:
+    """Joined once: a message keeps every value that a field has had, so appending would be quadratic."""
+    if len(events) == 1:
+        return events
     merged: list[Event] = []
-    for event in events:
-        if merged and event.text and merged[-1].text:
-            merged[-1].text += event.text
-        elif merged and event.reasoning and merged[-1].reasoning:
-            merged[-1].reasoning += event.reasoning
+    for kind, run in itertools.groupby(events, lambda event: event.WhichOneof("kind")):
+        if kind == "text":
+            merged.append(Event(text="".join(event.text for event in run)))
+        elif kind == "reasoning":
+            merged.append(Event(reasoning="".join(event.reasoning for event in run)))
         else:
-            merged.append(event)
+            merged += run
     return merged

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 
+from trunkline_inference.feeds import Feeds
 from trunkline_inference.loaded_model import LoadedModel
 from trunkline_inference.runner import Limits, Runner
 from trunkline_inference.turns import Turns
@@ -16,8 +17,8 @@ from trunkline_protos import inference_pb2, inference_pb2_grpc
 from trunkline_protos.inference_pb2 import (
     DescribeRequest,
     DescribeResponse,
+    FeedRequest,
     GenerateRequest,
-    GenerateResponse,
 )
 from trunkline_runtime import rpc
 
@@ -28,6 +29,7 @@ class _Servicer(inference_pb2_grpc.InferenceServicer):
     def __init__(self, description: DescribeResponse, runner: Runner) -> None:
         self._description = description
         self._runner = runner
+        self._feeds = Feeds()
 
     async def Describe(
         self, request: DescribeRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -41,8 +43,13 @@ class _Servicer(inference_pb2_grpc.InferenceServicer):
             rpc.statuses_from_errors(context),
             contextlib.aclosing(self._runner.generate(request)) as turn,
         ):
-            async for events in turn:
-                await context.write(GenerateResponse(events=events))
+            await self._feeds.deliver(request, turn, context.write)
+
+    async def Feed(  # type: ignore[override]
+        self, request: FeedRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> None:
+        async with rpc.statuses_from_errors(context):
+            await self._feeds.serve(request.feed_id, context.write)
 
 
 @contextlib.asynccontextmanager

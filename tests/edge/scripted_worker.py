@@ -3,9 +3,10 @@
 import asyncio
 from collections import deque
 
+from trunkline_inference.feeds import Feeds
 from trunkline_protos import inference_pb2_grpc
 from trunkline_protos.conversation_pb2 import Accepted, Event, Finish, Usage, WrittenCall
-from trunkline_protos.inference_pb2 import DescribeResponse, GenerateResponse
+from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_runtime import rpc
 
 MODEL = "scripted"
@@ -41,6 +42,9 @@ class ScriptedWorker(inference_pb2_grpc.InferenceServicer):
             model=model, context=context, reasons=reasons, engine="script", device="CPU"
         )
         self._scripts = deque()
+        self._feeds = Feeds()
+        self.feed_messages = []
+        self.open_feeds = asyncio.Queue()  # the tasks that serve them
 
     def running(self):
         return rpc.listening(
@@ -68,13 +72,28 @@ class ScriptedWorker(inference_pb2_grpc.InferenceServicer):
     async def Generate(self, request, context):
         self.requests.append(request)
         async with rpc.statuses_from_errors(context):
-            for step in self._scripts.popleft() if self._scripts else (ACCEPTED, text("Hello."), finish()):
-                if isinstance(step, Exception):
-                    raise step
-                if isinstance(step, asyncio.Event):
-                    await self._wait_for(step)
-                else:
-                    await context.write(GenerateResponse(events=step if isinstance(step, list) else [step]))
+            await self._feeds.deliver(request, self._batches(), context.write)
+
+    async def Feed(self, request, context):
+        async def write(message):
+            self.feed_messages.append(message)
+            await context.write(message)
+
+        serving = asyncio.create_task(self._feeds.serve(request.feed_id, write))
+        self.open_feeds.put_nowait(serving)
+        try:
+            await asyncio.wait([serving])
+        finally:
+            serving.cancel()
+
+    async def _batches(self):
+        for step in self._scripts.popleft() if self._scripts else (ACCEPTED, text("Hello."), finish()):
+            if isinstance(step, Exception):
+                raise step
+            if isinstance(step, asyncio.Event):
+                await self._wait_for(step)
+            else:
+                yield step if isinstance(step, list) else [step]
 
     async def _wait_for(self, event):
         self.is_waiting.set()

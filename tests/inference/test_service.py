@@ -6,6 +6,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import grpc
 import pytest
 
 from tests.support.conversations import function, json_call, request, user
@@ -13,10 +14,10 @@ from tests.support.scripted_model import scripted_model, template_source
 from trunkline_inference import service
 from trunkline_inference.runner import Limits
 from trunkline_protos.conversation_pb2 import Finish
-from trunkline_protos.inference_pb2 import DescribeRequest
+from trunkline_protos.inference_pb2 import DescribeRequest, FeedRequest
 from trunkline_protos.inference_pb2_grpc import InferenceStub
 from trunkline_runtime import rpc
-from trunkline_runtime.errors import ContextOverflow, Overloaded, Unavailable
+from trunkline_runtime.errors import ContextOverflow, InvalidRequest, Overloaded, Unavailable
 
 SOURCE = template_source("json_calls")
 
@@ -102,3 +103,30 @@ async def test_a_failed_engine_fails_its_turns_and_stops_the_worker():
         async with worker(scripted_model(choose, SOURCE)) as stub:
             with pytest.raises(Unavailable, match="device lost"):
                 await events_of(stub.Generate(request([user("hi")])))
+
+
+async def test_on_a_feed_each_step_is_one_message_and_closing_it_stops_its_turns():
+    pace = threading.Event()
+
+    def choose(prompt):
+        pace.wait(0.002)
+        return prompt.split("|")[2][6] * 100_000
+
+    model = scripted_model(choose, SOURCE, context=200_000, capacity=800_000)
+    async with worker(model) as stub, asyncio.timeout(30):
+        feed, calls = stub.Feed(FeedRequest(feed_id="id")), []
+        for number in range(3):
+            asked = request([user(f"{number}")])
+            asked.feed_id, asked.turn_number = "id", number
+            calls.append(stub.Generate(asked))
+            while not (await calls[-1].read()).moves_to_feed:
+                pass
+        while len(updates := (await feed.read()).updates) < 3:
+            pass
+        assert {(update.turn_number, *set(update.events[0].text)) for update in updates} == {
+            (number, f"{number}") for number in range(3)
+        }
+        with pytest.raises(InvalidRequest, match="feed_id"):
+            await events_of(stub.Feed(FeedRequest(feed_id="id")))
+        feed.cancel()
+        assert [await call.code() for call in calls] == [grpc.StatusCode.UNAVAILABLE] * 3

@@ -2,12 +2,17 @@
 
 from fastapi import APIRouter, Request, Response
 
-from trunkline_edge.apis.responses.decoder import decode_request
+from trunkline_edge.apis.responses.decoder import DecodedRequest, decode_request
 from trunkline_edge.apis.responses.encoder import ResponseEncoder
+from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
 from trunkline_edge.http_io import LeftOutNotice, read_body, refusal
 from trunkline_edge.reply import TurnReply
 from trunkline_edge.services import Services
 from trunkline_edge.turn import run_turn
+
+
+async def _decoded(body: bytes) -> DecodedRequest:
+    return await off_loop_if(len(body) > HEAVY_BYTES, decode_request, body)
 
 
 def responses_router(services: Services) -> APIRouter:
@@ -16,7 +21,7 @@ def responses_router(services: Services) -> APIRouter:
 
     @router.post("/v1/responses")
     async def create_response(http: Request) -> Response:
-        request = decode_request(await read_body(http))
+        request = await _decoded(await read_body(http))
         model = services.workers.model(
             request.model, http.headers.get("thread-id") or request.prompt_cache_key
         )

@@ -9,7 +9,8 @@ _Share = Annotated[float, Meta(ge=0, le=1)]
 _MAX_UINT32 = 2**32 - 1
 
 
-class Part(Struct):
+# Decoded JSON has no cycles, and the collector would walk a long history again and again.
+class Part(Struct, gc=False):
     type: str = "input_text"
     text: str | None = None
     refusal: str | None = None
@@ -40,7 +41,7 @@ class ToolChoice(Struct):
     tools: "list[ToolChoice] | None" = None
 
 
-class Item(Struct):
+class Item(Struct, gc=False):
     """Every kind of input item in one shape, because a message need not carry a `type` to tag it by."""
 
     type: str | None = None

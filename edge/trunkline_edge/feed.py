@@ -1,0 +1,88 @@
+"""Receives the events of all turns on one worker in one gRPC message a step, which costs far less."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+from collections.abc import AsyncIterable, Callable, Iterator, Sequence
+
+from trunkline_protos.conversation_pb2 import Event
+from trunkline_protos.inference_pb2 import FeedResponse, TurnUpdate
+from trunkline_runtime.errors import TrunklineError, Unavailable
+
+# A client that fell behind catches up in parts, so that neither the loop nor its socket takes all at once.
+MAX_BATCH_EVENTS = 256
+
+
+class Inbox:
+    """One turn's events. Nothing waits for its client, and it never holds more than that turn's output."""
+
+    def __init__(self, turn_number: int) -> None:
+        self.turn_number = turn_number
+        # A copy: a part of a feed's message would keep all of that in memory.
+        self._unread = TurnUpdate()
+        self._has_ended = False
+        self._error: TrunklineError | None = None
+        self._ready = asyncio.Event()
+
+    def add(self, update: TurnUpdate) -> None:
+        self._unread.MergeFrom(update)
+        self._has_ended = update.is_last
+        self._ready.set()
+
+    def fail(self, error: TrunklineError) -> None:
+        if not self._has_ended:
+            self._has_ended, self._error = True, error
+            self._ready.set()
+
+    async def take(self) -> list[Sequence[Event]] | None:
+        """The next batches, or None after the last."""
+        if not self._has_ended:
+            await self._ready.wait()
+            self._ready.clear()
+        events, self._unread = self._unread.events, TurnUpdate()
+        if not events and self._has_ended:
+            if self._error:
+                raise self._error
+            return None
+        return [events[start : start + MAX_BATCH_EVENTS] for start in range(0, len(events), MAX_BATCH_EVENTS)]
+
+
+class Feed:
+    """It opens when a second turn joins, since one alone gains nothing, and closes when the last leaves."""
+
+    def __init__(self, messages: Callable[[str], AsyncIterable[FeedResponse]]) -> None:
+        self.id = secrets.token_hex(16)
+        self.is_closed = False
+        self._messages = messages
+        self._inboxes: dict[int, Inbox] = {}
+        self._numbers = itertools.count()
+        self._reader: asyncio.Task[None] | None = None
+
+    @contextlib.contextmanager
+    def joined(self) -> Iterator[Inbox]:
+        inbox = Inbox(next(self._numbers))
+        self._inboxes[inbox.turn_number] = inbox
+        if len(self._inboxes) > 1 and self._reader is None:
+            self._reader = asyncio.create_task(self._read())
+        try:
+            yield inbox
+        finally:
+            del self._inboxes[inbox.turn_number]
+            if self._reader and not self._inboxes:
+                self.is_closed = True
+                self._reader.cancel()
+
+    async def _read(self) -> None:
+        error: TrunklineError = Unavailable("The inference worker closed the feed that carried this turn.")
+        try:
+            async for message in self._messages(self.id):
+                for update in message.updates:
+                    if inbox := self._inboxes.get(update.turn_number):
+                        inbox.add(update)
+        except TrunklineError as failure:
+            error = Unavailable(str(failure))
+        finally:
+            self.is_closed = True
+            for inbox in self._inboxes.values():
+                inbox.fail(error)
