@@ -2,7 +2,7 @@
 
 import threading
 from array import array
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import cachetools
 
@@ -23,7 +23,7 @@ class TokenCache:
             MAX_CACHED_TOKENS, lambda entry: entry[1]
         )
 
-    def get(self, scope: Hashable, text: str, encode: Callable[[str], list[int]]) -> "array[int]":
+    def get(self, scope: Hashable, text: str, encode: Callable[[str], Iterable[int]]) -> "array[int]":
         with self._lock:
             entry = self._tokens.get((scope, text))
         if entry is None:

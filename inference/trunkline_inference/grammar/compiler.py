@@ -28,7 +28,8 @@ from trunkline_runtime.errors import InvalidRequest
 
 log = logging.getLogger(__name__)
 
-_CACHED_GRAMMARS = 4096
+# A small tool's takes about 150 KB. The cache grows only for a request whose tools would not fit.
+_CACHED_GRAMMARS = 256
 
 
 class CallGrammar(Protocol):
@@ -93,6 +94,7 @@ class GrammarCompiler:
         self._unknown_tool = self._tool(Tool(parameters_json="{}"))
 
     def for_turn(self, conversation: Conversation, prompt: Prompt, tools: ToolLookup) -> TurnGrammars:
+        self._make_room(len(tools.tools))
         choice = conversation.tool_choice
         required = choice.mode == ToolChoice.MODE_REQUIRED
         opening = between_calls = None
@@ -167,6 +169,12 @@ class GrammarCompiler:
         if matcher.is_error():
             raise Unenforceable(matcher.get_error().partition("\n")[0])
         return matcher
+
+    def _make_room(self, num_tools: int) -> None:
+        with self._lock:
+            if 2 * num_tools > self._cache.maxsize:
+                kept, self._cache = self._cache, cachetools.LRUCache(2 * num_tools)
+                self._cache.update(kept)
 
     def _cached(self, key: object, build: Callable[[], LLMatcher]) -> LLMatcher:
         with self._lock:

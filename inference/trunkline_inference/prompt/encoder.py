@@ -8,7 +8,7 @@ import hashlib
 import re
 import threading
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import cachetools
@@ -43,6 +43,13 @@ def _one_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
+def _places(part: str, text: str) -> Iterator[int]:
+    position = text.find(part) if part else -1
+    while position >= 0:
+        yield position
+        position = text.find(part, position + len(part))
+
+
 class PromptEncoder:
     """Safe to call from any thread."""
 
@@ -55,6 +62,8 @@ class PromptEncoder:
         self._turn_end = re.compile(_one_of(ends))
         self._lock = threading.Lock()
         self._texts = TokenCache()
+        # From one header to the next, by the digest so far. A known history is then not cut up again.
+        self._stretches = TokenCache()
         self._turns: cachetools.LRUCache[bytes, tuple[_Turn, ...]] = cachetools.LRUCache(
             MAX_CACHED_TOKENS, lambda turns: entry_size(sum(len(turn.tokens) for turn in turns))
         )
@@ -65,13 +74,18 @@ class PromptEncoder:
             text = self._vocabulary.bos_text + text
         digest = hashlib.sha256(hashlib.sha256(tenant.encode()).digest())
         encoded = hashed = conversation_id = 0
-        for header in re.finditer(re.escape(prompt.header) or "(?!)", text):
-            start = header.end()
+        header_is_a_cut = self._marker.match(prompt.header) is not None
+        for header_start in _places(prompt.header, text):
+            start = header_start + len(prompt.header)
             digest.update(text[hashed:start].encode(errors="surrogatepass"))
             hashed = start
-            conversation_id = conversation_id or int.from_bytes(digest.digest()[:7])
+            so_far = digest.digest()
+            conversation_id = conversation_id or int.from_bytes(so_far[:7])
+            if header_is_a_cut and encoded < header_start:
+                tokens += self._stretch(tenant, so_far, text, encoded, header_start)
+                encoded = header_start
             end = self._turn_end.search(text, start)
-            if end and (turn := self._recall(digest.digest(), text[start : end.start()], prompt, tools)):
+            if end and (turn := self._recall(so_far, text[start : end.start()], prompt, tools)):
                 tokens += self._encode(tenant, text[encoded:start]) + turn.tokens
                 encoded = end.start()
         tokens += self._encode(tenant, text[encoded:])
@@ -100,6 +114,9 @@ class PromptEncoder:
                 turn.rendered = rendered
                 return turn
         return None
+
+    def _stretch(self, tenant: str, digest: bytes, text: str, start: int, end: int) -> "array[int]":
+        return self._stretches.get((digest, start, end), "", lambda _: self._encode(tenant, text[start:end]))
 
     def _encode(self, tenant: str, text: str) -> "array[int]":
         tokens = array("i")

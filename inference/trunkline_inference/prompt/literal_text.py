@@ -5,6 +5,7 @@ protobuf string can hold. Every marker left in the rendered prompt is then the t
 users' text would complete together with its neighbours.
 """
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,11 +17,16 @@ class LiteralText:
         # `<` in any case: templates search messages for tags such as `</think>`.
         characters = sorted({"<", *map(_first_symbol, markers)})
         self._swaps = [(character, chr(_FIRST_SURROGATE + n)) for n, character in enumerate(characters)]
+        self._suspect = re.compile(rf"\\u|[{re.escape(''.join(characters))}]")
 
     def hide(self, text: str) -> str:
         for character, surrogate in self._swaps:
             text = text.replace(character, surrogate)
         return text
+
+    def hide_decoded(self, value: Any, source: str) -> Any:
+        """As `hide_within`, for a value decoded from that JSON text. Most have nothing to hide."""
+        return value if self._suspect.search(source) is None else self.hide_within(value)
 
     def hide_within(self, value: Any) -> Any:
         """Hides every string in decoded JSON, where an escape may also have left a lone surrogate."""

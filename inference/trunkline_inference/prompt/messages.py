@@ -7,18 +7,31 @@ from typing import Any
 
 from trunkline_inference.prompt.literal_text import LiteralText
 from trunkline_inference.prompt.template import ChatMessage, ChatTemplate
-from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_USER, Item, Part, Tool
+from trunkline_protos.conversation_pb2 import (
+    ROLE_ASSISTANT,
+    ROLE_SYSTEM,
+    ROLE_USER,
+    Item,
+    Part,
+    Tool,
+    ToolCall,
+)
 
 IMAGE_NOTE = "[An image was here. This model reads only text.]"
 
 _ROLES = {ROLE_SYSTEM: "system", ROLE_USER: "user", ROLE_ASSISTANT: "assistant"}
 _ITEM_ROLES = {"reasoning": "assistant", "call": "assistant", "result": "tool"}
+_LENIENT_JSON = json.JSONDecoder(strict=False)
 
 
 def chat_tool(tool: Tool, literal: LiteralText) -> dict[str, Any]:
-    parameters = json.loads(tool.parameters_json)
-    function = {"name": tool.name.name, "description": tool.description, "parameters": parameters}
-    return {"type": "function", "function": literal.hide_within(function)}
+    schema = tool.parameters_json
+    function = {
+        "name": literal.hide(tool.name.name),
+        "description": literal.hide(tool.description),
+        "parameters": literal.hide_decoded(json.loads(schema), schema),
+    }
+    return {"type": "function", "function": function}
 
 
 def chat_messages(items: Iterable[Item], literal: LiteralText) -> list[ChatMessage]:
@@ -66,36 +79,39 @@ def _role(item: Item) -> str:
     return _ITEM_ROLES.get(item.WhichOneof("kind") or "") or _ROLES[item.message.role]
 
 
-def _text(parts: Iterable[Part]) -> str:
-    return "\n".join(IMAGE_NOTE if part.HasField("image_url") else part.text for part in parts)
+def _text(parts: Sequence[Part]) -> str:
+    # A slice, since iterating over a repeated field ends with an exception, which takes longer than the rest.
+    return "\n".join([IMAGE_NOTE if part.HasField("image_url") else part.text for part in parts[:]])
 
 
 def _model_turn(run: Sequence[Item], literal: LiteralText) -> ChatMessage:
-    texts = (_text(item.message.parts) for item in run if item.HasField("message"))
-    turn: ChatMessage = {"role": "assistant", "content": literal.hide("\n\n".join(filter(None, texts)))}
-    if reasoning := "\n\n".join(item.reasoning for item in run if item.reasoning):
-        turn["reasoning_content"] = literal.hide(reasoning)
-    if calls := [item.call for item in run if item.HasField("call")]:
-        turn["tool_calls"] = [
-            {
-                "id": literal.hide(call.call_id),
-                "type": "function",
-                "function": {
-                    "name": literal.hide(call.name.name),
-                    "arguments": _arguments(call.arguments, literal),
-                },
-            }
-            for call in calls
-        ]
+    texts, thoughts, calls = [], [], []
+    for item in run:
+        if item.HasField("call"):
+            calls.append(_call(item.call, literal))
+        elif item.reasoning:
+            thoughts.append(item.reasoning)
+        elif text := _text(item.message.parts):
+            texts.append(text)
+    turn: ChatMessage = {"role": "assistant", "content": literal.hide("\n\n".join(texts))}
+    if thoughts:
+        turn["reasoning_content"] = literal.hide("\n\n".join(thoughts))
+    if calls:
+        turn["tool_calls"] = calls
     return turn
+
+
+def _call(call: ToolCall, literal: LiteralText) -> dict[str, Any]:
+    function = {"name": literal.hide(call.name.name), "arguments": _arguments(call.arguments, literal)}
+    return {"id": literal.hide(call.call_id), "type": "function", "function": function}
 
 
 def _arguments(text: str, literal: LiteralText) -> Any:
     """Templates loop over a mapping, and one malformed old call must not fail every later turn."""
     try:
-        arguments = json.loads(text or "{}", strict=False)
+        arguments = _LENIENT_JSON.decode(text or "{}")
         if isinstance(arguments, dict):
-            return literal.hide_within(arguments)
+            return literal.hide_decoded(arguments, text)
     except (ValueError, RecursionError):
         pass
     return {"malformed_arguments": literal.hide(text)}

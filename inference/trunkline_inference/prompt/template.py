@@ -7,7 +7,9 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from trunkline_inference.syntax.calls import CallSyntax
 from trunkline_inference.syntax.json_calls import JsonCalls
@@ -17,6 +19,9 @@ from trunkline_runtime.errors import InvalidRequest, StartupError
 ChatMessage = dict[str, Any]
 
 _EFFORTS = ("low", "medium", "high", "xhigh")
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"index", "index0", "first", "last"})
+_PLAIN_JSON = json.JSONEncoder(ensure_ascii=False)
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -40,15 +45,30 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Gives what the stock sandbox gives. Its checks take most of a render, and these reads need none."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if type(value) in (bool, int, str):
+                return value
+        return super().getattr(obj, attribute)
+
+
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
+    if not ensure_ascii and not layout:
+        return _PLAIN_JSON.encode(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
 
 
 def _compile(source: str) -> jinja2.Template:
     """In the environment that transformers gives a template."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
+    environment = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     environment.filters["tojson"] = _to_json
     environment.globals |= {
         "raise_exception": _refuse,
