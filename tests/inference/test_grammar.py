@@ -142,6 +142,20 @@ def test_a_call_without_its_wrapper_is_guided_too():
     assert (outcome.text, outcome.calls) == ("On it.", [("", "sh", {"cmd": "ls", "timeout": 1})])
 
 
+@pytest.mark.parametrize(
+    ("whole", "slip"),
+    [
+        ("ls\n</parameter>\n</function>", "ls\n</parameter>"),
+        ("ls\n</parameter>", "ls"),
+        ("pwd\n</parameter>", "pwd"),
+    ],
+)
+def test_a_closing_tag_that_is_left_out_spoils_no_value(whole, slip):
+    first, second = {"timeout": 5, "cmd": "ls"}, {"cmd": "pwd", "timeout": 5}
+    answer = f"{TAGS.call('sh', first)}\n{TAGS.call('sh', second)}".replace(whole, slip)
+    assert passes_unsteered(TAGS, answer).calls == [("", "sh", first), ("", "sh", second)]
+
+
 def test_tags_take_their_types_from_the_schema():
     paths = {"anyOf": [{"type": "array", "items": STRING}, {"type": "null"}]}
     properties = {
@@ -162,6 +176,8 @@ def test_tags_take_their_types_from_the_schema():
     ("schema", "value"),
     [
         ({"type": "number", "minimum": 0, "maximum": 1}, 1e-05),
+        ({"anyOf": [{"not": {}}, STRING]}, "123"),
+        ({"type": "integer", "minimum": 1}, 1e16),
         ({"type": "string", "format": "uri"}, "example.org"),
         ({"enum": ["", *(f"value {n}" for n in range(3000))]}, "value 77"),
         ({"enum": ["", "a", {"b": [1]}]}, ""),
@@ -170,7 +186,7 @@ def test_tags_take_their_types_from_the_schema():
             {"a": 1, "id": 2, "b": [], "c": {}},
         ),
     ],
-    ids=["exponent", "format", "large-enum", "empty-choice", "open-object"],
+    ids=["exponent", "zod-optional", "whole-exponent", "format", "large-enum", "empty-choice", "open-object"],
 )
 def test_odd_but_valid_values_pass(dialect, schema, value, caplog):
     worker = dialect.worker(
@@ -203,6 +219,14 @@ def test_a_strict_tool_keeps_the_schema_s_order():
 def test_a_patch_passes_whole(dialect, key):
     outcome = passes_unsteered(dialect, dialect.call("apply_patch", {key: PATCH}))
     assert outcome.calls == [("", "apply_patch", PATCH)]
+
+
+@every_dialect
+def test_a_patch_may_quote_the_call_syntax(dialect):
+    quoted = '+s = "<parameter=a>1</parameter><parameter=b>"\n </parameter>\n </function>\n </tool_call>\n'
+    patch = PATCH.replace("*** End", f"{quoted}*** End")
+    outcome = passes_unsteered(dialect, dialect.call("apply_patch", {"input": patch}))
+    assert outcome.calls == [("", "apply_patch", patch)]
 
 
 def test_a_patch_may_escape_what_is_not_ascii():
@@ -284,6 +308,16 @@ def test_under_required_the_call_follows_the_reasoning_at_once():
     ]
     outcome = JSON.run(wishes, TOOLS, tool_choice=REQUIRED)
     assert (outcome.reasoning, outcome.text, outcome.calls) == ("A <tool_call>?", "", [("", "clock", {})])
+
+
+@both_syntaxes
+@pytest.mark.parametrize(
+    "fields", [{}, {"tool_choice": REQUIRED}, {"output_format": {"schema_json": json.dumps(CITY)}}], ids=str
+)
+def test_a_call_made_before_the_reasoning_closes_ends_the_turn(dialect, fields):
+    worker = dialect.worker(lambda _: "<think>\nNeed it.\n" + dialect.call("clock", {}))
+    outcome = worker.run([user("Go.")], TOOLS, **fields)
+    assert (outcome.reasoning, outcome.calls) == ("Need it.", [("", "clock", {})])
 
 
 @both_syntaxes

@@ -95,6 +95,26 @@ def test_an_example_in_a_fence_is_text_and_a_call_after_it_is_a_call(syntax, wri
 
 
 @both_syntaxes
+@pytest.mark.parametrize(
+    "block", ["````md\n```\n{}\n```\n````", "~~~\n```\n{}\n~~~", "```\n```py\n{}\n```", "\n    {}\n"]
+)
+def test_an_example_in_any_kind_of_code_block_is_text(syntax, write, block):
+    prose = f"Example:\n{block.format(write('rm', {}))}\nI will not run it."
+    assert parse(syntax, prose) == ("", prose, [])
+
+
+@both_syntaxes
+@pytest.mark.parametrize("before", ["```\n  x = a[0]\n    ~~~^~~\n```", "    ~~~^~~", "```ls``` lists."])
+def test_what_only_looks_like_a_fence_hides_no_call(syntax, write, before):
+    assert parse(syntax, f"{before}\n{write(*LS)}\nRunning.") == ("", f"{before}Running.", [LS])
+
+
+@both_syntaxes
+def test_an_opener_that_is_cut_off_is_not_shown(syntax, write):
+    assert parse(syntax, "Now:\n" + write(*LS)[:14], cut_off=True) == ("", "Now:", [])
+
+
+@both_syntaxes
 def test_with_no_tools_nothing_is_a_call(syntax, write):
     assert parse(syntax, write(*LS), tools=ToolLookup([], [])) == ("", write(*LS), [])
 
@@ -174,8 +194,9 @@ def test_the_result_is_the_same_however_the_output_is_cut(syntax, write, output,
 @both_syntaxes
 @given(st.lists(FRAGMENTS, max_size=8).map("".join))
 def test_any_value_comes_back_whole(syntax, write, value):
-    # These two are the syntax itself: no reader could tell them from the value's end.
+    # These are the syntax itself: no reader could tell them from the value's end.
     value = value.replace("</function>", "").replace("<parameter=", "")
+    value = f"\n{value}".replace("\n</parameter>\n</tool_call>", "\n")
     assert parse(syntax, write("sh", {"cmd": value, "n": "1"})) == (
         "",
         "",

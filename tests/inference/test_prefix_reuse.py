@@ -5,7 +5,17 @@ import json
 import pytest
 
 from tests.inference.worker import JSON, OWN_PROMPT, TAGS, Worker
-from tests.support.conversations import assistant, call, function, json_call, reasoning, result, system, user
+from tests.support.conversations import (
+    assistant,
+    call,
+    custom,
+    function,
+    json_call,
+    reasoning,
+    result,
+    system,
+    user,
+)
 from tests.support.fake_backends import CheckpointBackend, PagedBackend
 from tests.support.scripted_model import HEADER, scripted_model
 from tests.support.shared_data import shared_path
@@ -80,6 +90,15 @@ def test_history_names_the_tool_that_ran_and_only_that_turn_is_read_again(backen
     second = worker.run(OPENING + replayed(first, 0), TOOLS)
     assert b'"name": "fs__write", "arguments"' in worker.model.tokenizer.decode(second.prompt_tokens)
     assert second.finish.usage.cached_tokens >= first.finish.usage.input_tokens - 16
+
+
+@pytest.mark.parametrize("dialect", [JSON, TAGS], ids=str)
+def test_a_custom_call_is_reused_under_whatever_key_it_was_written(dialect):
+    worker = dialect.worker(lambda _: dialect.answer(dialect.call("note", {"patch": "x" * 99})))
+    first = worker.run(OPENING, [custom("note")])
+    history = [*([reasoning("Hm.")] * dialect.has_tags), call("note", {"input": "x" * 99}), result("ok")]
+    usage = worker.run(OPENING + history, [custom("note")]).finish.usage
+    assert usage.cached_tokens == first.finish.usage.input_tokens + first.finish.usage.output_tokens - 1
 
 
 def test_a_turn_that_the_client_changed_is_read_as_changed():

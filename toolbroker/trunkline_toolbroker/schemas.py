@@ -97,6 +97,9 @@ class SchemaReader:
             return []
         if not isinstance(schema, dict):
             return [{}]
+        # How zod writes "undefined", as one option of an optional value.
+        if schema.get("not") == {}:
+            return []
         entered |= {id(schema)}
         parts = [self._target(schema.get("$ref")), *_keyword(schema, "allOf", list)]
         factors = [[{id(schema): schema}], *(self._ways(part, entered) for part in parts)]

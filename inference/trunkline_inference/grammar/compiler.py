@@ -21,7 +21,7 @@ from trunkline_inference.prompt.rendering import Prompt
 from trunkline_inference.syntax.calls import CallSyntax
 from trunkline_inference.syntax.tag_calls import TagCalls
 from trunkline_inference.syntax.tool_lookup import ToolLookup
-from trunkline_inference.syntax.words import THINK_CLOSE, THINK_OPEN
+from trunkline_inference.syntax.words import CALL_CLOSE, THINK_CLOSE, THINK_OPEN
 from trunkline_inference.tokenizer import Tokenizer
 from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Conversation, OutputFormat, Tool, ToolChoice
 from trunkline_runtime.errors import InvalidRequest
@@ -131,8 +131,16 @@ class GrammarCompiler:
             if answer is not None:
                 answers.append(f"GAP? {_json_answer(rules, answer)} GAP?")
             thought = rules.lazy(f"{ANYTHING} {literal(THINK_CLOSE)}")
-            reasoning = f"(GAP? {literal(THINK_OPEN)} {thought})?" if prompt.may_reason else ""
-            start = f"{thought if prompt.starts_in_reasoning else reasoning} {rules.rule(*answers)}"
+            answer_rule = rules.rule(*answers)
+            # A call that is made before the reasoning closes may end the turn.
+            unclosed = [rules.terminal(f"{ANYTHING} {literal(CALL_CLOSE)} GAP?")] if names else []
+            start = rules.rule(f"{thought} {answer_rule}", *unclosed)
+            if not prompt.starts_in_reasoning:
+                start = (
+                    f"{answer_rule} | GAP? {literal(THINK_OPEN)} {start}"
+                    if prompt.may_reason
+                    else answer_rule
+                )
             try:
                 matcher = self._compile(rules.text(start))
             except Unenforceable as error:

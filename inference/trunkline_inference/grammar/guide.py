@@ -84,6 +84,8 @@ class Guide:
         name_start = parser.open_call.name_start if parser.open_call else None
         if name_start is None:
             return outside
+        if parser.open_call and parser.open_call.is_irregular:
+            return None, name_start
         if name_start == self._named_call_start:
             return self._place
         name_end = match_name(parser.output, name_start, self._syntax.name_terminator)

@@ -5,6 +5,7 @@ So objects and arrays are built here, and only scalars are left to `%json`.
 """
 
 import json
+import math
 from typing import Any
 
 from trunkline_inference.grammar.lark import Rules, compile_error, literal
@@ -14,6 +15,7 @@ from trunkline_inference.syntax.words import MAX_GAP
 JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
 
 _SMALL_FRACTION = r"/[1-9](\.[0-9]+)?[eE]-(0?[1-9]|[1-9][0-9])/"
+_LARGE_INTEGER = r"/[1-9][0-9]*(\.[0-9])?[eE]\+?(0?[1-9]|1[0-9])/"
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _SCALAR_KEYWORDS = {
     # `format` only annotates: a tool may well take `example.org` as a `uri`.
@@ -147,17 +149,17 @@ class JsonValues:
                 kept[keyword] = schema[keyword]
         if kept == {"type": "string"}:
             return self._rules.terminal(JSON_STRING)
-        # Within bounds `%json` knows no exponents, and would cut `1e-05` down to `1`.
-        return self._rules.rule(_scalar_json(kept), *([_SMALL_FRACTION] if _admits_fractions(kept) else []))
+        return self._rules.rule(_scalar_json(kept), *_exponent_forms(kept))
 
 
-def _admits_fractions(schema: Schema) -> bool:
-    """Whether every number between 0 and 1 is valid."""
-    floors = (schema.get(keyword, 0) for keyword in ("minimum", "exclusiveMinimum"))
-    ceilings = (schema.get(keyword, 1) for keyword in ("maximum", "exclusiveMaximum"))
-    return (
-        schema["type"] == "number" and "multipleOf" not in schema and max(floors) <= 0 and min(ceilings) >= 1
-    )
+def _exponent_forms(schema: Schema) -> list[str]:
+    """Those in which every number is valid. `%json` knows none, and would cut `1e-05` down to `1`."""
+    if schema["type"] not in ("number", "integer") or "multipleOf" in schema:
+        return []
+    floor = max(schema.get(keyword, -math.inf) for keyword in ("minimum", "exclusiveMinimum"))
+    ceiling = min(schema.get(keyword, math.inf) for keyword in ("maximum", "exclusiveMaximum"))
+    forms = [_LARGE_INTEGER] if floor < 10 and ceiling == math.inf else []
+    return [*forms, _SMALL_FRACTION] if schema["type"] == "number" and floor <= 0 and ceiling >= 1 else forms
 
 
 def _spellings(value: Any) -> str:

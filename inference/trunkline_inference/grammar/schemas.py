@@ -33,6 +33,9 @@ def _expand(schema: Any, root: Schema, steps: Iterator[int]) -> list[Schema]:
         raise _TooComplex
     if not isinstance(schema, dict):
         return [{}]
+    # How zod writes "undefined", as one option of an optional value.
+    if schema.get("not") == {}:
+        return []
     own = {key: value for key, value in schema.items() if key not in ("$ref", "allOf", "anyOf", "oneOf")}
     # Each group is a choice, and every group must hold.
     groups = [[part] for part in _listed(schema, "allOf")]

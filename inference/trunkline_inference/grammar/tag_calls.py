@@ -29,7 +29,9 @@ class TagCallGrammar:
     def custom(self, rules: Rules, tool: Tool) -> str:
         closer = f"{literal(PARAMETER_CLOSE)} {spaced(FUNCTION_CLOSE)}"
         if tool.WhichOneof("format"):
-            value = rf'"\n" {rules.rule(custom_text(tool, in_json_string=False))} "\n"? {closer}'
+            # Here the parser wants one of the two closing tags at the start of a line.
+            tight = literal(PARAMETER_CLOSE + b"\n" + FUNCTION_CLOSE)
+            value = rf'"\n" {rules.rule(custom_text(tool, in_json_string=False))} ("\n" {closer} | {tight})'
         else:
             value = rules.lazy(f"{ANYTHING} {closer}")
         # The toolbroker takes the one string under any key.

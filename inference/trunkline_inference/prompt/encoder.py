@@ -105,12 +105,13 @@ class PromptEncoder:
             return known
         if not turns:
             return None
-        returned = Meaning.of(
-            self._format.literal.reveal(rendered).encode(), self._format.parser(prompt, tools)
-        )
+
+        def meaning(turn: bytes) -> Meaning:
+            return Meaning.of(turn, self._format.parser(prompt, tools), tools)
+
+        returned = meaning(self._format.literal.reveal(rendered).encode())
         for turn in turns:
-            written = b"".join(self._vocabulary.pieces[token] for token in turn.tokens)
-            if Meaning.of(written, self._format.parser(prompt, tools)) == returned:
+            if meaning(b"".join(self._vocabulary.pieces[token] for token in turn.tokens)) == returned:
                 turn.rendered = rendered
                 return turn
         return None

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trunkline_inference.syntax.parser import ReplyParser
-from trunkline_protos.conversation_pb2 import Finish, WrittenCall
+from trunkline_inference.syntax.tool_lookup import ToolLookup
+from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Finish, WrittenCall
 
 
 @dataclass(frozen=True)
@@ -18,19 +19,22 @@ class Meaning:
     calls: list[tuple[str, Any]]
 
     @classmethod
-    def of(cls, turn: bytes, parser: ReplyParser) -> "Meaning":
+    def of(cls, turn: bytes, parser: ReplyParser, tools: ToolLookup) -> "Meaning":
         parser.feed(turn)
         parser.end(Finish.REASON_STOP)
         events = parser.take_events()
         return cls(
             "".join(event.reasoning for event in events).strip(),
             "\n\n".join(text for event in events if (text := event.text.strip())),
-            [(event.call.name, _arguments(event.call)) for event in events if event.HasField("call")],
+            [(event.call.name, _arguments(event.call, tools)) for event in events if event.HasField("call")],
         )
 
 
-def _arguments(call: WrittenCall) -> Any:
+def _arguments(call: WrittenCall, tools: ToolLookup) -> Any:
     arguments = _value(call.arguments)
+    tool = tools.find(call.name)
+    if tool and tool.kind == TOOL_KIND_CUSTOM and isinstance(arguments, dict):
+        return list(arguments.values())  # its one string may stand under any key
     return {key: _value(text) for key, text in arguments.items()} if call.untyped else arguments
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_inference.syntax.words import Miss
 from trunkline_protos.conversation_pb2 import WrittenCall
 
@@ -13,6 +14,10 @@ class CallReader(Protocol):
     @property
     def name_start(self) -> int | None:
         """None where the name does not come first."""
+
+    @property
+    def is_irregular(self) -> bool:
+        """Whether it has overlooked a slip of the model's, which the grammar cannot follow."""
 
     def read(self, text: bytearray, ended: bool) -> tuple[WrittenCall, int] | Miss:
         """The whole call and where it ends. `ended` says that no more output will come."""
@@ -25,8 +30,7 @@ class Opening:
     reader: CallReader
     # A line break follows the tag, as in the template. That marks a call even in the middle of a line.
     breaks_line: bool = False
-    # Where the wrapper is missing, the name: only an offered tool makes that a call.
-    bare_name: str | None = None
+    has_wrapper: bool = True
 
 
 class CallSyntax(Protocol):
@@ -36,4 +40,4 @@ class CallSyntax(Protocol):
     @property
     def name_terminator(self) -> bytes: ...
 
-    def open(self, text: bytearray, position: int) -> Opening | Miss: ...
+    def open(self, text: bytearray, position: int, tools: ToolLookup) -> Opening | Miss: ...

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from trunkline_inference.syntax.calls import Opening
+from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_inference.syntax.words import CALL_CLOSE, CALL_OPEN, Miss, as_text, match_any, match_words
 from trunkline_protos.conversation_pb2 import WrittenCall
 
@@ -21,7 +22,7 @@ class JsonCalls:
     description = "Qwen's JSON"
     name_terminator = b'"'
 
-    def open(self, text: bytearray, position: int) -> Opening | Miss:
+    def open(self, text: bytearray, position: int, tools: ToolLookup) -> Opening | Miss:
         match = match_any(text, position, OPENER, _ARGUMENTS_FIRST)
         if isinstance(match, Miss):
             return match
@@ -36,6 +37,7 @@ class _Reader:
     name_start: int | None
     start: int
     position: int
+    is_irregular: bool = False
     depth: int = 0
     in_string: bool = False
     closed: bool = False

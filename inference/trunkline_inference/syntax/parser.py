@@ -1,6 +1,6 @@
 """Splits a model's output into reasoning, text and calls, with the same result however it is cut.
 
-A call is *certain* where a call can stand: in the answer, outside a code fence, at the start of a line.
+A call is *certain* where a call can stand: in the answer, outside a code block, at the start of a line.
 The grammar engages there, and nowhere else. Any other opener, in reasoning too, is *doubtful*: output is
 held from there on, and counts as calls only if it is nothing but whole calls of offered tools.
 """
@@ -12,13 +12,14 @@ import re
 from typing import Self
 
 from trunkline_inference.syntax.calls import CallReader, CallSyntax, Opening
+from trunkline_inference.syntax.fences import Fences
 from trunkline_inference.syntax.tool_lookup import ToolLookup
-from trunkline_inference.syntax.words import THINK_CLOSE, THINK_OPEN, Miss, match_words
+from trunkline_inference.syntax.words import CALL_OPEN, THINK_CLOSE, THINK_OPEN, Miss, match_words
 from trunkline_protos.conversation_pb2 import Event, Finish, WrittenCall
 
 # Each doubtful opener costs one more reading of what follows it, so only the latest are kept.
 _MAX_DOUBTFUL = 32
-_FENCE = re.compile(rb"^[ \t]*(?:```|~~~)", re.MULTILINE)
+_CODE_INDENT = 4  # in Markdown
 _VISIBLE = re.compile(rb"\S")
 _NOT_A_LINE_BREAK = re.compile(rb"[^\r\n]")
 
@@ -47,8 +48,7 @@ class ReplyParser:
         self._sent = 0
         self._searched = 0
         self._visible_end = 0
-        self._fences_counted = 0
-        self._in_fence = False
+        self._fences = Fences(0)
         self._doubtful: tuple[int, ...] = ()
         self._events: list[Event] = []
 
@@ -83,7 +83,9 @@ class ReplyParser:
             return
         if self.phase is Phase.START:
             self._begin(Phase.REASONING if self._starts_in_reasoning else Phase.ANSWER, 0)
-        end = len(self.output)
+        # What is not settled yet may be the start of an opener.
+        is_opening = cut_off and self.output.startswith(CALL_OPEN, self._searched)
+        end = self._visible_end if is_opening else len(self.output)
         if cut_off or not self._take_doubtful_calls(end):
             has_content = self._sent > self._stretch_start or _VISIBLE.search(self.output, self._sent)
             self._send(end if has_content else self._sent, final=True)
@@ -139,7 +141,7 @@ class ReplyParser:
             self._send(self._visible_end, final=True)
             self._begin(Phase.ANSWER, closed)
             return True
-        opening = self._opening(tag)
+        opening = self._syntax.open(self.output, tag, self._tools) if self._tools.tools else Miss.NEVER
         if Miss.NOT_YET in (closed, opening) and not ended:
             return False
         if isinstance(opening, Opening) and self._can_stand(opening, tag):
@@ -152,24 +154,19 @@ class ReplyParser:
         self._pass(tag + 1)
         return True
 
-    def _opening(self, position: int) -> Opening | Miss:
-        opening = self._syntax.open(self.output, position) if self._tools.tools else Miss.NEVER
-        if isinstance(opening, Opening) and opening.bare_name and not self._tools.find(opening.bare_name):
-            return Miss.NEVER
-        return opening
-
     def _can_stand(self, opening: Opening, position: int) -> bool:
-        if self.phase is not Phase.ANSWER:
-            return False
-        num_fences = len(_FENCE.findall(self.output, self._fences_counted, position))
-        self._in_fence ^= num_fences % 2 == 1
-        self._fences_counted = position
-        starts_line = (
-            self._visible_end == self._stretch_start or b"\n" in self.output[self._visible_end : position]
-        )
+        self._fences = self._fences.advanced(self.output, position)
         # Inside a doubtful call, a tag without its wrapper is that call's own.
-        is_nested = opening.bare_name is not None and bool(self._doubtful)
-        return not self._in_fence and not is_nested and (starts_line or opening.breaks_line)
+        if (
+            self.phase is not Phase.ANSWER
+            or self._fences.open_fence
+            or (self._doubtful and not opening.has_wrapper)
+        ):
+            return False
+        if self._visible_end == self._stretch_start:
+            return True
+        _, line_break, indent = self.output[self._visible_end : position].rpartition(b"\n")
+        return len(indent.expandtabs()) < _CODE_INDENT if line_break else opening.breaks_line
 
     def _take_doubtful_calls(self, end: int) -> bool:
         text = self.output[:end] if self._doubtful else self.output
@@ -183,7 +180,7 @@ class ReplyParser:
     def _only_calls(self, text: bytearray, position: int) -> list[WrittenCall] | None:
         calls = []
         while visible := _VISIBLE.search(text, position):
-            opening = self._syntax.open(text, visible.start())
+            opening = self._syntax.open(text, visible.start(), self._tools)
             result = opening if isinstance(opening, Miss) else opening.reader.read(text, ended=True)
             if isinstance(result, Miss) or not self._tools.find(result[0].name):
                 return None
@@ -194,8 +191,7 @@ class ReplyParser:
     def _begin(self, phase: Phase, position: int) -> None:
         self.phase = phase
         self._stretch_start = self._sent = self._searched = self._visible_end = position
-        self._fences_counted = position
-        self._in_fence = False
+        self._fences = Fences(position)
         self._doubtful = ()
 
     def _pass(self, position: int) -> None:
