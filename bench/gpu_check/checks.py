@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from bench.gpu_check import speed, stock, tool_call
+from bench.gpu_check import products, speed, stock, tool_call
 from bench.gpu_check.cases import Case
 from bench.gpu_check.logits import logit_errors
 from bench.gpu_check.random_models import Config, load_reference, write_model
@@ -35,6 +35,7 @@ class Suite:
     workloads: Sequence[Workload]
     # Untimed, before each workload.
     warm_up_steps: int
+    product_rows: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class Checks:
@@ -52,6 +53,7 @@ class Checks:
         others = {
             "sampling": self._sampling,
             "tool call over gRPC": self._tool_call,
+            "matrix products": self._products,
             "writing the large model": self._write_large,
             "timing Trunkline": self._time_ours,
             # Last, as it moves this thread to a stream of its own.
@@ -90,6 +92,12 @@ class Checks:
         if calls not in [[(tool_call.TOOL, {"colour": colour})] for colour in tool_call.COLOURS]:
             raise AssertionError(f"The model wrote {calls}")
         return str(calls[0])
+
+    def _products(self) -> str:
+        suite = self._suite
+        return products.compare(
+            self._gpu, suite.large_config, suite.product_rows, self._directory / "products"
+        )
 
     def _write_large(self) -> str:
         with self._gpu.device:

@@ -4,7 +4,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -36,8 +36,10 @@ def fp16(width: int, height: int) -> Matrix:
     return {"weight": weight}, lambda: weight
 
 
-def gptq(width: int, height: int, *, act_order: bool = False, true_zeros: bool = False) -> Matrix:
-    groups = torch.arange(height) // GPTQ_GROUP
+def gptq(
+    width: int, height: int, *, act_order: bool = False, true_zeros: bool = False, group: int = GPTQ_GROUP
+) -> Matrix:
+    groups = torch.arange(height) // group
     shape = (int(groups[-1]) + 1, width)
     if act_order:
         # The same for all matrices of one height, as for those that share an input.
@@ -54,15 +56,17 @@ def gptq(width: int, height: int, *, act_order: bool = False, true_zeros: bool =
     return tensors, lambda: ((codes - zeros[groups]) * scales[groups].float()).T
 
 
-def exl2(width: int, height: int) -> Matrix:
-    """Groups of every bit width, widest first, over shuffled inputs."""
+def exl2(width: int, height: int, groups: Sequence[tuple[int, int]] = ()) -> Matrix:
+    """Over shuffled inputs, `groups` of (bits, rows), widest first. By default, some of every bit width."""
     padded = width + -width % 32
-    bits = sorted(itertools.islice(itertools.cycle(_EXL2_BITS), height // _EXL2_GROUP), reverse=True)
-    codes = [torch.randint(1, 1 << each, (_EXL2_GROUP, padded)) for each in bits]
+    every = sorted(itertools.islice(itertools.cycle(_EXL2_BITS), height // _EXL2_GROUP), reverse=True)
+    groups = groups or [(each, _EXL2_GROUP) for each in every]
+    bits = [each for each, _ in groups]
+    codes = [torch.randint(1, 1 << each, (rows, padded)) for each, rows in groups]
     levels = torch.randint(10, 16, (len(bits), padded))
     largest = torch.tensor([5 / (1 << each) / height**0.5 for each in bits]).half()
     stored_row = torch.randperm(height)
-    starts = itertools.accumulate(bits, initial=0)
+    starts = itertools.accumulate((each * rows // 32 for each, rows in groups), initial=0)
     tensors = {
         "q_weight": torch.cat([pack(group, each) for group, each in zip(codes, bits, strict=True)]),
         "q_invperm": stored_row.int(),
@@ -73,8 +77,8 @@ def exl2(width: int, height: int) -> Matrix:
 
     def dense() -> Tensor:
         scales = (levels + 1) ** 2 * (largest / 256).float()[:, None]
-        groups = [(c - (1 << b - 1)) * scale for c, b, scale in zip(codes, bits, scales, strict=True)]
-        return torch.cat(groups)[stored_row, :width].T
+        pieces = [(c - (1 << b - 1)) * scale for c, b, scale in zip(codes, bits, scales, strict=True)]
+        return torch.cat(pieces)[stored_row, :width].T
 
     return tensors, dense
 

@@ -17,10 +17,12 @@ def extension():
     import torch
     from triton.runtime.interpreter import interpreter_builder as builder
 
+    from tests.exllamav2.inline_ptx import interpret
     from tests.exllamav2.stock_stand_in import StockExtension
 
     torch.set_num_threads(1)
     # A third of the interpreter's time goes into overflow checks that it then ignores.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    builder.create_inline_asm = interpret
     # It stays, as ExLlamaV2's modules keep what they first imported.
     return sys.modules.setdefault("exllamav2_ext", StockExtension())

@@ -11,6 +11,7 @@ import types
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
+from tests.exllamav2.weight_shuffle import shuffle_exl2, shuffle_gptq
 from trunkline_inference.backends.exllamav2.gpu import Gpu
 
 WAITING = {"_local_scalar_dense", "nonzero", "bincount", "equal", "masked_select"}
@@ -27,6 +28,7 @@ class CpuGpu(Gpu):
         self.device = torch.device("cpu")
         self.name = "stand-in"
         self.num_processors = num_processors
+        self.capability = (9, 0)
         self.replays = 0
         self._free_bytes = free_bytes
 
@@ -48,6 +50,10 @@ class CpuGpu(Gpu):
             run()  # with the tensors that it was captured with
 
         return replay
+
+    def graph_seconds(self, run):
+        with Capturing():
+            return self.seconds(run)
 
     def seconds(self, run):
         start = time.perf_counter()
@@ -119,6 +125,7 @@ class Extension(types.ModuleType):
             weight = expand_gptq(
                 packed, given(zeros, torch.int), given(scales, torch.half), given(g_idx, torch.int)
             )
+            shuffle_gptq(packed, given(g_idx, torch.int), order, inverse)
         else:
             weight = expand_exl2(
                 packed,
@@ -127,6 +134,7 @@ class Extension(types.ModuleType):
                 given(largest, torch.half),
                 given(groups, torch.short),
             )
+            shuffle_exl2(packed, groups)
         height, width = weight.shape
         expands = height <= max_dq_rows // 128 * 128
         assert not (expands and scratch.is_meta)

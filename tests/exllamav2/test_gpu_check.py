@@ -31,6 +31,7 @@ SUITE = Suite(
     large_config=LLAMA.config(SHAPE),
     workloads=[Workload(2, 8, 2)],
     warm_up_steps=1,
+    product_rows=[5],
 )
 
 
@@ -54,13 +55,14 @@ def run_command(monkeypatch, capsys):
 def test_the_whole_check_passes_on_the_stand_in(run_command):
     code, output = run_command(SUITE)
     assert not code, output
+    assert "ok   matrix products" in output
     assert "('paint', {'colour': " in output
     assert [line.split()[2] for line in output.splitlines()[-3:-1]] == ["Trunkline", "stock"]
 
 
 def test_wrong_logits_fail_the_check_and_the_rest_still_runs(run_command, monkeypatch):
     monkeypatch.setattr("bench.gpu_check.checks.logit_errors", lambda *_: [("eager", float("nan"))])
-    for slow in ("_tool_call", "_write_large", "_time_ours", "_time_stock"):
+    for slow in ("_tool_call", "_products", "_write_large", "_time_ours", "_time_stock"):
         monkeypatch.setattr(command.Checks, slow, lambda _: "")
     code, output = run_command(SUITE)
     assert code

@@ -5,7 +5,7 @@ from tests.exllamav2.stand_in import CpuGpu
 from trunkline_inference.backends.exllamav2.loading import load_onto
 from trunkline_inference.backends.exllamav2.runner import Limits
 
-LIMITS = Limits(max_rows=64, max_logits=8, page_size=16, buckets=(2, 8))
+LIMITS = Limits(max_rows=64, max_logits=8, page_size=16, buckets=(2, 8), tensor_cores=False)
 # No size is a power of two, so the kernels' masks matter.
 SHAPE = {
     "hidden_size": 192,

@@ -41,6 +41,7 @@ class Checkpoint:
             self._files |= dict.fromkeys(file.keys(), file)
         self._scratch = torch.empty(0, dtype=torch.half, device=device)
         self._tuned: set[tuple[int, int]] = set()
+        self.quantized: list[QuantizedLinear] = []  # all that it has given out
 
     def has(self, name: str) -> bool:
         return any(f"{name}.{part}" in self._files for part in ("weight", "qweight", "q_weight"))
@@ -125,6 +126,7 @@ class Checkpoint:
         if "q_weight" in tensors and (height, width) not in self._tuned:
             self._tuned.add((height, width))
             linear.tune()
+        self.quantized.append(linear)
         return linear
 
 

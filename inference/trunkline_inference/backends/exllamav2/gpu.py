@@ -22,6 +22,7 @@ class Gpu:
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name
         self.num_processors: int = properties.multi_processor_count
+        self.capability: tuple[int, int] = properties.major, properties.minor
         self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         # Graphs never run at once, so they can share their working memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
@@ -42,12 +43,19 @@ class Gpu:
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Records the kernels that `run` launches, and gives the function that launches them again."""
+        return self._record(run, self._graph_pool)
+
+    def graph_seconds(self, run: Callable[[], None]) -> float:
+        """How long `run` takes as a graph. That is then dropped, so it keeps out of the shared pool."""
+        return self.seconds(self._record(run, None))
+
+    def _record(self, run: Callable[[], None], pool: Any) -> Callable[[], None]:
         self.synchronize()
         with torch.cuda.stream(self._capture_stream):
             run()  # Triton compiles and cuBLAS sets itself up, neither of which can be recorded
         self.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, stream=self._capture_stream):
+        with torch.cuda.graph(graph, pool=pool, stream=self._capture_stream):
             run()
         return graph.replay
 

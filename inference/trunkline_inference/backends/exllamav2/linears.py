@@ -1,7 +1,7 @@
 """Matrix products: ExLlamaV2's kernels for EXL2 and GPTQ weights, and torch's for FP16."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -28,8 +28,8 @@ class DenseLinear:
 
 
 class QuantizedLinear:
-    """Up to 32 rows read the packed weights. For more, the extension expands the matrix into `scratch` and
-    calls cuBLAS; with no scratch it keeps to the packed weights.
+    """In the extension, up to 32 rows read the packed weights. For more, it expands the matrix into `scratch`
+    and calls cuBLAS; with no scratch it keeps to the packed weights.
     """
 
     def __init__(
@@ -38,10 +38,14 @@ class QuantizedLinear:
         extension.activate()
         from exllamav2 import ext
 
-        self._height = height
+        self.height = height
         self._packed = tensors["q_weight"] if "q_weight" in tensors else tensors["qweight"]
-        # The extension holds bare pointers into these.
-        self._kept = (tensors, scratch)
+        # The extension holds bare pointers into these two, and reorders the weights in place.
+        self.tensors = tensors
+        self._scratch = scratch
+        self.expands = scratch is not None
+        # In rising order: up to that many rows, the product that replaces the extension's, if one does.
+        self.routes: Sequence[tuple[int, Linear | None]] = ()
         self._multiply = ext.ext_c.gemm_half_q_half
         self._handle = ext.make_q_matrix(
             tensors,
@@ -53,6 +57,10 @@ class QuantizedLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         """`x` is contiguous: the extension reads no strides."""
+        routed = next((product for most_rows, product in self.routes if len(x) <= most_rows), None)
+        return (routed or self.by_library)(x)
+
+    def by_library(self, x: Tensor) -> Tensor:
         product = x.new_empty((x.shape[0], self._packed.shape[1]))
         self._multiply(x, self._handle, product, False)
         return product
@@ -60,6 +68,6 @@ class QuantizedLinear:
     def tune(self) -> None:
         """Gets the timing of this shape over with. A wait inside a graph's capture would break it."""
         for rows in _TUNED_ROWS:
-            x = torch.zeros((rows, self._height), dtype=torch.half, device=self._packed.device)
+            x = torch.zeros((rows, self.height), dtype=torch.half, device=self._packed.device)
             for _ in range(_TUNING_CALLS):
-                self(x)
+                self.by_library(x)

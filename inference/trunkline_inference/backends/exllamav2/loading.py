@@ -9,6 +9,7 @@ import torch
 from trunkline_inference.backends.exllamav2.backend import ExLlamaV2Backend
 from trunkline_inference.backends.exllamav2.checkpoint import Checkpoint
 from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.exllamav2.routing import route_products
 from trunkline_inference.backends.exllamav2.runner import Limits
 from trunkline_inference.backends.exllamav2.sampling import NUM_LEVELS, Sampler
 from trunkline_inference.backends.exllamav2.support import Architecture, read_architecture
@@ -52,6 +53,9 @@ def load_onto(gpu: Gpu, folder: Path, context: int | None, limits: Limits) -> Lo
     try:
         checkpoint = Checkpoint(folder, gpu.device, gptq_true_zeros=architecture.gptq_true_zeros)
         model = Transformer(checkpoint, architecture, longest)
+        # A mixture runs outside graphs, where launching our kernels would cost more than they save.
+        if limits.tensor_cores and not architecture.experts:
+            route_products(checkpoint.quantized, limits.buckets, gpu)
         cache = _allocate_cache(gpu, architecture, limits, longest, context or min(MIN_CONTEXT, longest))
         capacity = len(cache) * limits.page_size
         backend = ExLlamaV2Backend(model, cache, Sampler(pieces, gpu), min(longest, capacity), limits, gpu)

@@ -24,6 +24,8 @@ class Limits:
     page_size: int = 128
     # The row counts that get a graph. ExLlamaV2 works in tiles of 4 rows up to 32, so padding is free there.
     buckets: tuple[int, ...] = (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 48, 64, 96, 128)
+    # Whether to try our own products against ExLlamaV2's as the model loads.
+    tensor_cores: bool = True
 
 
 class Runner:

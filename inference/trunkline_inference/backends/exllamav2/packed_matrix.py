@@ -1,0 +1,176 @@
+"""A quantized matrix as the extension leaves it in memory, and its product on tensor cores.
+
+The matrix has a row for each input and a column for each output. Its rows are stored in the order of
+`q_perm`, if it has one, and in sections of one bit width each, widest first. GPTQ has one section, of 4 bits.
+A run is 32 stored rows: in each column, as many words as a code has bits. A tile is four runs of one section.
+
+Loading shuffles each run into pairs of rows. The even row's code lies in the low half of a word and the odd
+row's at the same place in the high half. Whole codes fill each half from its lowest bit, word after word, and
+the bits left over hold the rest:
+
+- 3 and 5 bits: bit 15 of word i is bit i of the run's last pair.
+- 6 bits: in each three words, the first and the second end with the low 4 bits of the seventh and the eighth
+  pair, and the third ends with the high 2 bits of each.
+- 8 bits are not shuffled, so a word's pairs are its rows 0 and 2, and 1 and 3.
+
+A group of rows has a nibble for each column. Plus 1, that is GPTQ's zero point, or the square root of EXL2's
+scale in units of the group's `q_scale_max`. EXL2's zero point is the middle code.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+from torch import Tensor
+
+from trunkline_inference.backends.exllamav2 import product_kernels as kernels
+from trunkline_inference.backends.exllamav2.gpu import Gpu
+
+_RUN, _TILE_RUNS, _TILE = kernels.RUN.value, kernels.TILE_RUNS.value, kernels.TILE.value
+_WIDTHS = (8, 6, 5, 4, 3, 2)
+_BLOCK_ROWS = (16, 32, 64)
+_PROGRAMS_PER_PROCESSOR = (1, 2, 3, 6)
+_ARRANGE_ROWS, _ARRANGE_BLOCK = 4, 256
+_ADD_PARTS, _ADD_BLOCK = 8, 512
+
+
+@dataclass(frozen=True)
+class Section:
+    bits: int
+    num_runs: int
+    num_groups: int
+    group_runs: int  # a power of two; the last group may be short
+
+
+@dataclass(frozen=True)
+class Tiling:
+    block_rows: int
+    # Into how many parts the tiles are split, so that a narrow matrix fills the GPU.
+    num_parts: int
+
+
+def _read_sections(tensors: Mapping[str, Tensor]) -> list[Section] | None:
+    if "qweight" in tensors:
+        num_runs, num_groups = len(tensors["qweight"]) // 4, len(tensors["scales"])
+        return [Section(4, num_runs, num_groups, triton.next_power_of_2(triton.cdiv(num_runs, num_groups)))]
+    widths, starts = tensors["q_groups"].view(-1, 2).T.tolist()
+    if widths != sorted(widths, reverse=True) or not set(widths) <= set(_WIDTHS):
+        return None
+    sizes = [end - start for start, end in itertools.pairwise([*starts, len(tensors["q_weight"])])]
+    sections = []
+    for bits, groups in itertools.groupby(zip(widths, sizes, strict=True), lambda group: group[0]):
+        *whole, last = words = [size for _, size in groups]
+        group_runs = triton.next_power_of_2(max(words) // bits)
+        if last % bits or any(size != group_runs * bits for size in whole):
+            return None
+        sections.append(Section(bits, sum(words) // bits, len(words), group_runs))
+    return sections
+
+
+class PackedMatrix:
+    """It shares the extension's tensors, and adds about 4 bytes for each row."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], sections: Sequence[Section], gpu: Gpu) -> None:
+        self._is_gptq = "qweight" in tensors
+        self.words = tensors["qweight" if self._is_gptq else "q_weight"]
+        self.height = _RUN * sum(section.num_runs for section in sections)
+        self.widths = tuple(section.bits for section in sections)
+        self._nibbles = tensors["qzeros" if self._is_gptq else "q_scale"]
+        # The GPU cannot fetch single FP16 values ahead of their use.
+        self._scales = tensors["scales"] if self._is_gptq else tensors["q_scale_max"].float()
+        self._bias = tensors.get("bias")
+        self._num_processors = gpu.num_processors
+        # How many adjacent rows Triton gives one thread: Hopper's instructions differ from the others'.
+        self._turn = 2 if gpu.capability[0] == 9 else 4
+        self._is_permuted = "q_perm" in tensors
+        rows = tensors["q_perm"].cpu().int() & 0xFFFF if self._is_permuted else torch.arange(self.height)
+        self._order = _input_order(rows.int(), sections, self._turn).to(gpu.device)
+        self._sections = _section_table(sections).to(gpu.device)
+        self._nibble_shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=gpu.device)
+
+    @classmethod
+    def read(cls, tensors: Mapping[str, Tensor], gpu: Gpu) -> Self | None:
+        """From tensors that the extension has loaded. None for groups of a kind that no quantizer writes."""
+        sections = _read_sections(tensors)
+        return cls(tensors, sections, gpu) if sections else None
+
+    @property
+    def kind(self) -> str:
+        """Matrices of one kind run the same kernels over the same grid."""
+        weights = "EXL2"
+        if self._is_gptq:
+            weights = f"GPTQ/{len(self._scales)} groups" + " act-order" * self._is_permuted
+        return f"{self.height}x{self.words.shape[1]} {weights}" + " with bias" * (self._bias is not None)
+
+    def tilings(self, num_rows: int) -> tuple[Tiling, ...]:
+        """Those worth timing."""
+        block_rows = min((rows for rows in _BLOCK_ROWS if rows >= num_rows), default=_BLOCK_ROWS[-1])
+        blocks = triton.cdiv(num_rows, block_rows) * triton.cdiv(self.words.shape[1], kernels.COLUMNS.value)
+        wanted = [count * self._num_processors // blocks for count in _PROGRAMS_PER_PROCESSOR]
+        counts = {max(1, min(count, len(self._order) // _TILE)) for count in wanted}
+        return tuple(Tiling(block_rows, count) for count in sorted(counts))
+
+    def multiply(self, x: Tensor, tiling: Tiling, *, compile_only: bool = False) -> Tensor:
+        """`x` is contiguous. No count of rows or parts compiles a kernel anew."""
+        num_rows, width = len(x), self.words.shape[1]
+        # A small GPTQ tile leaves the time to interleave its own inputs, and the shared memory to fetch more.
+        is_light = self._is_gptq and tiling.block_rows < _BLOCK_ROWS[-1]
+        arranged = self._is_permuted or not is_light
+        inputs = self._arrange(x) if arranged and not compile_only else x
+        finishes = tiling.num_parts == 1 and self._bias is None
+        out = x.new_empty((num_rows, width))
+        parts = x.new_empty(1 if finishes else tiling.num_parts * out.numel(), dtype=torch.float32)
+        blocks = triton.cdiv(num_rows, tiling.block_rows), triton.cdiv(width, kernels.COLUMNS.value)
+        kernels.multiply.run(
+            inputs, self.words, self._nibbles, self._scales, self._nibble_shifts, self._sections, out, parts,
+            num_rows, len(self._order) // _TILE, int(finishes), inputs.shape[1], width,
+            GPTQ=self._is_gptq, TURN=self._turn, ARRANGED=arranged, BLOCK_ROWS=tiling.block_rows,
+            grid=(*blocks, tiling.num_parts), warmup=compile_only, num_warps=4, num_stages=3 + is_light,
+        )  # fmt: skip
+        if not finishes and not compile_only:
+            kernels.add_parts[(triton.cdiv(out.numel(), _ADD_BLOCK),)](
+                parts, self._bias, out, tiling.num_parts, out.numel(), width, _ADD_PARTS, _ADD_BLOCK
+            )
+        return out
+
+    def _arrange(self, x: Tensor) -> Tensor:
+        (num_rows, height), length = x.shape, len(self._order)
+        out = x.new_empty((num_rows, length))
+        kernels.arrange[(triton.cdiv(num_rows, _ARRANGE_ROWS), triton.cdiv(length, _ARRANGE_BLOCK))](
+            x, self._order, out, num_rows, height, length, _ARRANGE_ROWS, _ARRANGE_BLOCK
+        )
+        return out
+
+
+def compile_kernels(matrix: PackedMatrix, row_counts: Sequence[int]) -> None:
+    """Side by side, since each of EXL2's takes seconds until Triton has it in its cache on disk."""
+    x = matrix.words.new_empty((1, matrix.height), dtype=torch.half)
+    # An error raised here would leave Triton in this mode. The first launch raises it instead.
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        for block_rows in {matrix.tilings(rows)[0].block_rows for rows in row_counts}:
+            matrix.multiply(x, Tiling(block_rows, 1), compile_only=True)
+
+
+def _input_order(stored_rows: Tensor, sections: Sequence[Section], turn: int) -> Tensor:
+    """The input that each place of each tile multiplies, or -1 past the end of a section."""
+    pieces, tiles = torch.split(stored_rows, [_RUN * section.num_runs for section in sections]), []
+    for section, piece in zip(sections, pieces, strict=True):
+        unpacked = piece.view(-1, 2, 2).transpose(1, 2).flatten() if section.bits == 8 else piece
+        tiles.append(torch.nn.functional.pad(unpacked, (0, -len(piece) % _TILE), value=-1))
+    return torch.cat(tiles).view(-1, _TILE_RUNS, _RUN // turn, turn).transpose(1, 2).flatten()
+
+
+def _section_table(sections: Sequence[Section]) -> Tensor:
+    """By bit width: its first tile, runs, first row of words, first group, and log2 of a group's runs."""
+    table = [[0] * kernels.SECTION_FIELDS.value] * (max(_WIDTHS) + 1)
+    tile = word = group = 0
+    for section in sections:
+        table[section.bits] = [tile, section.num_runs, word, group, section.group_runs.bit_length() - 1]
+        tile += triton.cdiv(section.num_runs, _TILE_RUNS)
+        word += section.num_runs * section.bits
+        group += section.num_groups
+    return torch.tensor(table, dtype=torch.int32)
