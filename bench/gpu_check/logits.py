@@ -1,7 +1,8 @@
 """Compares the backend's logits with transformers', along each way that a step can take."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ import torch
 from trunkline_inference.backend import Span
 from trunkline_inference.backends.exllamav2.backend import ExLlamaV2Backend
 from trunkline_inference.backends.exllamav2.runner import Limits
+
+# By the cache's bits, what quantizing it may add to the largest error of a logit.
+CACHE_TOLERANCES = {8: 0.12, 4: 1.6}
 
 
 class Sequences:
@@ -57,3 +61,20 @@ def logit_errors(backend: ExLlamaV2Backend, reference: Any, limits: Limits) -> I
     backend.forward([Span(other, [1] * page, 0)])
     backend.unpark(second)
     yield "after parking", sequences.step({second: (1, 1), fork: (1, 1)})
+
+
+def cache_errors(
+    load: Callable[[int], AbstractContextManager[Any]], reference: Any, limits: Limits
+) -> dict[int, dict[str, float]]:
+    """By the cache's bits, the largest errors along all those ways. `load` takes the bits."""
+    errors, logits = {}, {}
+    for bits in (16, *CACHE_TOLERANCES):
+        with load(bits) as model:
+            steps = logit_errors(model.backend, reference, limits)
+            found, rows = zip(*((e, model.backend.logits.float().cpu()) for _, e in steps), strict=True)
+        logits[bits] = torch.cat(rows)
+        errors[bits] = {
+            "against transformers": float(torch.tensor(found).max()),
+            "against the FP16 cache": float((logits[bits] - logits[16]).abs().max() / logits[16].std()),
+        }
+    return errors

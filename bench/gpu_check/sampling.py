@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,14 +27,14 @@ def is_right(token: int | None, logits: NDArray[np.float16], choice: Choice) -> 
     )
 
 
-def wrong_picks(gpu: Gpu, vocab_size: int) -> list[SamplingSettings]:
-    """Tries all of SETTINGS in one batch, with a mask on half of the rows."""
+def wrong_picks(gpu: Gpu, vocab_size: int, samplings: Sequence[SamplingSettings]) -> list[SamplingSettings]:
+    """Tries them all in one batch, with a mask on half of the rows."""
     random = np.random.default_rng(0)
-    logits = random.normal(0, 3, (len(SETTINGS), vocab_size)).astype(np.float16)
-    masks = random.integers(-(2**31), 2**31, (len(SETTINGS), -(-vocab_size // 32)), dtype=np.int32)
+    logits = random.normal(0, 3, (len(samplings), vocab_size)).astype(np.float16)
+    masks = random.integers(-(2**31), 2**31, (len(samplings), -(-vocab_size // 32)), dtype=np.int32)
     choices = [
         Choice(settings, masks[row] if row // 2 % 2 else None, random.random())
-        for row, settings in enumerate(SETTINGS)
+        for row, settings in enumerate(samplings)
     ]
     tokens = Sampler([b"x"] * vocab_size, gpu)(gpu.upload(logits), choices)
     return [c.settings for t, row, c in zip(tokens, logits, choices, strict=True) if not is_right(t, row, c)]

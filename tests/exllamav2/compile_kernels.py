@@ -1,20 +1,24 @@
 """Compiles the kernels for a real GPU, with the arguments that a real model's steps give them.
 
 It runs as a program, since Triton's interpreter cannot be switched off in a process. It takes a compute
-capability and the heads' shape, and prints each kernel's name, cubin size and shared memory as JSON.
+capability, the heads' shape and the cache's bits, and prints what became of each kernel as JSON.
 """
 
 import json
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from tests.exllamav2.stand_in import CpuGpu
+from trunkline_inference.backend import Choice, SamplingSettings
 from trunkline_inference.backends.exllamav2 import row_kernels
 from trunkline_inference.backends.exllamav2.attention import Extent, PagedAttention, Plan
+from trunkline_inference.backends.exllamav2.cache import Cache, PageLayout
 from trunkline_inference.backends.exllamav2.runner import Limits
+from trunkline_inference.backends.exllamav2.sampling import Sampler
 from trunkline_inference.backends.exllamav2.support import Heads
 
 PAGE = Limits().page_size
@@ -40,27 +44,26 @@ def half(*shape):
     return torch.zeros(shape, dtype=torch.half)
 
 
-def launch_row_kernels(heads, other):
+def launch_row_kernels(heads, other, layer):
     weight, head_weight = torch.ones(4096), torch.ones(heads.dim)
     row_kernels.add_and_norm(torch.zeros(2, 4096), half(2, 4096), weight if other else None, weight, 1e-6)
     row_kernels.activate(*half(2, 2 * 12288).chunk(2, dim=1), gelu=other)
     widths = [count * heads.dim for count in (heads.num_query, heads.num_kv, heads.num_kv)]
     rotation = row_kernels.Rotation(torch.zeros(8, 64), torch.zeros(8, 64), interleaved=other)
-    rows, cache = torch.zeros(2, dtype=torch.int32), half(2, heads.num_kv, PAGE, heads.dim)
+    rows = torch.zeros(2, dtype=torch.int32)
     norms = None if other else (head_weight, head_weight)
     row_kernels.rotate_and_store(
-        half(2, sum(widths)).split(widths, 1), norms, 1e-6, rotation, rows, rows, cache, cache
+        half(2, sum(widths)).split(widths, 1), norms, 1e-6, rotation, rows, rows, *layer
     )
 
 
-def launch_attention(heads, other, num_rows):
-    attention, cache = (
-        PagedAttention(heads, PAGE, CpuGpu(num_processors=132)),
-        half(2, heads.num_kv, PAGE, heads.dim),
+def launch_attention(heads, other, layer, num_rows):
+    attention = PagedAttention(heads, PAGE, CpuGpu(num_processors=132))
+    plan = Plan(
+        *map(torch.from_numpy, vars(attention.plan([Extent(0, num_rows, np.int32([0, 1]))])).values())
     )
-    plan = Plan(*map(torch.from_numpy, vars(attention.plan([Extent(0, num_rows, [0, 1])])).values()))
     queries = half(num_rows, heads.num_query, heads.dim)
-    attention(queries, cache, cache, plan, 4096 if other else None, queries)
+    attention(queries, *layer, plan, 4096 if other else None, queries)
 
 
 def main():
@@ -74,11 +77,13 @@ def main():
         )
 
     triton.JITFunction.run = compile_only
-    for capability, model, row_counts in json.loads(sys.argv[1]):
+    for capability, model, bits, row_counts in json.loads(sys.argv[1]):
         triton.runtime.driver.set_active(AbsentDriver(capability))
-        launch_row_kernels(*MODELS[model])
+        [layer] = Cache(PageLayout(1, MODELS[model][0], PAGE, bits), 2, CpuGpu()).layers
+        launch_row_kernels(*MODELS[model], layer)
+        Sampler([b"x"] * 151_669, CpuGpu())(half(1, 151_936), [Choice(SamplingSettings(), None, 0.5)])
         for num_rows in row_counts:
-            launch_attention(*MODELS[model], num_rows)
+            launch_attention(*MODELS[model], layer, num_rows)
     print(json.dumps(compiled))
 
 

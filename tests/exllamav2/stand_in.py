@@ -29,11 +29,18 @@ class CpuGpu(Gpu):
         self.name = "stand-in"
         self.num_processors = num_processors
         self.capability = (9, 0)
-        self.replays = 0
+        self.replays = self.pinned_bytes = 0
         self._free_bytes = free_bytes
 
     def free_bytes(self):
         return self._free_bytes
+
+    def used_bytes(self):
+        return self._free_bytes
+
+    def host_memory(self, num_bytes):
+        self.pinned_bytes += num_bytes
+        return torch.empty(num_bytes, dtype=torch.uint8)
 
     def staged(self, array):
         return torch.from_numpy(array).clone()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -35,7 +36,7 @@ def test_attention_matches_torch_among_pages_full_of_nan(shapes, window):
         scores = q.float() @ kv[:, 0].float().T * HEADS.scale
         scores = scores.masked_fill((distance < 0) | (distance >= (window or length)), -torch.inf)
         expected.append(scores.softmax(-1) @ kv[:, 1].float())
-        extents.append(Extent(start, num_rows, pages))
+        extents.append(Extent(start, num_rows, np.int32(pages)))
         queries.append(q)
     plan = ATTENTION.plan(extents)
     assert plan.merges.any()
@@ -46,15 +47,18 @@ def test_attention_matches_torch_among_pages_full_of_nan(shapes, window):
     assert (out - torch.cat(expected)).abs().max() < 5e-3
 
 
-@given(st.lists(st.tuples(st.integers(0, 130_000), st.integers(1, 12)), min_size=1, max_size=10))
+@given(st.lists(st.tuples(st.integers(0, 262_132), st.integers(1, 12)), min_size=1, max_size=10))
 def test_a_padded_plan_has_fixed_shapes_stays_in_its_buffers_and_covers_every_key_once(shapes):
-    plan = ATTENTION.plan([Extent(start, num_rows, [0]) for start, num_rows in shapes], padded_rows=128)
+    plan = ATTENTION.plan(
+        [Extent(start, num_rows, np.int32([0])) for start, num_rows in shapes], padded_rows=128
+    )
     empty = ATTENTION.plan([], padded_rows=128)
     assert (plan.tasks.shape, plan.merges.shape) == (empty.tasks.shape, empty.merges.shape)
     assert empty.table.size
     assert plan.tasks.size + plan.merges.size + plan.table.size <= ATTENTION.max_plan_size(128, len(shapes))
     assert plan.tasks[:, 6].max() < len(ATTENTION._part_outs)
     assert plan.merges[:, 0].max() <= ATTENTION._target
+    assert np.count_nonzero(plan.tasks[:, 0]) <= ATTENTION._target or len(shapes) > 4
     reached = {}
     for num_rows, first_row, first_position, _, begin, end, _ in plan.tasks.tolist():
         for row in range(num_rows):
@@ -66,7 +70,12 @@ def test_a_padded_plan_has_fixed_shapes_stays_in_its_buffers_and_covers_every_ke
 
 
 def test_the_kernels_compile_for_real_gpus_within_their_shared_memory(tmp_path):
-    jobs = [(80, "qwen3", [1]), (86, "qwen3", [200]), (86, "gemma2", [200]), (90, "qwen3", [32, 200])]
+    jobs = [
+        (80, "qwen3", 4, [1]),
+        (86, "qwen3", 16, [200]),
+        (86, "gemma2", 8, [200]),
+        (90, "qwen3", 16, [32, 200]),
+    ]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.exllamav2.compile_kernels", json.dumps(jobs)]
     done = subprocess.run(
@@ -74,5 +83,5 @@ def test_the_kernels_compile_for_real_gpus_within_their_shared_memory(tmp_path):
     )
     assert done.returncode == 0, done.stderr
     kernels = json.loads(done.stdout)
-    assert len({(name, capability) for name, capability, _, _ in kernels}) == 5 * 3
+    assert len({(name, capability) for name, capability, _, _ in kernels}) == 9 * 3
     assert all(size > 0 and shared <= CONSUMER_SHARED_MEMORY for _, _, size, shared in kernels), kernels

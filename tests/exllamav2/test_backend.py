@@ -78,6 +78,18 @@ def test_cost_never_falls_with_rows_and_is_flat_within_a_bucket(loaded):
     assert backend.cost(3) == backend.cost(8)
 
 
+def test_cost_rises_with_the_context_that_the_last_step_read(tmp_path):
+    gpu = CpuGpu()
+    # A trial's arguments are its rows and, once, the context before them.
+    gpu.seconds = lambda trial: 1.0 + 0.01 * sum(trial.args[1:])
+    backend, _ = tiny.load(tmp_path, LLAMA, gpu)
+    backend.reserve(slot := backend.open(), 51)
+    backend.forward([Span(slot, [1] * 50, 0)])
+    assert backend.cost(1) == 1.0
+    backend.forward([Span(slot, [1], 0)])
+    assert backend.cost(1) == pytest.approx(1.5, abs=0.01)
+
+
 def test_the_context_shrinks_to_the_memory_and_parking_frees_it(tmp_path):
     folder = tiny.write(tmp_path, LLAMA, max_position_embeddings=32768)
     backend = load_with_room(folder, 5000, None).backend

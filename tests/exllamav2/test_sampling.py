@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
+from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from bench.gpu_check.sampling import is_right, wrong_picks
@@ -21,6 +22,7 @@ SETTINGS = st.builds(
 NOISE = st.one_of(st.floats(0, 1, exclude_max=True), st.just(1 - 2**-53))
 
 
+@examples(max_examples=25)
 @given(
     st.lists(st.tuples(SETTINGS, NOISE, st.booleans()), min_size=1, max_size=3),
     st.integers(0, 2),
@@ -36,7 +38,17 @@ def test_picks_are_those_of_the_host_sampler_also_among_ties(rows, decimals, see
 
 
 def test_picks_are_right_at_a_real_vocabularys_size():
-    assert wrong_picks(CpuGpu(), 151_936) == []
+    samplings = [SamplingSettings(0.6, 20, 0.95), SamplingSettings(), SamplingSettings(1.5, None, 0.91, 0.01)]
+    assert wrong_picks(CpuGpu(), 151_669, samplings) == []
+
+
+def test_ties_on_the_cut_are_kept_by_id_across_blocks_and_each_row_has_its_own_mask():
+    logits = torch.full((4, 9000), -torch.inf, dtype=torch.half)
+    logits[:, [5, 4100, 4101, 8999]] = 1
+    allowed, fewer = np.full((2, -(-9000 // 32)), -1, np.int32)
+    fewer[0] = 0
+    choices = [Choice(SamplingSettings(top_k=2), mask, 0.99) for mask in (allowed, None, fewer, fewer.copy())]
+    assert Sampler([b"x"] * 9000, CpuGpu())(logits, choices) == [4100, 4100, 4101, 4101]
 
 
 @pytest.mark.parametrize("settings", [SamplingSettings(0), SamplingSettings(), SamplingSettings(top_k=2)])

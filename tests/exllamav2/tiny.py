@@ -1,5 +1,6 @@
 """Models and limits small enough for Triton's interpreter."""
 
+from bench.gpu_check.cases import Case
 from bench.gpu_check.random_models import load_reference, write_model
 from tests.exllamav2.stand_in import CpuGpu
 from trunkline_inference.backends.exllamav2.loading import load_onto
@@ -18,6 +19,16 @@ SHAPE = {
     "max_position_embeddings": 2048,
 }
 TOLERANCE = 0.02
+# For whole turns, which take many steps.
+QWEN3 = Case("Qwen3", "qwen3", "GPTQ", {"rms_norm_eps": 1e-6, "rope_theta": 1e6})
+SMALLEST = SHAPE | {
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+}
 
 
 def write(folder, case, **changes):

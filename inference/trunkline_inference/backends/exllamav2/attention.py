@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trunkline_inference.backends.exllamav2 import attention_kernels
+from trunkline_inference.backends.exllamav2.cache_kernels import coding
 from trunkline_inference.backends.exllamav2.gpu import Gpu
 from trunkline_inference.backends.exllamav2.support import Heads
 
@@ -34,16 +35,15 @@ class Extent(NamedTuple):
 
     start: int
     num_rows: int
-    pages: Sequence[int]
+    pages: Ints
 
     def positions(self) -> Ints:
         return np.arange(self.start, self.start + self.num_rows, dtype=np.int32)
 
     def places(self, page_size: int) -> Ints:
         """For each row, its page times the page size, plus its offset there."""
-        first = self.start // page_size
         index, offset = np.divmod(self.positions(), page_size)
-        places: Ints = np.array(self.pages[first:], dtype=np.int32)[index - first] * page_size + offset
+        places: Ints = self.pages[index] * page_size + offset
         return places
 
 
@@ -88,7 +88,9 @@ class PagedAttention:
         """With `padded_rows`, the shapes of tasks and merges depend on that alone."""
         tiles = self._tiles(extents, padded_rows or sum(extent.num_rows for extent in extents))
         num_keys = sum(tile.num_keys for tile in tiles)
-        longest = max(_MIN_PAGES_PER_PART * self._page_size, -(-num_keys // self._target))
+        # Each tile rounds its parts up, and one task past the target would wait for a whole other to end.
+        num_shares = max(self._target - len(tiles) + 1, -(-self._target // 2))
+        longest = max(_MIN_PAGES_PER_PART * self._page_size, -(-num_keys // num_shares))
         tasks: list[tuple[int, ...]] = []
         merges: list[tuple[int, ...]] = []
         next_part = 0
@@ -107,7 +109,7 @@ class PagedAttention:
             tasks=_padded(tasks, (padded_rows + self._target if padded_rows else len(tasks), 7)),
             merges=_padded(merges, (padded_rows or max(1, len(merges)), 4)),
             # Never empty: an empty tensor has no address for a graph to record.
-            table=np.array([page for extent in extents for page in extent.pages] or [0], np.int32),
+            table=np.concatenate([extent.pages for extent in extents] or [np.zeros(1, np.int32)]),
         )
 
     def max_plan_size(self, num_rows: int, num_pages: int) -> int:
@@ -123,7 +125,7 @@ class PagedAttention:
         window: int | None,
         out: Tensor,
     ) -> None:
-        """`keys` and `values` are [page, head, token, dim] with equal strides, and hold the new rows already.
+        """`keys` and `values` are [page, head, token, vector] with equal strides, and hold the new rows.
 
         `queries` and `out` are contiguous. Padding rows of `out` are left as they are.
         """
@@ -133,7 +135,7 @@ class PagedAttention:
         attention_kernels.attend[(len(plan.tasks), heads.num_kv)](
             queries, keys, values, plan.tasks, plan.table, out, self._part_outs, self._part_weights,
             heads.scale, *keys.stride()[:3],
-            PAGE=self._page_size, WINDOW=window, SOFTCAP=heads.softcap,
+            PAGE=self._page_size, WINDOW=window, SOFTCAP=heads.softcap, **coding(keys, heads.dim),
             BLOCK_LINES=lines, BLOCK_KEYS=self._block_keys, **shape,
             num_warps=8 if lines * self._block_dim > 64 * 128 else 4, num_stages=2,
         )  # fmt: skip

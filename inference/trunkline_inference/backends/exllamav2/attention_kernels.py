@@ -7,12 +7,15 @@ Scores are in base 2.
 import triton
 import triton.language as tl
 
+from trunkline_inference.backends.exllamav2.cache_kernels import load_vectors, spread
+
 
 @triton.jit
 def attend(
     queries, keys, values, tasks, table, out, part_outs, part_weights,
     scale, page_stride, head_stride, token_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    BITS: tl.constexpr, SPREAD: tl.constexpr,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PART_LINES: tl.constexpr,
     BLOCK_LINES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
@@ -33,7 +36,8 @@ def attend(
     head_at = ((first_row + line // GROUP) * KV_HEADS + kv_head) * GROUP + line % GROUP
     at = head_at[:, None] * DIM + dim
     q = tl.load(queries + at, mask=inside, other=0.0)
-    in_block = kv_head * head_stride + offset[:, None] * token_stride + dim
+    if BITS < 16:
+        q = spread(q, SPREAD).to(tl.float16)
 
     # Finite, so that a line which sees no key of a block subtracts no infinity from another.
     peak = tl.full([BLOCK_LINES], -1e30, tl.float32)
@@ -41,9 +45,9 @@ def attend(
     mixed = tl.zeros([BLOCK_LINES, BLOCK_DIM], tl.float32)
     for start in range(begin, end, BLOCK_KEYS):
         key = start + offset
-        block = tl.load(pages + start // PAGE).to(tl.int64) * page_stride + start % PAGE * token_stride
-        stored = (key < end)[:, None] & (dim < DIM)
-        k = tl.load(keys + block + in_block, mask=stored, other=0.0)
+        head = tl.load(pages + start // PAGE).to(tl.int64) * page_stride + kv_head * head_stride
+        token, stored = (start % PAGE + offset)[:, None], (key < end)[:, None]
+        k = load_vectors(keys + head, token, token_stride, stored, DIM, PAGE, BITS, BLOCK_DIM)
         scores = tl.dot(q, tl.trans(k))
         if SOFTCAP is not None:
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1) * (SOFTCAP * 1.4426950409)
@@ -55,13 +59,15 @@ def attend(
         scores = tl.where(seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        v = tl.load(values + block + in_block, mask=stored, other=0.0)
+        v = load_vectors(values + head, token, token_stride, stored, DIM, PAGE, BITS, BLOCK_DIM)
         mixed = tl.dot(weights.to(tl.float16), v, mixed * decay[:, None])
         total = total * decay + tl.sum(weights, axis=1)
         peak = new_peak
 
     total = tl.maximum(total, 1e-30)
     mixed /= total[:, None]
+    if BITS < 16:
+        mixed = spread(mixed.to(tl.float16), SPREAD)
     if part < 0:
         tl.store(out + at, mixed.to(tl.float16), mask=inside)
     else:

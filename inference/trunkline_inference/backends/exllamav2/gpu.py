@@ -31,9 +31,21 @@ class Gpu:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 
+    def used_bytes(self) -> int:
+        """By all processes, with CUDA's own share and all that torch has kept since `free_bytes`."""
+        free, total = torch.cuda.mem_get_info(self.device)
+        return total - free
+
     def staged(self, array: NDArray[Any]) -> torch.Tensor:
         """A host copy from which `non_blocking` copies do not wait. torch keeps it until they are done."""
         return torch.from_numpy(array).pin_memory()
+
+    def host_memory(self, num_bytes: int) -> torch.Tensor:
+        """Pinned, so that copies run at the bus's speed, as far as the system allows: WSL allows little."""
+        try:
+            return torch.empty(num_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError:
+            return torch.empty(num_bytes, dtype=torch.uint8, device="cpu")
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return self.staged(array).to(self.device, non_blocking=True)

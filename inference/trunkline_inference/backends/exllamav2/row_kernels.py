@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from trunkline_inference.backends.exllamav2.cache_kernels import coding, store_vectors
+
 # About how many values one program handles.
 _BLOCK = 2048
 
@@ -104,7 +106,8 @@ def _rotated(
 @triton.jit(do_not_specialize=["num_rows"])
 def _rotate_and_store(
     q, k, v, q_weight, k_weight, positions, places, cos, sin, queries, keys, values,
-    num_rows, epsilon, q_stride, k_stride, v_stride, page_stride,
+    num_rows, epsilon, q_stride, k_stride, v_stride, page_stride, head_stride,
+    BITS: tl.constexpr, SPREAD: tl.constexpr,
     Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
@@ -129,10 +132,10 @@ def _rotate_and_store(
             k + row * k_stride + head * DIM, k_weight, position, inside, cos, sin, epsilon,
             DIM, PAIRS, INTERLEAVED, BLOCK_DIM,
         )  # fmt: skip
-        value = tl.load(v + row * v_stride + head * DIM + dim, mask=inside & (dim < DIM))
-        at = (place // PAGE).to(tl.int64) * page_stride + (head * PAGE + place % PAGE) * DIM + dim
-        tl.store(keys + at, key, mask=inside & (dim < DIM))
-        tl.store(values + at, value, mask=inside & (dim < DIM))
+        value = tl.load(v + row * v_stride + head * DIM + dim, mask=inside & (dim < DIM), other=0.0)
+        at = (place // PAGE).to(tl.int64) * page_stride + head * head_stride
+        store_vectors(keys + at, place % PAGE, key, inside, DIM, PAGE, BITS, SPREAD)
+        store_vectors(values + at, place % PAGE, value, inside, DIM, PAGE, BITS, SPREAD)
 
 
 @dataclass(frozen=True)
@@ -152,19 +155,21 @@ def rotate_and_store(
     keys: Tensor,
     values: Tensor,
 ) -> Tensor:
-    """Gives the finished queries, and writes keys and values to their [page, head, token, dim] caches.
+    """Gives the finished queries, and writes keys and values to a layer of the `Cache`.
 
     `places` are as `Extent.places` gives them; a row with a negative one writes nothing.
     """
     q, k, v = qkv
-    _, kv_heads, page_size, dim = keys.shape
+    _, kv_heads, page_size, _ = keys.shape
+    dim = k.shape[1] // kv_heads
     num_rows, q_heads = len(q), q.shape[1] // dim
     queries = q.new_empty((num_rows, q_heads, dim))
     block_dim = triton.next_power_of_2(dim)
     block_heads = _BLOCK // block_dim
     _rotate_and_store[(triton.cdiv(num_rows * q_heads, block_heads), 2)](
         q, k, v, *(qk_weights or (None, None)), positions, places, rotation.cos, rotation.sin,
-        queries, keys, values, num_rows, epsilon, q.stride(0), k.stride(0), v.stride(0), keys.stride(0),
+        queries, keys, values, num_rows, epsilon, q.stride(0), k.stride(0), v.stride(0), *keys.stride()[:2],
+        **coding(keys, dim),
         Q_HEADS=q_heads, KV_HEADS=kv_heads, DIM=dim, PAGE=page_size, PAIRS=rotation.cos.shape[1],
         INTERLEAVED=rotation.interleaved, BLOCK_HEADS=block_heads, BLOCK_DIM=block_dim, num_warps=8,
     )  # fmt: skip

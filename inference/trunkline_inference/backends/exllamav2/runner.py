@@ -9,18 +9,16 @@ import torch
 from torch import Tensor
 
 from trunkline_inference.backends.exllamav2.attention import Extent, Ints, PagedAttention, Plan
+from trunkline_inference.backends.exllamav2.cache import Cache
 from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.exllamav2.inputs import Inputs
 from trunkline_inference.backends.exllamav2.transformer import Batch, Transformer
-
-# Triton compiles anew for a pointer that is not aligned to 16 bytes.
-_ALIGNMENT = 4
-_NUM_ARRAYS = 6
 
 
 @dataclass(frozen=True)
 class Limits:
     max_rows: int = 2048
-    max_logits: int = 64
+    max_logits: int = 128
     page_size: int = 128
     # The row counts that get a graph. ExLlamaV2 works in tiles of 4 rows up to 32, so padding is free there.
     buckets: tuple[int, ...] = (1, 2, 4, 8, 12, 16, 20, 24, 28, 32, 48, 64, 96, 128)
@@ -29,7 +27,7 @@ class Limits:
 
 
 class Runner:
-    def __init__(self, model: Transformer, cache: Tensor, context: int, limits: Limits, gpu: Gpu) -> None:
+    def __init__(self, model: Transformer, cache: Cache, context: int, limits: Limits, gpu: Gpu) -> None:
         self._model = model
         self._cache = cache
         self._gpu = gpu
@@ -38,8 +36,10 @@ class Runner:
         # Graphs read and write fixed addresses: these two.
         num_pages = limits.max_logits * -(-context // limits.page_size)
         size = 3 * limits.max_rows + self._attention.max_plan_size(limits.max_rows, num_pages)
-        self._inputs = torch.zeros(size + _NUM_ARRAYS * _ALIGNMENT, dtype=torch.int32, device=gpu.device)
-        self._states = cache.new_zeros((limits.max_rows, model.architecture.hidden_size))
+        self._inputs = Inputs(size, gpu)
+        self._states = torch.zeros(
+            (limits.max_rows, model.architecture.hidden_size), dtype=torch.half, device=gpu.device
+        )
         # A batch of nothing but padding gives each graph its shapes, and touches no page. The largest goes
         # first, so that the others fit into its memory.
         buckets = () if model.architecture.experts else sorted(limits.buckets, reverse=True)
@@ -56,11 +56,11 @@ class Runner:
     ) -> Tensor | None:
         """Queues the step, and gives the logits of those rows, in rising order, if there are any."""
         padded_rows = self.padded(len(tokens))
-        batch = self._send(tokens, extents, padded_rows)
+        sent = self._send(tokens, extents, padded_rows)
         if padded_rows:
             self._graphs[padded_rows]()
         else:
-            self._compute(batch)
+            self._compute(sent)
         if not logit_rows:
             return None
         # The head queues behind the graph while that runs, and reads only the rows that need it.
@@ -68,10 +68,12 @@ class Runner:
             return self._model.logits(self._states[: len(tokens)])
         return self._model.logits(self._states.index_select(0, self._gpu.upload(np.array(logit_rows))))
 
-    def _compute(self, batch: Batch) -> None:
+    def _compute(self, sent: Sequence[Ints]) -> None:
+        tokens, positions, places, *plan = self._inputs.views(sent)
+        batch = Batch(tokens, positions, places, Plan(*plan))
         self._states[: len(batch.tokens)] = self._model.states(batch, self._cache, self._attention)
 
-    def _send(self, tokens: Sequence[int], extents: Sequence[Extent], padded_rows: int | None) -> Batch:
+    def _send(self, tokens: Sequence[int], extents: Sequence[Extent], padded_rows: int | None) -> list[Ints]:
         ids, positions, places = np.zeros((3, padded_rows or len(tokens)), dtype=np.int32)
         ids[: len(tokens)] = tokens
         places[:] = -1
@@ -81,17 +83,6 @@ class Runner:
             places[row : row + extent.num_rows] = extent.places(self._page_size)
             row += extent.num_rows
         plan = self._attention.plan(extents, padded_rows)
-        # Only the table's size varies within a bucket, so it goes last.
-        sent = self._pack([ids, positions, places, plan.tasks, plan.merges, plan.table])
-        return Batch(sent[0], sent[1], sent[2], Plan(*sent[3:]))
-
-    def _pack(self, arrays: Sequence[Ints]) -> list[Tensor]:
-        """Copies the arrays to the start of the inputs in one transfer."""
-        starts = np.cumsum([0, *(array.size + -array.size % _ALIGNMENT for array in arrays)]).tolist()
-        packed = np.zeros(starts.pop(), dtype=np.int32)
-        views = []
-        for start, array in zip(starts, arrays, strict=True):
-            packed[start : start + array.size] = array.ravel()
-            views.append(self._inputs[start : start + array.size].view(array.shape))
-        self._inputs[: len(packed)].copy_(self._gpu.staged(packed), non_blocking=True)
-        return views
+        sent = [ids, positions, places, plan.tasks, plan.merges, plan.table]
+        self._inputs.send(sent)
+        return sent

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trunkline_inference.backends.exllamav2.attention import PagedAttention, Plan
+from trunkline_inference.backends.exllamav2.cache import Cache
 from trunkline_inference.backends.exllamav2.checkpoint import Checkpoint, Projections
 from trunkline_inference.backends.exllamav2.linears import DenseLinear, Linear
 from trunkline_inference.backends.exllamav2.mlp import load_mlp
@@ -58,8 +59,8 @@ class Transformer:
             self._head = checkpoint.linear("lm_head", hidden, vocab_size, expands=False)
         self._rotation = _rotation(architecture, context, self._embeddings.device)
 
-    def states(self, batch: Batch, cache: Tensor, attention: PagedAttention) -> Tensor:
-        """Stores the rows in the [page, layer, 2, head, token, dim] cache, and gives their last states.
+    def states(self, batch: Batch, cache: Cache, attention: PagedAttention) -> Tensor:
+        """Stores the rows in the cache, and gives their last states.
 
         Unless the model is a mixture, it never waits for the device.
         """
@@ -69,8 +70,7 @@ class Transformer:
             update *= architecture.hidden_size**0.5
         residual = torch.zeros_like(update, dtype=torch.float32)
         attended = update.new_zeros((len(update), architecture.heads.num_query * architecture.heads.dim))
-        for index, layer in enumerate(self._layers):
-            keys, values = cache[:, index].unbind(1)
+        for layer, (keys, values) in zip(self._layers, cache.layers, strict=True):
             q, k, v = layer.qkv(add_and_norm(residual, update, update_norm, layer.before_attention, epsilon))
             queries = rotate_and_store(
                 (q, k, v),
