@@ -1,146 +1,167 @@
-"""The checks in order. One that fails does not stop the next, so a single run tells all that it can."""
+"""The checks, in steps that can each run alone."""
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import gc
-import time
-import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import torch
-
-from bench.gpu_check import products, speed, stock, tool_call
+from bench.gpu_check import carried_materials, long_context, products, speed, tool_call
 from bench.gpu_check.cases import Case
-from bench.gpu_check.logits import logit_errors
-from bench.gpu_check.random_models import Config, load_reference, write_model
+from bench.gpu_check.logits import CACHE_TOLERANCES, cache_errors, logit_errors
+from bench.gpu_check.random_models import Config, load_reference, write_model, write_tokenizer
+from bench.gpu_check.report import Skipped
 from bench.gpu_check.sampling import SETTINGS, wrong_picks
-from bench.gpu_check.speed import Speed, Workload
+from bench.replay.race import Race, Rules
+from bench.replay.recordings import load_recordings
+from bench.replay.staging import stage, write_random_qwen3
+from trunkline_inference.backend import SamplingSettings
 from trunkline_inference.backends.exllamav2.gpu import Gpu
 from trunkline_inference.backends.exllamav2.loading import load_onto
-from trunkline_inference.backends.exllamav2.runner import Limits
+from trunkline_inference.backends.exllamav2.support import read_architecture
 from trunkline_inference.loaded_model import LoadedModel
+from trunkline_inference.model_folder import read_chat_template
+from trunkline_runtime.errors import StartupError
+from trunkline_runtime.files import read_text
+
+# In order, with the seconds that each is estimated to take on an H100 with 16 cores.
+STEPS = {
+    "logits": 80,
+    "sampling": 10,
+    "tool-call": 5,
+    "cache": 20,
+    "long-context": 20,
+    "products": 50,
+    "speed": 80,
+    "replay": 140,
+}
+_WINDOWED = Case("Mistral", "mistral", "FP16", {"sliding_window": 20})
 
 
 @dataclass(frozen=True)
 class Suite:
-    limits: Limits
+    rules: Rules
     cases: Sequence[Case]
     small_shape: Config
     # The largest error of a logit, in standard deviations of the logits.
     tolerance: float
     large_config: Config
-    workloads: Sequence[Workload]
-    # Untimed, before each workload.
-    warm_up_steps: int
+    sizes: speed.Sizes = field(default_factory=speed.Sizes)
+    samplings: Sequence[SamplingSettings] = tuple(SETTINGS)
     product_rows: Sequence[int] = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+    long_context: int = 262_144
+    # Of each of the two recordings that are replayed.
+    turns: int = 4
 
 
 class Checks:
-    def __init__(self, new_gpu: Callable[[], Gpu], suite: Suite, directory: Path) -> None:
+    def __init__(self, new_gpu: Callable[[], Gpu], suite: Suite, directory: Path, carried: Path) -> None:
         self._new_gpu = new_gpu
         self._gpu = new_gpu()
         self._suite = suite
         self._directory = directory
-        self._large = directory / "large"
-        self._speeds: dict[str, list[Speed]] = {}
+        self._carried = carried
 
-    def run(self) -> bool:
-        """Prints a line for each check, then the speeds, and says whether all passed."""
-        checks = {f"logits, {case}": functools.partial(self._logits, case) for case in self._suite.cases}
-        others = {
-            "sampling": self._sampling,
-            "tool call over gRPC": self._tool_call,
-            "matrix products": self._products,
-            "writing the large model": self._write_large,
-            "timing Trunkline": self._time_ours,
-            # Last, as it moves this thread to a stream of its own.
-            "timing the stock generator": self._time_stock,
-        }
-        outcomes = [attempt(name, check) for name, check in {**checks, **others}.items()]
-        self._print_speeds()
-        return all(outcomes)
+    def of_step(self, step: str) -> Mapping[str, Callable[[], object]]:
+        """By name. Each gives its result, or raises."""
+        if step == "logits":
+            return {f"logits, {case}": functools.partial(self._logits, case) for case in self._suite.cases}
+        return {step: getattr(self, f"_{step.replace('-', '_')}")}
+
+    def _small(self, case: Case, **changes: int) -> tuple[Path, Any]:
+        """A model's folder, and transformers' model of the same weights."""
+        small, dense = self._directory / "small" / str(case), self._directory / "dense" / str(case)
+        if not small.exists():
+            write_model(small, case.config(self._suite.small_shape) | changes, case.weights, dense)
+        return small, load_reference(dense)
 
     @contextlib.contextmanager
-    def _loaded(self, folder: Path) -> Iterator[LoadedModel]:
+    def _loaded(
+        self, folder: Path, context: int | None = None, cache_bits: int = 16, *, tensor_cores: bool = False
+    ) -> Iterator[LoadedModel]:
         gc.collect()
-        model = load_onto(self._new_gpu(), folder, None, self._suite.limits)
+        limits = self._suite.rules.limits
+        limits = dataclasses.replace(limits, tensor_cores=tensor_cores and limits.tensor_cores)
+        model = load_onto(self._new_gpu(), folder, context, limits, cache_bits)
         with contextlib.closing(model.backend):
             yield model
 
     def _logits(self, case: Case) -> str:
-        small, dense = self._directory / "small" / str(case), self._directory / "dense" / str(case)
-        write_model(small, case.config(self._suite.small_shape), case.weights, dense)
-        with self._loaded(small) as model:
-            errors = dict(logit_errors(model.backend, load_reference(dense), self._suite.limits))
-        if not all(error < self._suite.tolerance for error in errors.values()):
-            raise AssertionError(f"Not all within {self._suite.tolerance}: {errors}")
+        folder, reference = self._small(case)
+        # Our products compile anew for each format and shape, so only one GPTQ and one EXL2 model try them.
+        with self._loaded(folder, tensor_cores=case in self._suite.cases[:2]) as model:
+            errors = dict(logit_errors(model.backend, reference, self._suite.rules.limits))
+        _require_within(errors, self._suite.tolerance)
         return f"largest error {max(errors.values()):.4f} in {len(errors)} kinds of step"
 
     def _sampling(self) -> str:
-        if wrong := wrong_picks(self._gpu, self._suite.large_config["vocab_size"]):
+        if wrong := wrong_picks(self._gpu, self._suite.large_config["vocab_size"], self._suite.samplings):
             raise AssertionError(f"Other tokens than on the host under {wrong}")
-        return f"the same tokens as on the host under {len(SETTINGS)} settings"
+        return f"the same tokens as on the host under {len(self._suite.samplings)} settings"
 
     def _tool_call(self) -> str:
-        case, folder = self._suite.cases[0], self._directory / "served"
-        write_model(folder, case.config(self._suite.small_shape), case.weights)
-        with self._loaded(folder) as model:
+        with self._loaded(self._small(self._suite.cases[0])[0]) as model:
             calls = asyncio.run(tool_call.request_calls(model))
         if calls not in [[(tool_call.TOOL, {"colour": colour})] for colour in tool_call.COLOURS]:
             raise AssertionError(f"The model wrote {calls}")
         return str(calls[0])
 
+    def _cache(self) -> dict[int, dict[str, float]]:
+        folder, reference = self._small(self._suite.cases[0])
+        load = functools.partial(self._loaded, folder, None)
+        errors = cache_errors(load, reference, self._suite.rules.limits)
+        for bits, tolerance in CACHE_TOLERANCES.items():
+            _require_within(errors[bits], tolerance + self._suite.tolerance)
+        return errors
+
+    def _long_context(self) -> dict[str, Any]:
+        length, page_size = self._suite.long_context, self._suite.rules.limits.page_size
+        heads = read_architecture(self._suite.large_config).heads
+        figures: dict[str, Any] = {}
+        for bits, tolerance in long_context.TOLERANCES.items():
+            error, seconds = long_context.attention_error(self._gpu, heads, page_size, bits, length)
+            _require_within({f"attention at {bits} bits": error}, tolerance)
+            figures[f"{bits} bits"] = {"error": round(error, 4), "ms_per_layer": round(seconds * 1e3, 3)}
+        folder, reference = self._small(_WINDOWED, max_position_embeddings=length)
+        with self._loaded(folder, length) as model:
+            figures |= long_context.fill_and_park(model.backend, reference, self._gpu)
+        _require_within({"logits": figures["logit_error"]}, self._suite.tolerance)
+        return figures
+
     def _products(self) -> str:
-        suite = self._suite
-        return products.compare(
-            self._gpu, suite.large_config, suite.product_rows, self._directory / "products"
-        )
+        suite, folder = self._suite, self._directory / "products"
+        return products.compare(self._gpu, suite.large_config, suite.product_rows, folder)
 
-    def _write_large(self) -> str:
-        with self._gpu.device:
-            write_model(self._large, self._suite.large_config, "GPTQ")
-        return f"{(self._large / 'model.safetensors').stat().st_size / 1e9:.1f} GB"
+    def _staged(self, name: str, tokenizer: Path, template: str) -> Path:
+        weights = self._directory / "large"
+        if not weights.exists():
+            with self._gpu.device:
+                write_random_qwen3(weights, self._suite.large_config)
+        stage(self._directory / name, weights, tokenizer, template)
+        return self._directory / name
 
-    def _time_ours(self) -> str:
-        with self._loaded(self._large) as model:
-            self._time("Trunkline", functools.partial(speed.measure, model.backend))
-            sizes = [*self._suite.limits.buckets, model.backend.max_rows]
-            return "ms per step by rows: " + ", ".join(
-                f"{n}: {model.backend.cost(n) * 1e3:.1f}" for n in sizes
-            )
+    def _speed(self) -> dict[str, Any]:
+        write_tokenizer(letters := self._directory / "letters", self._suite.large_config)
+        folder = self._staged("speed", letters, read_chat_template(letters))
+        race = Race(folder, self._new_gpu, self._suite.rules)
+        return speed.measure(race, folder, self._suite.sizes, self._gpu)
 
-    def _time_stock(self) -> str:
-        gc.collect()
-        torch.cuda.empty_cache()
-        steps = self._suite.warm_up_steps + stock.PAGE_SIZE
-        tokens = max(w.num_sequences * (w.prompt_length + w.num_steps + steps) for w in self._suite.workloads)
-        self._time("stock", stock.StockEngine(self._large, 2 * tokens, self._gpu).measure)
-        return "with our attention kernel"
-
-    def _time(self, engine: str, measure: Callable[[list[list[int]], int], Speed]) -> None:
-        speeds, vocab_size = [], self._suite.large_config["vocab_size"]
-        for workload in self._suite.workloads:
-            measure(workload.prompts("warm-up", vocab_size), self._suite.warm_up_steps)
-            speeds.append(measure(workload.prompts("timed", vocab_size), workload.num_steps))
-        self._speeds[engine] = speeds
-
-    def _print_speeds(self) -> None:
-        print(f"\nTokens per second on the {self._gpu.name}: random weights and prompts, no drafts")
-        print(f"{'sequences':>9} {'prompt':>7} {'engine':>10} {'prefill':>9} {'decode':>9}")
-        for index, workload in enumerate(self._suite.workloads):
-            for engine, speeds in self._speeds.items():
-                sizes = f"{workload.num_sequences:9} {workload.prompt_length:7}"
-                print(f"{sizes} {engine:>10} {speeds[index].prefill:9.0f} {speeds[index].decode:9.1f}")
+    def _replay(self) -> dict[str, Any]:
+        try:
+            found = carried_materials.find(self._carried)
+        except StartupError as error:
+            raise Skipped(f"{error} Bring them with --prepare.") from error
+        template = read_text(found.template)
+        race = Race(self._staged("replay", found.tokenizer, template), self._new_gpu, self._suite.rules)
+        paths = [found.workloads[0], found.workloads[-1]]
+        figures = race.replay(load_recordings(paths, race.tokenizer, template, self._suite.turns))
+        return figures | {"workloads": [path.name for path in paths]}
 
 
-def attempt(name: str, check: Callable[[], str]) -> bool:
-    start = time.monotonic()
-    try:
-        passed, detail = True, check()
-    except Exception:
-        passed, detail = False, traceback.format_exc(limit=-4)
-    print(f"{'ok  ' if passed else 'FAIL'} {name} ({time.monotonic() - start:.0f} s): {detail}", flush=True)
-    return passed
+def _require_within(errors: Mapping[str, float], tolerance: float) -> None:
+    if not all(error < tolerance for error in errors.values()):
+        raise AssertionError(f"Not all within {tolerance}: {errors}")

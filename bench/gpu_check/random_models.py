@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
-from bench.gpu_check.random_weights import FORMATS, fp16
+from bench.gpu_check.random_weights import FORMATS, random_tensors
 
 Config = Mapping[str, Any]
 
@@ -39,21 +39,9 @@ Call a tool as <tool_call>
 
 def write_model(folder: Path, config: Config, weights: str, dense_folder: Path | None = None) -> None:
     """With `dense_folder`, the same model is also written there unquantized."""
-    torch.manual_seed(0)
-    make, quantization = FORMATS[weights]
-    stored: dict[str, Tensor] = {}
-    dense: dict[str, Tensor] = {}
-    for key, shape in _shapes(config):
-        name = key.removesuffix(".weight")
-        if len(shape) == 1 or "embed" in name:
-            stored[key] = dense[key] = _plain(key, shape).half().cpu()
-            continue
-        quantized = name.endswith(("_proj", ".w1", ".w2", ".w3")) or (name, weights) == ("lm_head", "EXL2")
-        tensors, expand = (make if quantized else fp16)(*shape)
-        stored |= {f"{name}.{part}": tensor.cpu() for part, tensor in tensors.items()}
-        if dense_folder:
-            dense[key] = expand().contiguous().cpu()
-    ends = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": _write_tokenizer(folder, config)}
+    stored, dense = random_tensors(_shapes(config), weights, with_dense=bool(dense_folder))
+    _, quantization = FORMATS[weights]
+    ends = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": write_tokenizer(folder, config)}
     _save(
         folder, {**config, **ends} | ({"quantization_config": quantization} if quantization else {}), stored
     )
@@ -69,13 +57,6 @@ def load_reference(dense_folder: Path) -> Any:
     if any(report.values()):
         raise RuntimeError(f"transformers did not load the weights as they are: {report}")
     return model.requires_grad_(False)
-
-
-def _plain(key: str, shape: tuple[int, ...]) -> Tensor:
-    if "embed" in key:
-        # Small, since a tied head would otherwise only ever repeat its input.
-        return torch.randn(shape) * shape[1] ** -0.5
-    return torch.randn(shape) * 0.3 + ("norm" in key)
 
 
 def _shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -105,7 +86,7 @@ def _save(folder: Path, config: Config, tensors: dict[str, Tensor]) -> None:
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-def _write_tokenizer(folder: Path, config: Config) -> int:
+def write_tokenizer(folder: Path, config: Config) -> int:
     """Single bytes, then made-up words up to the model's vocabulary, then markers. Gives the end token."""
     words = map("".join, itertools.product(string.ascii_lowercase, repeat=4))
     texts = itertools.chain(sorted(pre_tokenizers.ByteLevel.alphabet()), words)

@@ -1,32 +1,62 @@
 """`scripts/bench replay`."""
 
 import argparse
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
+from bench.replay.materials import TEMPLATE, TOKENIZER, tokenizer_folder
 from bench.replay.passes import count_passes
-from bench.replay.recordings import load_recordings
+from bench.replay.recordings import Recording, load_recordings
+from trunkline_inference.backends.exllamav2 import prerequisites
 from trunkline_inference.folder_tokenizer import load_tokenizer
+from trunkline_runtime.errors import StartupError
 from trunkline_runtime.files import read_text
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATE = Path(__file__).resolve().parents[3] / "shared/templates/Qwen-Qwen2.5-7B-Instruct.jinja"
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workloads", metavar="WORKLOAD", nargs="+", type=Path, help="a recorded run")
     parser.add_argument("--count-passes", action="store_true", help="count passes; needs no weights or GPU")
+    parser.add_argument("--model", metavar="FOLDER", type=Path, help="default: random, of Qwen3-8B's shape")
+    parser.add_argument("--turns", metavar="N", type=positive, help="play only each run's first N turns")
+    parser.add_argument("--ngrams", metavar="N", type=positive, help="try only the peer's first N settings")
     parser.add_argument("--template", type=Path, default=TEMPLATE, help="default: Qwen2.5's, in ../shared")
     parser.add_argument("--tokenizer", type=Path, help=f"a model's folder; default: {TOKENIZER}")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    template = read_text(arguments.template)
-    folder = arguments.tokenizer or snapshot_download(
-        TOKENIZER, allow_patterns="*.json", ignore_patterns="*/*"
-    )
-    tokenizer = load_tokenizer(Path(folder))
-    recordings = load_recordings(arguments.workloads, tokenizer, template)
-    return count_passes(recordings, tokenizer, template)
+    if not arguments.count_passes and (absent := prerequisites.missing()):
+        raise StartupError(
+            f"A timed replay needs an NVIDIA GPU. {' '.join(absent)} With --count-passes it needs none."
+        )
+    template, folder = read_text(arguments.template), arguments.tokenizer or tokenizer_folder()
+    tokenizer = load_tokenizer(folder)
+    recordings = load_recordings(arguments.workloads, tokenizer, template, arguments.turns)
+    if arguments.count_passes:
+        return count_passes(recordings, tokenizer, template)
+    return _timed(recordings, folder, template, arguments)
+
+
+def _timed(
+    recordings: Sequence[Recording], tokenizer: Path, template: str, arguments: argparse.Namespace
+) -> dict[str, Any]:
+    # These need torch, and counting passes does not.
+    from bench.replay import race, staging
+    from trunkline_inference.backends.exllamav2.gpu import Gpu
+
+    with tempfile.TemporaryDirectory() as directory:
+        weights, staged = arguments.model or Path(directory, "random"), Path(directory, "staged")
+        if not arguments.model:
+            with Gpu().device:
+                staging.write_random_qwen3(weights, staging.QWEN3_8B)
+        staging.stage(staged, weights, tokenizer, template)
+        rules = race.Rules(ngrams=race.Rules.ngrams[: arguments.ngrams])
+        figures = race.Race(staged, Gpu, rules).replay(recordings)
+    return figures | {"model": str(arguments.model or "random 4-bit GPTQ of Qwen3-8B's shape")}

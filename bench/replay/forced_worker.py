@@ -7,10 +7,10 @@ import asyncio
 import dataclasses
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from bench.replay.recordings import RecordedTurn
+from bench.replay.recordings import Playlist
 from trunkline_inference.backend import Backend, Choice, Span
 from trunkline_inference.generation import Generation
 from trunkline_inference.loaded_model import LoadedModel
@@ -25,9 +25,21 @@ class Tally:
     # The passes that sample, the last chunk of each prompt among them, and their positions with logits.
     passes: int = 0
     rows: int = 0
+    accepted_drafts: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
     seconds: float = 0.0
+    # By agent and turn, the tokens that the engine ended up with.
+    outputs: list[list[list[int]]] = field(default_factory=list)
+
+    def add_turn(self, agent: int, output: list[int], prompt_tokens: int, cached_tokens: int) -> None:
+        self.outputs[agent].append(output)
+        self.output_tokens += len(output)
+        self.prompt_tokens += prompt_tokens
+        self.cached_tokens += cached_tokens
+
+    def figures(self) -> dict[str, float]:
+        return {name: round(value, 4) for name, value in vars(self).items() if name != "outputs"}
 
 
 class _Forced:
@@ -50,10 +62,12 @@ class _Forced:
 
     def pick(self, choices: Sequence[Sequence[Choice]]) -> list[list[int]]:
         self._backend.pick(choices)
-        return [
+        picks = [
             self._recorded(span, row[0]) if row else []
             for span, row in zip(self._spans, choices, strict=True)
         ]
+        self._tally.accepted_drafts += sum(len(picked[1:]) for picked in picks)
+        return picks
 
     def _recorded(self, span: Span, choice: Choice) -> list[int]:
         generation, output = self.turns[id(choice.settings)]
@@ -69,40 +83,45 @@ class _ForcedTurns(Turns):
     def __init__(self, model: LoadedModel, backend: _Forced) -> None:
         super().__init__(model)
         self._backend = backend
-        self.outputs: dict[str, list[int]] = {}  # by tenant
+        # By tenant, of its present turn.
+        self.outputs: dict[str, list[int]] = {}
+        self._keys: dict[str, int] = {}
 
     def prepare(self, request: GenerateRequest) -> Turn:
         turn = super().prepare(request)
-        self._backend.turns[id(turn.generation.settings)] = (
-            turn.generation,
-            self.outputs[turn.generation.tenant],
-        )
+        generation = turn.generation
+        generation.settings = dataclasses.replace(generation.settings)  # an identity of its own
+        key = self._keys[generation.tenant] = id(generation.settings)
+        self._backend.turns[key] = generation, self.outputs[generation.tenant]
         return turn
 
+    def take_output(self, tenant: str) -> list[int]:
+        generation, _ = self._backend.turns.pop(self._keys[tenant])
+        return generation.tokens[generation.num_prompt_tokens :].tolist()
 
-def replay(model: LoadedModel, playlists: Sequence[Sequence[RecordedTurn]]) -> Tally:
+
+def replay(model: LoadedModel, playlists: Sequence[Playlist]) -> Tally:
     """Plays the lists at once, each as its own tenant, on a worker that starts cold and is left empty."""
     return asyncio.run(_replay(model, playlists))
 
 
-async def _replay(model: LoadedModel, playlists: Sequence[Sequence[RecordedTurn]]) -> Tally:
-    tally = Tally()
+async def _replay(model: LoadedModel, playlists: Sequence[Playlist]) -> Tally:
+    tally = Tally(outputs=[[] for _ in playlists])
     backend: Any = _Forced(model.backend, tally)
     turns = _ForcedTurns(dataclasses.replace(model, backend=backend), backend)
     runner = Runner(backend, turns)
 
-    async def play(tenant: str, playlist: Sequence[RecordedTurn]) -> None:
+    async def play(agent: int, playlist: Playlist) -> None:
+        tenant = f"agent {agent}"
         for turn in playlist:
             request = GenerateRequest(conversation=turn.conversation)
             request.conversation.tenant = tenant
             turns.outputs[tenant] = turn.output
             usage = [events async for events in runner.generate(request)][-1][-1].finish.usage
-            tally.output_tokens += usage.output_tokens
-            tally.prompt_tokens += usage.input_tokens
-            tally.cached_tokens += usage.cached_tokens
+            tally.add_turn(agent, turns.take_output(tenant), usage.input_tokens, usage.cached_tokens)
 
     async with runner.scheduling():
         started = time.perf_counter()
-        await asyncio.gather(*(play(f"agent {n}", playlist) for n, playlist in enumerate(playlists)))
+        await asyncio.gather(*(play(agent, playlist) for agent, playlist in enumerate(playlists)))
         tally.seconds = time.perf_counter() - started
     return tally

@@ -26,23 +26,29 @@ class RecordedTurn:
 
 
 Recording = Sequence[RecordedTurn]
+# The turns that one agent plays.
+Playlist = Sequence[RecordedTurn]
 
 
-def load_recordings(paths: Sequence[Path], tokenizer: Tokenizer, template: str) -> list[Recording]:
+def load_recordings(
+    paths: Sequence[Path], tokenizer: Tokenizer, template: str, max_turns: int | None = None
+) -> list[Recording]:
     """A recording that is named twice is played once: its first copy would feed the second."""
     texts = {read_text(path): path for path in paths}
     recordings = []
     for text, path in texts.items():
         try:
-            recordings.append(list(_turns(json.loads(text), tokenizer, template)))
-        except (ValueError, LookupError, TypeError) as error:
+            recordings.append(
+                list(itertools.islice(recorded_turns(json.loads(text), tokenizer, template), max_turns))
+            )
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise StartupError(f"{path} is no recording with `tools` and `messages`: {error!r}") from error
         if not recordings[-1]:
             raise StartupError(f"{path} has no assistant message.")
     return recordings
 
 
-def _turns(run: dict[str, Any], tokenizer: Tokenizer, template: str) -> Iterator[RecordedTurn]:
+def recorded_turns(run: dict[str, Any], tokenizer: Tokenizer, template: str) -> Iterator[RecordedTurn]:
     vocabulary = tokenizer.vocabulary
     chat_format = ChatFormat(
         ChatTemplate(template, vocabulary.bos_text, vocabulary.eos_text), vocabulary.markers
@@ -89,7 +95,7 @@ def _items(message: dict[str, Any]) -> Iterator[pb.Item]:
         yield pb.Item(call=pb.ToolCall(call_id=call.get("id"), name=pb.ToolName(name=name), arguments=text))
 
 
-def playlists(recordings: Sequence[Recording], num_agents: int) -> list[list[RecordedTurn]]:
+def playlists(recordings: Sequence[Recording], num_agents: int) -> list[Playlist]:
     """Each agent plays every recording once, starting at another one than its neighbour."""
     return [
         [turn for index in range(len(recordings)) for turn in recordings[(agent + index) % len(recordings)]]

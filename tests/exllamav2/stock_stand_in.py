@@ -1,5 +1,6 @@
 """What ExLlamaV2's own loader and generator need to run on the CPU, for the baseline of gpu-check."""
 
+import collections
 import sys
 import types
 from pathlib import Path
@@ -14,6 +15,10 @@ def rms(x, weight, epsilon):
 
 
 class StockExtension(Extension):
+    def __init__(self):
+        super().__init__()
+        self.sampled = collections.Counter()  # by the number of tokens to choose from
+
     def product(self, x, matrix):
         out = x.new_empty((x.numel() // x.shape[-1], matrix.weight.shape[1]))
         self.gemm_half_q_half(x.reshape(len(out), -1), matrix, out, False)
@@ -27,14 +32,15 @@ class StockExtension(Extension):
         out.copy_(rms(x, weight, epsilon))
 
     def make_q_attn(self, norm, _bias, _is_rms, _head_rms, epsilon, q, k, v, o, *rest):
-        assert all(head_norm.is_meta for head_norm in rest[11:13]), "QK norms are not stood in for"
-        return types.SimpleNamespace(norm=norm, epsilon=epsilon, qkv=(q, k, v), o=o)
+        return types.SimpleNamespace(norm=norm, epsilon=epsilon, qkv=(q, k, v), o=o, qk_norms=rest[11:13])
 
     def q_attn_forward_1(self, layer, x, _batch, length, _past, starts, q, k, v, sin, cos, *_):
         for out, matrix in zip((q, k, v), layer.qkv, strict=True):
             out.copy_(self.product(rms(x, layer.norm, layer.epsilon), matrix).view(out.shape))
         at = starts[:, None, None] + torch.arange(length)[:, None]
-        for out in (q, k):
+        for out, weight in zip((q, k), layer.qk_norms, strict=True):
+            if not weight.is_meta:
+                out.copy_(rms(out, weight, layer.epsilon))
             first, second = out.chunk(2, dim=-1)
             out.copy_(out * cos[0, 0, at] + torch.cat([-second, first], dim=-1) * sin[0, 0, at])
 
@@ -60,6 +66,7 @@ class StockExtension(Extension):
 
     def sample_basic(self, logits, *arguments):
         """Always the likeliest."""
+        self.sampled[int(logits.isfinite().sum())] += 1
         tokens = arguments[8]
         tokens.copy_(logits.argmax(-1).view(tokens.shape))
 

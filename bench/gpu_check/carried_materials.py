@@ -1,0 +1,52 @@
+"""Carries the replay's recordings, template and tokenizer to a machine with no network.
+
+Run as a module, it gathers them into the folder that it is given.
+"""
+
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.replay import materials
+from trunkline_runtime.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Materials:
+    workloads: list[Path]
+    template: Path
+    tokenizer: Path
+
+
+def find(carried: Path) -> Materials:
+    """Those that were carried, or else this machine's own."""
+    folder = carried / "replay"
+    if folder.exists():
+        return Materials(sorted(folder.glob("*.json")), folder / "template.jinja", folder / "tokenizer")
+    return _at_their_source()
+
+
+def gather(carried: Path) -> None:
+    source, folder = _at_their_source(), carried / "replay"
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "tokenizer").mkdir(parents=True)
+    shutil.copyfile(source.template, folder / "template.jinja")
+    for path in source.workloads:
+        shutil.copyfile(path, folder / path.name)
+    for path in source.tokenizer.glob("*.json"):
+        shutil.copyfile(path, folder / "tokenizer" / path.name)
+
+
+def _at_their_source() -> Materials:
+    workloads = sorted(materials.WORKLOADS.glob("*.json"))
+    if not (workloads and materials.TEMPLATE.exists()):
+        raise StartupError(f"The replay needs {materials.TEMPLATE} and recordings in {materials.WORKLOADS}.")
+    return Materials(workloads, materials.TEMPLATE, materials.tokenizer_folder())
+
+
+if __name__ == "__main__":
+    try:
+        gather(Path(sys.argv[1]))
+    except StartupError as error:
+        print(f"{error} The other checks will run without it.", file=sys.stderr)

@@ -1,0 +1,19 @@
+"""Where a replay's recordings, template and tokenizer lie."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from trunkline_runtime.errors import StartupError
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SHARED = Path(__file__).resolve().parents[3] / "shared"
+TEMPLATE = _SHARED / "templates/Qwen-Qwen2.5-7B-Instruct.jinja"
+WORKLOADS = _SHARED / "workloads"
+
+
+def tokenizer_folder() -> Path:
+    try:
+        return Path(snapshot_download(TOKENIZER, allow_patterns="*.json", ignore_patterns="*/*"))
+    except OSError as error:
+        raise StartupError(f"Cannot get the tokenizer of {TOKENIZER}: {error}") from error

@@ -1,0 +1,128 @@
+"""The peer's side of a replay: ExLlamaV2's own dynamic generator, whose samples are swapped for the recorded
+tokens. Its drafter reads only what a job has accepted, so it cannot see the recording.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.replay.forced_worker import Tally
+from bench.replay.recordings import Playlist, RecordedTurn
+from bench.replay.stock_attention import PAGE_SIZE, AttentionWithCache
+from trunkline_inference.backend import SamplingSettings
+from trunkline_inference.backends.exllamav2 import extension
+from trunkline_inference.backends.exllamav2.cache import PageLayout
+from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.exllamav2.support import read_architecture
+from trunkline_inference.model_folder import read_json
+
+# Of the GPU's memory, beside the cache.
+_WORKING_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Ngram:
+    num_draft_tokens: int
+    max_ngram: int
+
+    def __str__(self) -> str:
+        return f"stock, {self.num_draft_tokens} tokens from {self.max_ngram}-grams"
+
+
+class StockEngine:
+    def __init__(self, folder: Path, sampling: SamplingSettings, useful_tokens: int, gpu: Gpu) -> None:
+        """Like ours, its cache gets all free memory, up to what the runs can use."""
+        extension.activate()
+        import exllamav2
+        import exllamav2.generator
+
+        self._library, self._sampling, self._gpu = exllamav2, sampling, gpu
+        config = exllamav2.ExLlamaV2Config(str(folder))
+        self._tokenizer = exllamav2.ExLlamaV2Tokenizer(config)
+        self._model = exllamav2.ExLlamaV2(config)
+        self._model.load()
+        architecture = read_architecture(read_json(folder / "config.json"))
+        page_bytes = PageLayout(len(architecture.windows), architecture.heads, PAGE_SIZE).page_bytes
+        num_pages = min(-(-useful_tokens // PAGE_SIZE), (gpu.free_bytes() - _WORKING_BYTES) // page_bytes)
+        self.cache_tokens = num_pages * PAGE_SIZE
+        self._cache = cache = exllamav2.ExLlamaV2Cache(self._model, max_seq_len=self.cache_tokens)
+        attention = AttentionWithCache(architecture, cache.key_states, cache.value_states, gpu)
+        exllamav2.attn.flash_attn_with_kvcache = attention
+        exllamav2.attn.has_flash_attn_with_paged = True
+
+    def new_generator(self, ngram: Ngram | None = None) -> Any:
+        """It knows nothing of what the cache holds."""
+        drafting = {}
+        if ngram:
+            # At this size its logits are copied in one piece.
+            drafting = {"use_ngram_draft": True, "max_q_size": ngram.num_draft_tokens + 1, **vars(ngram)}
+        return self._library.generator.ExLlamaV2DynamicGenerator(
+            self._model, self._cache, self._tokenizer, **drafting
+        )
+
+    def new_job(self, prompt: Sequence[int], num_tokens: int, stop_token: int | None = None) -> Any:
+        settings = self._library.generator.ExLlamaV2Sampler.Settings(
+            temperature=self._sampling.temperature,
+            top_k=self._sampling.top_k or 0,
+            top_p=self._sampling.top_p,
+            min_p=self._sampling.min_p,
+            token_repetition_penalty=1.0,
+        )
+        stops = None if stop_token is None else [stop_token]
+        return self._library.generator.ExLlamaV2DynamicJob(
+            torch.tensor([prompt]), num_tokens, gen_settings=settings, stop_conditions=stops
+        )
+
+    def replay(self, playlists: Sequence[Playlist], ngram: Ngram | None = None) -> Tally:
+        """Plays the lists at once, from a cold cache. It is handed tokens, and has no grammar."""
+        generator, tally = self.new_generator(ngram), Tally(outputs=[[] for _ in playlists])
+        agents = [self._jobs(generator, agent, playlist) for agent, playlist in enumerate(playlists)]
+        self._gpu.synchronize()
+        started = time.perf_counter()
+        generator.enqueue([next(jobs) for jobs in agents])
+        while generator.num_remaining_jobs():
+            samples = [result for result in generator.iterate() if result["stage"] == "streaming"]
+            tally.passes += bool(samples)
+            tally.rows += len({sample["serial"] for sample in samples}) * (generator.num_draft_tokens + 1)
+            for end in (sample for sample in samples if sample["eos"]):
+                job = end["job"]
+                output = job.sequences[0].sequence_ids.torch()[0, end["prompt_tokens"] :].tolist()
+                tally.add_turn(job.identifier, output, end["prompt_tokens"], end["cached_tokens"])
+                tally.accepted_drafts += job.accepted_draft_tokens
+                del job.receive_logits  # a cycle, which would leave the job's trie to the garbage collector
+                if following := next(agents[job.identifier], None):
+                    generator.enqueue(following)
+        tally.seconds = time.perf_counter() - started
+        return tally
+
+    def close(self) -> None:
+        self._gpu.synchronize()
+        self._library.attn.flash_attn_with_kvcache = None
+        self._model.unload()
+        del self._model, self._cache
+        if self._gpu.device.type == "cuda":  # it moved this thread to a stream of its own
+            torch.cuda.set_stream(torch.cuda.default_stream(self._gpu.device))
+
+    def _jobs(self, generator: Any, agent: int, playlist: Playlist) -> Iterator[Any]:
+        for turn in playlist:
+            # It has no tenants, so this keeps one agent's pages from serving another.
+            prompt = [self._tokenizer.get_vocab_size() - 1 - agent, *turn.prompt[1:]]
+            # It stops a draft's length short of its limit.
+            job = self.new_job(prompt, len(turn.output) + generator.num_draft_tokens + 1, turn.output[-1])
+            job.identifier = agent
+            _force(job, turn)
+            yield job
+
+
+def _force(job: Any, turn: RecordedTurn) -> None:
+    sample = job.receive_logits
+
+    def receive_logits(logits: torch.Tensor) -> Any:
+        token, *rest = sample(logits)
+        return token.fill_(turn.output[job.new_tokens]), *rest
+
+    job.receive_logits = receive_logits
