@@ -8,7 +8,6 @@ from tests.llama_cpp.driving import uncached_logits
 from tests.llama_cpp.tiny_gguf import TEMPLATE, WINDOW, write_tiny_gguf
 from trunkline_inference.backend import SamplingSettings
 from trunkline_inference.backends.llama_cpp import hardware, library, prerequisites
-from trunkline_inference.backends.llama_cpp.costs import PassCosts
 from trunkline_inference.backends.llama_cpp.model import Model
 from trunkline_inference.backends.llama_cpp.sizing import (
     WORKING_BYTES,
@@ -126,9 +125,11 @@ def test_the_context_that_a_refusal_advises_is_accepted():
     assert plan_cache(HYBRID_4B, 2 * GIB, trained_context=262144, asked=advised).context == advised
 
 
-def test_a_pass_is_short_on_few_cores_and_longer_for_experts_or_a_gpu(tmp_path):
-    def rows(num_threads, has_experts=False, is_gpu=False):
-        return plan_rows(hardware.Hardware("", num_threads, GIB, is_gpu), has_experts)
+def test_a_pass_is_short_on_few_cores_and_longer_for_small_models_experts_or_a_gpu(tmp_path):
+    def rows(num_threads, num_weights=8 * 10**9, has_experts=False, is_gpu=False):
+        return plan_rows(hardware.Hardware("", num_threads, GIB, is_gpu), num_weights, has_experts)
+
+    assert [rows(2, 135 * 10**6), rows(2, 360 * 10**6), rows(16, 135 * 10**6)] == [320, 128, 512]
 
     assert [rows(2), rows(8), rows(128), rows(2, has_experts=True), rows(2, is_gpu=True)] == [
         64,
@@ -140,14 +141,6 @@ def test_a_pass_is_short_on_few_cores_and_longer_for_experts_or_a_gpu(tmp_path):
     experts = {"llama.expert_count": 8, "llama.expert_used_count": 2}
     assert Model(write_tiny_gguf(tmp_path / "experts", metadata=experts), vocabulary_only=True).has_experts()
     assert not Model(write_tiny_gguf(tmp_path / "dense")).has_experts()
-
-
-def test_costs_follow_real_passes_and_keep_their_shape():
-    costs = PassCosts({1: 0.01, 8: 0.04, 64: 0.2})
-    assert [costs.seconds(rows) for rows in (1, 36, 128)] == pytest.approx([0.01, 0.12, 0.4])
-    for _ in range(100):
-        costs.record(1, 0.03)
-    assert [costs.seconds(rows) for rows in (1, 8)] == pytest.approx([0.03, 0.12], rel=0.01)
 
 
 def test_a_containers_limits_bound_cores_and_memory(tmp_path):

@@ -57,9 +57,12 @@ class LlamaCppBackend:
         self._slots: dict[int, _Slot] = {}
         self._parked: dict[int, _ParkedSlot] = {}
         self._last_spans: Sequence[Span] = ()
+        # How many cached tokens a row of the last pass read, on average. The next is taken to be alike.
+        self._depth = 0.0
 
     def cost(self, rows: int) -> float:
-        return self._costs.seconds(rows)
+        num_logits = min(rows, self.max_logits)
+        return self._costs.seconds(self._cheapest_rows(rows, num_logits), num_logits, self._depth)
 
     def open(self) -> int:
         sequence, slot = self._idle_sequence(), next(self._slot_ids)
@@ -136,9 +139,7 @@ class LlamaCppBackend:
             for held, span in zip(slots, spans, strict=True)
         ]
         self._last_spans = ()
-        started = time.perf_counter()
-        self._native.process(appends)
-        self._costs.record(sum(len(span.tokens) for span in spans), time.perf_counter() - started)
+        self._process(appends)
         for held, span in zip(slots, spans, strict=True):
             held.length += len(span.tokens)
         self._last_spans = tuple(spans)
@@ -163,6 +164,24 @@ class LlamaCppBackend:
         self._last_spans = ()
         self._native.close()
         self._native.model.close()
+
+    def _process(self, appends: list[Append]) -> None:
+        rows = sum(len(append.tokens) for append in appends)
+        num_logits = sum(append.num_logits for append in appends)
+        self._depth = sum(len(a.tokens) * (a.start + len(a.tokens) / 2) for a in appends) / rows
+        last = appends[-1]
+        end = last.start + len(last.tokens)
+        spare = self._cheapest_rows(rows, num_logits) - rows
+        # No real row attends to the filler, which stands behind them all.
+        filler = [last.tokens[-1]] * spare if spare and spare <= self._cells.num_free() else []
+        started = time.perf_counter()
+        self._native.process([*appends, Append(last.sequence, end, filler, 0)])
+        self._costs.record(rows + len(filler), num_logits, self._depth, time.perf_counter() - started)
+        if filler:
+            self._native.cut(last.sequence, end)
+
+    def _cheapest_rows(self, rows: int, num_logits: int) -> int:
+        return self._costs.cheapest_rows(rows, num_logits, self._depth) if self.rewinds else rows
 
     def _pick_span(self, span: Span, rows: list[Logits], choices: Sequence[Choice]) -> list[int]:
         drafts = span.tokens[len(span.tokens) - span.num_logits + 1 :]

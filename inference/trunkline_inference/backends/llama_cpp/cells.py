@@ -19,6 +19,9 @@ class CellLedger:
             for slot, claim in self._claims.items()
         )
 
+    def num_free(self) -> int:
+        return self._capacity - self.num_used()
+
     def claim(self, slot: int) -> int:
         return self._claims[slot]
 
@@ -51,5 +54,5 @@ class CellLedger:
             del self._shared[other][slot]
 
     def _require(self, num_cells: int) -> None:
-        if num_cells > (num_free := self._capacity - self.num_used()):
+        if num_cells > (num_free := self.num_free()):
             raise CacheFull(f"The cache has room for {num_free} more tokens, not {num_cells}.")

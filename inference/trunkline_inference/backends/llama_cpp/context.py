@@ -12,6 +12,8 @@ from trunkline_runtime.errors import StartupError
 
 MAX_ROWS = 512
 MAX_LOGITS = 64
+# From this many rows on, attention on the CPU works on tiles, and takes a fraction of the time for a row.
+TILE_ROWS = 64
 
 State = NDArray[np.uint8]
 

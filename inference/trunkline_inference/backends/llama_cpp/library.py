@@ -55,6 +55,8 @@ void llama_model_free(void *model);
 int32_t llama_model_meta_val_str(void *model, const char *key, char *buffer, size_t size);
 const char *llama_model_chat_template(void *model, const char *name);
 int32_t llama_model_n_ctx_train(void *model);
+int32_t llama_model_n_embd(void *model);
+uint64_t llama_model_n_params(void *model);
 int32_t llama_model_n_swa(void *model);
 bool llama_model_is_hybrid(void *model);
 bool llama_model_is_recurrent(void *model);

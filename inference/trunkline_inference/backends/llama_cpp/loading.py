@@ -50,7 +50,7 @@ def _load(gguf: Path, context: int | None) -> LoadedModel:
         native = Context(model, plan.num_cells, plan.num_sequences, hardware.num_threads)
         on_failure.callback(native.close)
         unused_tokens = [token for token, piece in enumerate(tokenizer.vocabulary.pieces) if not piece]
-        max_rows = plan_rows(hardware, model.has_experts())
+        max_rows = plan_rows(hardware, model.num_weights, model.has_experts())
         backend = LlamaCppBackend(
             native, plan.context, max_rows, footprint.per_cell, measure_costs(native), unused_tokens
         )

@@ -50,6 +50,15 @@ class Model:
             min_p=values.get("min_p", 0.0),
         )
 
+    @property
+    def num_weights(self) -> int:
+        return int(self._library.c.llama_model_n_params(self.pointer))
+
+    @property
+    def logits_share(self) -> float:
+        """About how much of a row's arithmetic is for its logits."""
+        return int(self._library.c.llama_model_n_embd(self.pointer)) * self.num_tokens / self.num_weights
+
     def has_experts(self) -> bool:
         return bool(self._number(f"{self._metadata('general.architecture')}.expert_count"))
 

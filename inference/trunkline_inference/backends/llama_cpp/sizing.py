@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trunkline_inference.backends.llama_cpp.context import MAX_ROWS, Append, Context
+from trunkline_inference.backends.llama_cpp.context import MAX_ROWS, TILE_ROWS, Append, Context
 from trunkline_inference.backends.llama_cpp.hardware import Hardware
 from trunkline_inference.backends.llama_cpp.model import Model
 from trunkline_inference.loaded_model import DEFAULT_CONTEXT
@@ -16,10 +16,10 @@ WORKING_BYTES = 512 * 2**20
 _LEAST_DEFAULT_CONTEXT = 4096
 # The most that is spent on cells beyond one full context, which keep other conversations warm.
 _SPARE_CELL_BYTES = 512 * 2**20
-# llama.cpp's fast attention kernel on the CPU works on tiles of this many rows.
-_TILE_ROWS = 64
 _THREADS_PER_TILE = 4
 _TILES_FOR_EXPERTS = 4
+# Rows times weights that one thread gets through in about a second.
+_WORK_PER_THREAD = 2.5e10
 _ATTENTION_SEQUENCES = 32
 _STATEFUL_SEQUENCES = (8, 4, 2, 1)
 
@@ -104,16 +104,19 @@ def _num_sequences(footprint: Footprint, num_cells: int, spare_bytes: int) -> in
     return next(fitting, 1)
 
 
-def plan_rows(hardware: Hardware, has_experts: bool) -> int:
+def plan_rows(hardware: Hardware, num_weights: int, has_experts: bool) -> int:
     """The most tokens in a pass. Running streams and cancellations wait for a pass, so it is kept short.
 
-    It follows from the hardware, not from a timing, because the cut of a prompt affects the rounding.
+    It follows from the sizes, not from a timing, because the cut of a prompt affects the rounding.
     """
     if hardware.is_gpu:
         return MAX_ROWS
     tiles = max(hardware.num_threads // _THREADS_PER_TILE, 1)
     # Each expert sees only a few of the rows, and reading its weights should be worth it.
-    return min(_TILE_ROWS * tiles * (_TILES_FOR_EXPERTS if has_experts else 1), MAX_ROWS)
+    tiles *= _TILES_FOR_EXPERTS if has_experts else 1
+    # Threads split a single tile badly, so a model that is quick enough gets several.
+    affordable = int(_WORK_PER_THREAD * hardware.num_threads / num_weights) // TILE_ROWS
+    return min(TILE_ROWS * max(tiles, affordable), MAX_ROWS)
 
 
 def gigabytes(num_bytes: int) -> str:
