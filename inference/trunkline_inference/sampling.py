@@ -8,6 +8,9 @@ from trunkline_inference.backend import Choice, SamplingSettings, TokenMask
 Logits = NDArray[np.float32]
 _Indices = NDArray[np.intp]
 
+_GROUPS = 1024
+_FEW = 4  # groups for each value that is wanted
+
 
 def pick_token(logits: Logits, choice: Choice) -> int:
     """Picks from one position's logits, which stay unchanged. Of two equal tokens the lower id ranks first.
@@ -46,11 +49,18 @@ def _pick(logits: Logits, choice: Choice) -> int:
 
 def _largest(values: NDArray[np.floating], count: int) -> _Indices:
     """The indices of the `count` largest values, in rising order."""
-    least = np.partition(values, -count)[-count]
-    indices = np.flatnonzero(values >= least)
-    ties = np.flatnonzero(values[indices] == least)
-    surplus = len(indices) - count
-    return np.delete(indices, ties[len(ties) - surplus :])
+    if count * _FEW <= _GROUPS <= len(values):
+        # That many groups each hold a value of at least `floor`, and few other values reach it.
+        maxima = values[: len(values) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
+        maxima.sort()
+        floor = maxima[-count]
+    else:
+        floor = np.partition(values, -count)[-count]
+    (indices,) = (values >= floor).nonzero()
+    if len(indices) > count:
+        indices = indices[(-values[indices]).argsort(kind="stable")[:count]]
+        indices.sort()
+    return indices
 
 
 def _draw(logits: Logits, choice: Choice) -> int:

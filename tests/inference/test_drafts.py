@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.inference.worker import JSON, TAGS, Worker
 from tests.support.conversations import PATCH_GRAMMAR, call, custom, function, result, user
 from tests.support.scripted_model import END, HEADER, scripted_model, template_source
-from trunkline_inference.drafts.sizing import sized
+from trunkline_inference.drafts.sizing import MAX_DRAFT, Calibration, sized
 from trunkline_inference.drafts.suffix import Passage, Source, SuffixDrafter
 from trunkline_inference.reply import Reply
 from trunkline_protos.conversation_pb2 import ToolChoice
@@ -53,6 +53,21 @@ def test_draft_length_follows_the_cost_of_a_row():
     assert length(lambda rows: 1.0 * rows) == 0
     assert 0 < length(lambda rows: 1 + 0.3 * rows) < length(lambda rows: 1.0)
     assert length(lambda rows: 1.0 if rows <= 4 else 2.0) == 3
+
+
+def test_only_an_unbroken_copy_gets_the_longest_drafts():
+    calibration = Calibration()
+
+    def draft():
+        return sized([calibration.corrected(iter([(7, 0.96)] * 100))], 1, 100, lambda rows: 1.0)[0]
+
+    usual = len(draft())
+    for _ in range(2):
+        calibration.record(len(draft()), len(draft()))
+    assert usual < len(draft()) == MAX_DRAFT
+    assert next(calibration.corrected(iter([(7, 0.96)])))[1] > 0.98
+    calibration.record(1, 0)
+    assert len(draft()) == usual
 
 
 def test_scarce_rows_go_to_the_likeliest_tokens():

@@ -93,3 +93,15 @@ def test_an_empty_mask_and_broken_logits_are_errors():
         pick([1, 2], mask=mask_of([], 2))
     with pytest.raises(ValueError, match="nan"):
         pick([1, np.nan])
+
+
+@pytest.mark.parametrize("top_k", [1, 40, 256, 257])
+@pytest.mark.parametrize("seed", range(5))
+def test_top_k_of_a_large_vocabulary_equals_that_of_a_full_sort(seed, top_k):
+    random = np.random.default_rng(seed)
+    logits = (random.normal(0, 6, 3000).round() / 2).astype(np.float32)
+    logits[-seed] = logits.max()
+    sampling = SamplingSettings(temperature=2, top_k=top_k)
+    for noise in random.random(10):
+        expected = plain_pick(logits.tolist(), range(3000), sampling, noise)
+        assert pick_token(logits, Choice(sampling, None, noise)) == expected

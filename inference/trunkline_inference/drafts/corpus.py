@@ -37,16 +37,16 @@ class DraftCorpus:
         self._outputs: cachetools.LRUCache[str, _Outputs] = cachetools.LRUCache(_TENANTS)
         self._lock = threading.Lock()
 
-    def drafter(self, conversation: Conversation, prompt: EncodedPrompt) -> SuffixDrafter:
-        passages = []
-        if conversation.tools:
-            as_patch = writes_patches(conversation)
-            passages += [
-                self._rewrite(conversation.tenant, text, as_patch) for text in copyable_texts(conversation)
-            ]
-        passages.append(Passage(np.frombuffer(prompt.tokens, np.int32), Source.PROMPT))
+    def rewrites(self, conversation: Conversation) -> list[Passage]:
+        if not conversation.tools:
+            return []
+        as_patch = writes_patches(conversation)
+        return [self._rewrite(conversation.tenant, text, as_patch) for text in copyable_texts(conversation)]
+
+    def drafter(self, tenant: str, prompt: EncodedPrompt, rewrites: list[Passage]) -> SuffixDrafter:
+        passages = [*rewrites, Passage(np.frombuffer(prompt.tokens, np.int32), Source.PROMPT)]
         with self._lock:
-            outputs = self._outputs.get(conversation.tenant)
+            outputs = self._outputs.get(tenant)
         if outputs:
             is_other = outputs.conversations != prompt.conversation_id
             passages.insert(-1, Passage(outputs.tokens, outputs.sources - is_other * np.uint8(_OWN_TO_OTHER)))

@@ -1,12 +1,13 @@
 """How much of each draft is worth its rows."""
 
 import heapq
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 # A token, and its chance of being accepted if those before it are.
 Guess = tuple[int, float]
 
-MAX_DRAFT = 31
+MAX_DRAFT = 63
 # What a draft token costs the host, in drafting, masks and sampling.
 _HOST_SECONDS_PER_ROW = 4e-5
 # Where rows are nearly free, less likely tokens still cost as much as they gain.
@@ -49,22 +50,32 @@ def sized(
 
 
 class Calibration:
-    """Lowers a drafter's chances while its drafts fare clearly worse than it says."""
+    """Lowers a drafter's chances while its drafts fare clearly worse, and raises them in a long copy.
+
+    Only a long copy gets the longest drafts. Elsewhere a call that begins like an earlier one looks as sure,
+    and then has other arguments.
+    """
 
     _MEMORY = 0.97  # for each pass
     _PRIOR = 8.0  # tokens' worth of trust in the drafter's own figures
     _TOLERANCE = 1.15
+    _LONG_COPY = 32  # draft tokens in a row without a miss
+    _USUAL_DRAFT = 31
 
     def __init__(self) -> None:
         self._accepted = self._expected = 0.0
         self._chances: list[float] = []
+        # Since the last miss: the tokens accepted, and the misses that their chances foretold.
+        self._run, self._run_misses = 0, 0.0
 
     def corrected(self, guesses: Iterator[Guess]) -> Iterator[Guess]:
         factor = min(self._TOLERANCE * (self._accepted + self._PRIOR) / (self._expected + self._PRIOR), 1.0)
         self._chances.clear()
-        for token, chance in guesses:
+        is_copying = self._run >= self._LONG_COPY
+        miss_factor = 1 / (1 + self._run_misses) if is_copying else 1.0
+        for token, chance in guesses if is_copying else itertools.islice(guesses, self._USUAL_DRAFT):
             self._chances.append(chance)
-            yield token, chance * factor
+            yield token, factor * chance / (chance + (1 - chance) * miss_factor)
 
     def record(self, num_drafted: int, num_accepted: int) -> None:
         """Takes the fate of the last guesses. Those behind a rejected one were never put to the test."""
@@ -72,3 +83,8 @@ class Calibration:
         self._expected = self._expected * self._MEMORY + sum(
             self._chances[: min(num_accepted + 1, num_drafted)]
         )
+        if num_accepted < num_drafted:
+            self._run, self._run_misses = 0, 0.0
+        else:
+            self._run += num_accepted
+            self._run_misses += num_accepted - sum(self._chances[:num_accepted])

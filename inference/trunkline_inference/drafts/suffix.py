@@ -101,6 +101,8 @@ class SuffixDrafter:
         tokens = self._tokens
         ending = tokens[end - 1 : end - 1 - _WINDOW : -1]
         places = np.flatnonzero(tokens[: end - 1] == ending[0])
+        if not len(places):
+            return []
         chosen = []
         for back in range(1, _WINDOW):
             if len(places) <= _PLACES_PER_LENGTH:
