@@ -11,6 +11,8 @@ from trunkline_runtime.errors import TrunklineError
 
 # Each package has a module `command`, with `add_arguments(parser)` and `run(arguments)`.
 BENCHMARKS = {
+    "cpu": "tool calls and plain text with a real model, against llama.cpp's server",
+    "gateway": "what the front costs per request and per token, against LiteLLM",
     "replay": "recorded agent runs, against stock ExLlamaV2 or counting passes",
 }
 

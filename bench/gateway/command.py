@@ -1,0 +1,90 @@
+"""`scripts/bench gateway`."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.gateway import gateways, measures
+from bench.gateway.gateways import Gateway, ModelFiles
+from bench.replay.materials import TEMPLATE, TOKENIZER, tokenizer_folder
+from trunkline_runtime.files import read_text
+
+PARTS = ("first_token", "cpu_per_token", "large_request", "memory")
+STEP_SECONDS = 0.02
+_CONTEXT = 262_144
+
+
+@dataclass(frozen=True)
+class Scale:
+    request_kilobytes: tuple[int, ...] = (40, 400, 4000)
+    samples: int = 15
+    streams: int = 64
+    tokens_per_stream: int = 250
+    large_request_bytes: int = 60_000_000
+    turns: int = 1000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--only", choices=PARTS, action="append", help="run this part; may be repeated")
+    parser.add_argument("--no-litellm", action="store_true", help="measure Trunkline alone")
+    parser.add_argument("--template", type=Path, default=TEMPLATE, help="default: Qwen2.5's, in ../shared")
+    parser.add_argument("--tokenizer", type=Path, help=f"a model's folder; default: {TOKENIZER}")
+
+
+def run(arguments: argparse.Namespace) -> dict[str, Any]:
+    read_text(arguments.template)
+    benchmark = Benchmark(
+        ModelFiles(arguments.tokenizer or tokenizer_folder(), arguments.template),
+        Scale(),
+        not arguments.no_litellm,
+    )
+    return {part: getattr(benchmark, part)() for part in arguments.only or PARTS}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """Each part starts its own processes. A ratio is Trunkline's figure over LiteLLM's."""
+
+    files: ModelFiles
+    scale: Scale
+    has_peer: bool
+
+    @contextlib.contextmanager
+    def _both(self, context: int, step_seconds: float) -> Iterator[dict[str, Gateway]]:
+        with contextlib.ExitStack() as stack:
+            both = {"trunkline": stack.enter_context(gateways.trunkline(self.files, context, step_seconds))}
+            if self.has_peer:
+                both["litellm"] = stack.enter_context(gateways.litellm(step_seconds))
+            yield both
+
+    def first_token(self) -> dict[str, Any]:
+        figures = {}
+        with self._both(max(_CONTEXT, 500 * max(self.scale.request_kilobytes)), 0) as both:
+            for size in self.scale.request_kilobytes:
+                row = figures[f"{size} KB"] = measures.first_token(both, 1000 * size, self.scale.samples)
+                if self.has_peer:
+                    row["ratio"] = round(row["trunkline_ms"] / row["litellm_ms"], 3)
+        return figures
+
+    def cpu_per_token(self) -> dict[str, Any]:
+        with self._both(_CONTEXT, STEP_SECONDS) as both:
+            figures: dict[str, Any] = {
+                name: measures.cpu_per_token(gateway, self.scale.streams, self.scale.tokens_per_stream)
+                for name, gateway in both.items()
+            }
+        if self.has_peer:
+            figures["ratio"] = round(figures["trunkline"]["edge_us"] / figures["litellm"]["edge_us"], 3)
+        return figures
+
+    def large_request(self) -> dict[str, Any]:
+        with gateways.trunkline(self.files, _CONTEXT, STEP_SECONDS) as gateway:
+            return measures.longest_pause(
+                gateway, self.scale.large_request_bytes, self.scale.tokens_per_stream
+            )
+
+    def memory(self) -> dict[str, Any]:
+        with gateways.trunkline(self.files, _CONTEXT) as gateway:
+            return measures.resident_memory(gateway, self.scale.turns)

@@ -1,0 +1,46 @@
+"""The gateway benchmark, at a tiny scale and without its peer. No timing is asserted."""
+
+import json
+
+import pytest
+
+from bench.gateway.command import Benchmark, Scale
+from bench.gateway.gateways import ModelFiles
+from bench.gateway.requests import Requests
+from tests.support.real_model import real_model_folder
+from tests.support.scripted_model import template_source
+
+TINY = Scale(request_kilobytes=(60,), samples=1, streams=3, tokens_per_stream=10, turns=10)
+
+
+@pytest.fixture
+def benchmark(tmp_path):
+    (template := tmp_path / "template.jinja").write_text(template_source("json_calls"))
+    return Benchmark(ModelFiles(real_model_folder(), template), TINY, has_peer=False)
+
+
+def test_a_request_has_the_size_asked_for_and_no_two_turns_are_alike():
+    request = Requests().conversation(400_000)
+    assert 397_000 < len(json.dumps(request)) <= 400_000
+    outputs = [item["output"] for item in request["input"] if "output" in item]
+    assert len(set(outputs)) == len(outputs) > 100
+
+
+def test_the_first_token_is_timed_with_all_but_the_last_turn_cached(benchmark):
+    row = benchmark.first_token()["60 KB"]
+    assert row["input_tokens"] > 10_000
+    assert 200 < row["input_tokens"] - row["cached_tokens"] < 2_000
+
+
+def test_cpu_time_is_read_from_each_process(benchmark):
+    assert {"edge_us", "toolbroker_us", "worker_us"} < benchmark.cpu_per_token()["trunkline"].keys()
+
+
+def test_memory_is_read_after_each_tenth_of_the_turns(benchmark):
+    figures = benchmark.memory()
+    totals = [
+        sum(row)
+        for row in zip(*(figures[f"{name}_mb"] for name in ("edge", "toolbroker", "worker")), strict=True)
+    ]
+    assert len(totals) == 10
+    assert figures["second_half_growth_mb"] == totals[9] - totals[4]
