@@ -104,7 +104,9 @@ class Checks:
         return f"the same tokens as on the host under {len(self._suite.samplings)} settings"
 
     def _tool_call(self) -> str:
-        with self._loaded(self._small(self._suite.cases[0])[0]) as model:
+        case, folder = self._suite.cases[0], self._directory / "served"
+        write_model(folder, case.config(self._suite.small_shape), case.weights)
+        with self._loaded(folder) as model:
             calls = asyncio.run(tool_call.request_calls(model))
         if calls not in [[(tool_call.TOOL, {"colour": colour})] for colour in tool_call.COLOURS]:
             raise AssertionError(f"The model wrote {calls}")

@@ -52,7 +52,11 @@ def write_model(folder: Path, config: Config, weights: str, dense_folder: Path |
 def load_reference(dense_folder: Path) -> Any:
     transformers.logging.disable_progress_bar()
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        dense_folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        dense_folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        output_loading_info=True,
+        use_kernels=False,  # which it would fetch from the hub
     )
     if any(report.values()):
         raise RuntimeError(f"transformers did not load the weights as they are: {report}")

@@ -4,7 +4,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -93,3 +93,30 @@ FORMATS: dict[str, tuple[Callable[[int, int], Matrix], dict[str, object] | None]
     "GPTQ v2": (functools.partial(gptq, true_zeros=True), _GPTQ | {"checkpoint_format": "gptq_v2"}),
     "EXL2": (exl2, {"quant_method": "exl2", "bits": 4.7}),
 }
+
+
+def random_tensors(
+    shapes: Iterable[tuple[str, tuple[int, ...]]], weights: str, *, with_dense: bool
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """A whole model's tensors on the CPU: as they are stored in that format, and unquantized."""
+    torch.manual_seed(0)
+    stored: dict[str, Tensor] = {}
+    dense: dict[str, Tensor] = {}
+    for key, shape in shapes:
+        name = key.removesuffix(".weight")
+        if len(shape) == 1 or "embed" in name:
+            stored[key] = dense[key] = _plain(key, shape).half().cpu()
+            continue
+        quantized = name.endswith(("_proj", ".w1", ".w2", ".w3")) or (name, weights) == ("lm_head", "EXL2")
+        tensors, expand = (FORMATS[weights][0] if quantized else fp16)(*shape)
+        stored |= {f"{name}.{part}": tensor.cpu() for part, tensor in tensors.items()}
+        if with_dense:
+            dense[key] = expand().contiguous().cpu()
+    return stored, dense
+
+
+def _plain(key: str, shape: tuple[int, ...]) -> Tensor:
+    if "embed" in key:
+        # Small, since a tied head would otherwise only ever repeat its input.
+        return torch.randn(shape) * shape[1] ** -0.5
+    return torch.randn(shape) * 0.3 + ("norm" in key)

@@ -74,7 +74,7 @@ class Cache:
         while len(self._spare) < len(pages):
             # torch pins in powers of two.
             slab = self._gpu.host_memory(triton.next_power_of_2(_MIN_PAGES_PER_SLAB * size))
-            self._spare += slab[: len(slab) // size * size].split(size)
+            self._spare += slab[: len(slab) // size * size].view(-1, size).unbind()
         return [self._spare.pop().copy_(self.pages[page], non_blocking=True) for page in pages]
 
     def restore(self, saved: Sequence[Tensor], pages: Sequence[int]) -> None:
