@@ -13,6 +13,8 @@ _T = TypeVar("_T")
 
 # An idle slot is taken over if at most this many of its tokens are lost; otherwise it is forked.
 _EXPENDABLE_TOKENS = 16
+# A fork takes almost no room in the backend, but its tokens take host memory, and time in every match.
+_MAX_IDLE = 256
 # Fewer tokens than this are computed again rather than copied from host memory, or waited for.
 MIN_WORTHWHILE_TOKENS = 128
 
@@ -93,6 +95,8 @@ class PrefixCache:
             self.idle.append(entry)
         else:
             self._backend.free(entry.slot)
+        if len(self.idle) > _MAX_IDLE:
+            self._evict(self.idle[0], spare=None)
 
     def clear(self) -> None:
         for entries in (self.busy, self.idle, self.parked_bytes):

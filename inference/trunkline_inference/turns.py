@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import secrets
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,28 +42,21 @@ class Turns:
         self._encoder = PromptEncoder(model.tokenizer, self.format)
         self._grammars = GrammarCompiler(model.tokenizer, self.format.syntax)
         self._corpus = DraftCorpus(model.tokenizer, isinstance(self.format.syntax, JsonCalls))
-        self._rewriters = ThreadPoolExecutor(thread_name_prefix="rewrites")
         self._longest_piece = max(map(len, vocabulary.pieces))
         log.info("Call syntax: %s.", self.format.description)
 
     def prepare(self, request: GenerateRequest) -> Turn:
         """Does all the slow work of a request, on any thread."""
         conversation = request.conversation
-        # Tokenizing leaves the interpreter free, so the drafts' text is done beside the prompt.
-        rewrites = self._rewriters.submit(self._corpus.rewrites, conversation)
-        try:
-            tools = callable_tools(conversation, request.spellings)
-            prompt = self.format.prompt(conversation, tools)
-            encoded = self._encode(conversation.tenant, prompt, tools)
-            grammars = self._grammars.for_turn(conversation, prompt, tools)
-        except TrunklineError:
-            rewrites.cancel()
-            raise
+        tools = callable_tools(conversation, request.spellings)
+        prompt = self.format.prompt(conversation, tools)
+        encoded = self._encode(conversation.tenant, prompt, tools)
+        grammars = self._grammars.for_turn(conversation, prompt, tools)
         reply = Reply(
             self._vocabulary,
             self.format.parser(prompt, tools, conversation.tool_choice.single_call),
             Guide(grammars, self._grammars.tokenizer, self.format.syntax, tools),
-            self._corpus.drafter(conversation.tenant, encoded, rewrites.result()),
+            self._corpus.drafter(conversation, encoded),
         )
         sampling = conversation.sampling
         generation = Generation(

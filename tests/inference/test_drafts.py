@@ -24,7 +24,7 @@ both_syntaxes = pytest.mark.parametrize("dialect", [JSON, TAGS], ids=str)
 
 
 def guesses(*passages, limit=8):
-    drafter = SuffixDrafter(Passage(np.array(tokens, np.int32), Source.PROMPT) for tokens in passages)
+    drafter = SuffixDrafter([Passage(np.array(tokens, np.int32), Source.PROMPT) for tokens in passages])
     return list(itertools.islice(drafter.guesses(in_call=False), limit))
 
 

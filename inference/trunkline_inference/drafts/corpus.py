@@ -1,6 +1,7 @@
 """Gathers what a turn's drafts are drawn from. Tenants share none of it."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import cachetools
@@ -34,23 +35,22 @@ class DraftCorpus:
         self._tokenizer = tokenizer
         self._calls_are_json = calls_are_json
         self._rewrites = TokenCache()
+        self._rewriters = ThreadPoolExecutor(thread_name_prefix="rewrites")
         self._outputs: cachetools.LRUCache[str, _Outputs] = cachetools.LRUCache(_TENANTS)
         self._lock = threading.Lock()
 
-    def rewrites(self, conversation: Conversation) -> list[Passage]:
-        if not conversation.tools:
-            return []
-        as_patch = writes_patches(conversation)
-        return [self._rewrite(conversation.tenant, text, as_patch) for text in copyable_texts(conversation)]
-
-    def drafter(self, tenant: str, prompt: EncodedPrompt, rewrites: list[Passage]) -> SuffixDrafter:
-        passages = [*rewrites, Passage(np.frombuffer(prompt.tokens, np.int32), Source.PROMPT)]
+    def drafter(self, conversation: Conversation, prompt: EncodedPrompt) -> SuffixDrafter:
+        tenant = conversation.tenant
+        passages = [Passage(np.frombuffer(prompt.tokens, np.int32), Source.PROMPT)]
         with self._lock:
             outputs = self._outputs.get(tenant)
         if outputs:
             is_other = outputs.conversations != prompt.conversation_id
             passages.insert(-1, Passage(outputs.tokens, outputs.sources - is_other * np.uint8(_OWN_TO_OTHER)))
-        return SuffixDrafter(passages)
+        if not conversation.tools:
+            return SuffixDrafter(passages)
+        # Tokenized while the model reads the prompt.
+        return SuffixDrafter(passages, self._rewriters.submit(self._rewritten, conversation).result)
 
     def remember(
         self, tenant: str, prompt: EncodedPrompt, output: Tokens, sources: NDArray[np.uint8]
@@ -66,6 +66,10 @@ class DraftCorpus:
             parts: list[Any] = [self._outputs[tenant], latest] if tenant in self._outputs else [latest]
             columns = (np.concatenate(column) for column in zip(*parts, strict=True))
             self._outputs[tenant] = _Outputs._make(column[-_OUTPUT_TOKENS_PER_TENANT:] for column in columns)
+
+    def _rewritten(self, conversation: Conversation) -> list[Passage]:
+        as_patch = writes_patches(conversation)
+        return [self._rewrite(conversation.tenant, text, as_patch) for text in copyable_texts(conversation)]
 
     def _rewrite(self, tenant: str, text: str, as_patch: bool) -> Passage:
         tokens = self._rewrites.get(

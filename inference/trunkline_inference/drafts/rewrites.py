@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Iterator
 
+import msgspec
+
 from trunkline_protos.conversation_pb2 import ROLE_USER, TOOL_KIND_CUSTOM, Conversation, Item
 
 # Only the latest text is rewritten: tokenizing takes time, and old text is seldom copied.
 _MAX_CHARACTERS = 128_000
 # As `cat -n`, `nl`, `grep -n` and agents' own viewers print them.
 _LINE_NUMBER = re.compile(r"^ *\d+[\t:|→]", re.MULTILINE)
+_ADDED_LINE = re.compile(r"^\+(.*)", re.MULTILINE)
 
 
 def copyable_texts(conversation: Conversation) -> list[str]:
@@ -46,6 +49,11 @@ def _texts(item: Item) -> Iterator[str]:
             yield from (part.text for part in item.message.parts)
         case "call" if item.call.kind == TOOL_KIND_CUSTOM:
             # What a patch has added is in the file now, and the next patch quotes it.
-            yield "\n".join(
-                re.findall(r"^\+(.*)", "".join(json.loads(item.call.arguments).values()), re.MULTILINE)
-            )
+            yield "\n".join(_ADDED_LINE.findall(_custom_text(item.call.arguments)))
+
+
+def _custom_text(arguments: str) -> str:
+    try:
+        return "".join(msgspec.json.decode(arguments, type=dict[str, str]).values())
+    except msgspec.DecodeError:
+        return ""

@@ -6,7 +6,7 @@ constants are fitted by maximum likelihood to recorded agent runs, so the votes 
 """
 
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,6 +39,7 @@ _AGREEMENT_WEIGHTS = np.exp(0.64 * np.sqrt(np.arange(_WINDOW + 1)))
 _BACK = np.arange(_WINDOW)
 _AGREEMENT_WINDOW = 16
 _NOTHING = -1
+_SPARE_ROOM = 4096
 
 # Where its next token stands, how far it matches, and its weight apart from that.
 _Voter = tuple[int, int, float]
@@ -51,18 +52,32 @@ def _chance_of_a_copy(total_votes: float, num_voters: int, depth: int) -> float:
 
 
 class SuffixDrafter:
-    """The last passage is the sequence itself, which `extend` lengthens."""
+    """The last passage is the sequence itself, which `extend` lengthens.
 
-    def __init__(self, passages: Iterable[Passage]) -> None:
-        self._tokens = np.full(2 * _WINDOW, _NOTHING, np.int32)
-        self._sources = np.zeros(len(self._tokens), np.uint8)
+    The passages `for_calls` are fetched when the first call opens, so the first token does not wait for them.
+    """
+
+    def __init__(
+        self, passages: Sequence[Passage], for_calls: Callable[[], Sequence[Passage]] | None = None
+    ) -> None:
+        self._for_calls = for_calls
+        self._fill(passages)
+        self._output_start = self._length
+
+    def _fill(self, passages: Sequence[Passage]) -> None:
+        self._tokens = np.full(_WINDOW, _NOTHING, np.int32)
+        self._sources = np.zeros(_WINDOW, np.uint8)
         self._length = _WINDOW
-        passages = list(passages)
         self._make_room(sum(len(passage.tokens) + 1 for passage in passages))
         for passage in passages:
             self._append([_NOTHING], Source.PROMPT)
             self._append(passage.tokens, passage.sources)
-        self._output_start = self._length
+
+    def _add_earlier(self, passages: Sequence[Passage]) -> None:
+        known = slice(_WINDOW, self._length)
+        num_output = self._length - self._output_start
+        self._fill([*passages, Passage(self._tokens[known], self._sources[known])])
+        self._output_start = self._length - num_output
 
     @property
     def output_sources(self) -> NDArray[np.uint8]:
@@ -73,6 +88,9 @@ class SuffixDrafter:
 
     def guesses(self, in_call: bool, after: Sequence[int] = ()) -> Iterator[tuple[int, float]]:
         """Each next token, with its chance if those before it are right. `after` is taken as written."""
+        if in_call and self._for_calls:
+            self._add_earlier(self._for_calls())
+            self._for_calls = None
         end = self._length
         self._append(after, Source.OWN_CALL)
         end, self._length = self._length, end
@@ -126,5 +144,6 @@ class SuffixDrafter:
 
     def _make_room(self, more: int) -> None:
         if self._length + more > len(self._tokens):
-            size = (self._length + more) * 5 // 4
-            self._tokens, self._sources = np.resize(self._tokens, size), np.resize(self._sources, size)
+            extra = more + self._length // 4 + _SPARE_ROOM
+            self._tokens = np.concatenate([self._tokens, np.empty(extra, np.int32)])
+            self._sources = np.concatenate([self._sources, np.empty(extra, np.uint8)])
