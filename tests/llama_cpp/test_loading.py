@@ -129,7 +129,7 @@ def test_a_pass_is_short_on_few_cores_and_longer_for_small_models_experts_or_a_g
     def rows(num_threads, num_weights=8 * 10**9, has_experts=False, is_gpu=False):
         return plan_rows(hardware.Hardware("", num_threads, GIB, is_gpu), num_weights, has_experts)
 
-    assert [rows(2, 135 * 10**6), rows(2, 360 * 10**6), rows(16, 135 * 10**6)] == [320, 128, 512]
+    assert [rows(2, 135 * 10**6), rows(2, 360 * 10**6), rows(2, 17 * 10**8)] == [512, 256, 64]
 
     assert [rows(2), rows(8), rows(128), rows(2, has_experts=True), rows(2, is_gpu=True)] == [
         64,

@@ -18,8 +18,8 @@ _LEAST_DEFAULT_CONTEXT = 4096
 _SPARE_CELL_BYTES = 512 * 2**20
 _THREADS_PER_TILE = 4
 _TILES_FOR_EXPERTS = 4
-# Rows times weights that one thread gets through in about a second.
-_WORK_PER_THREAD = 2.5e10
+# Rows times weights that one thread gets through in about two seconds.
+_WORK_PER_THREAD = 5e10
 _ATTENTION_SEQUENCES = 32
 _STATEFUL_SEQUENCES = (8, 4, 2, 1)
 
