@@ -56,7 +56,7 @@ def _largest(values: NDArray[np.floating], count: int) -> _Indices:
         floor = maxima[-count]
     else:
         floor = np.partition(values, -count)[-count]
-    (indices,) = (values >= floor).nonzero()
+    indices: _Indices = (values >= floor).nonzero()[0]
     if len(indices) > count:
         indices = indices[(-values[indices]).argsort(kind="stable")[:count]]
         indices.sort()
