@@ -18,6 +18,7 @@ class WeightlessBackend(PageTable):
     max_rows = 2048
     max_logits = 128
     rewinds = True
+    idle_slots_cost_time = False
     token_bytes = 0
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import uvloop
 
-from trunkline_runtime.config import Config
+from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.logs import configure_logging
 
@@ -27,8 +27,10 @@ def run_inference(
     named = dataclasses.replace(wanted[0], name=name or wanted[0].name)
     [model] = preparation.prepare([named], 1, config.state_path, logger.info)
     os.environ.update(model.devices[0].environment)
+    # `serve` passes a configured model as its path and its name.
+    settings = config.models.get(source or wanted[0].name) or config.models.get(name or "", ModelConfig())
     with preparation.naming_failures(model.name):
-        loaded = engines.load(model.engine, model.path, model.context)
+        loaded = engines.load(model.engine, model.path, model.context, settings.cache_bits)
 
     from trunkline_inference.runner import Limits
     from trunkline_inference.service import serve

@@ -69,6 +69,10 @@ class Backend(Protocol):
         """Whether `fork` and `truncate` always keep the full length asked for. Drafts need that."""
 
     @property
+    def idle_slots_cost_time(self) -> bool:
+        """Whether a slot slows the passes that it has no part in, so that it is better parked."""
+
+    @property
     def token_bytes(self) -> int:
         """About how much host memory one token of a parked slot takes."""
 

@@ -76,6 +76,8 @@ class PrefixCache:
             self.idle.append(source)
         slot, length = self._branch(source, shared) if source else (self._with_room(self._backend.open), 0)
         entry = Entry(tenant, slot, tokens, length)
+        if self._backend.idle_slots_cost_time and not self.busy:
+            self._park_idle()
         self.busy.append(entry)
         try:
             self.reserve(entry, len(tokens))
@@ -113,6 +115,13 @@ class PrefixCache:
                     raise
         self.idle.remove(source)
         return source.slot, self._backend.truncate(source.slot, shared)
+
+    def _park_idle(self) -> None:
+        """Those that fit without pushing others out."""
+        for entry in [entry for entry in self.idle if entry.length > MIN_WORTHWHILE_TOKENS]:
+            size = entry.length * self._backend.token_bytes
+            if size + sum(self.parked_bytes.values()) <= self._max_parked_bytes:
+                self._evict(entry, spare=None)
 
     def _with_room(self, attempt: Callable[[], _T], spare: Entry | None = None) -> _T:
         while True:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import queue
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -18,6 +19,9 @@ from trunkline_inference.turns import Turn, Turns
 from trunkline_protos.conversation_pb2 import Accepted, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_runtime.errors import Overloaded, TrunklineError, Unavailable
+
+# Deltas are gathered this long. Each delivery wakes three processes, which take the cores from the engine.
+_DELTA_SECONDS = 0.04
 
 _Progress = list[Event] | TrunklineError
 
@@ -66,9 +70,12 @@ class Runner:
         self._streams: set[_Stream] = set()
         self._stopped: Unavailable | None = None
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        # Only the scheduler's thread touches these two.
+        # Only the scheduler's thread touches these.
         self._scheduler = Scheduler(backend, limits.max_parked_bytes)
         self._active: dict[Generation, tuple[Turn, _Stream]] = {}
+        self._unreported: dict[Generation, None] = {}
+        self._silent: set[Generation] = set()  # those that have had no event yet
+        self._last_report = 0.0
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[list[Event]]:
         """Closing or cancelling the generator stops the work."""
@@ -105,8 +112,8 @@ class Runner:
         reason = "The worker is stopping."
         try:
             while self._obey_commands():
-                if updates := self._collect(self._scheduler.step()):
-                    self._loop.call_soon_threadsafe(_deliver, updates)
+                self._unreported |= dict.fromkeys(self._scheduler.step())
+                self._report()
         except Exception as error:
             reason = f"The worker's engine failed: {error!r}"
             raise
@@ -124,21 +131,33 @@ class Runner:
 
     def _submit(self, turn: Turn, stream: _Stream) -> None:
         self._active[turn.generation] = turn, stream
+        self._silent.add(turn.generation)
         self._scheduler.submit(turn.generation)
 
     def _cancel(self, generation: Generation) -> None:
+        self._unreported.pop(generation, None)
+        self._silent.discard(generation)
         if self._active.pop(generation, None):
             self._scheduler.cancel(generation)
 
-    def _collect(self, generations: Iterable[Generation]) -> list[tuple[_Stream, _Progress]]:
+    def _report(self) -> None:
+        """A turn's first and last events go out at once."""
+        now = time.monotonic()
+        if now - self._last_report >= _DELTA_SECONDS:
+            due, self._last_report = list(self._unreported), now
+        else:
+            due = [each for each in self._unreported if each.outcome is not None or each in self._silent]
         updates = []
-        for generation in generations:
+        for generation in due:
+            del self._unreported[generation]
             turn, stream = self._active[generation]
             if progress := self._turns.progress(turn):
                 updates.append((stream, progress))
+                self._silent.discard(generation)
             if generation.outcome is not None:
                 del self._active[generation]
-        return updates
+        if updates:
+            self._loop.call_soon_threadsafe(_deliver, updates)
 
     def _fail_all(self, error: Unavailable) -> None:
         self._stopped = error

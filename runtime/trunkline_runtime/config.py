@@ -3,7 +3,7 @@
 import difflib
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -21,6 +21,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     source: str | None = None
     workers: str | None = None
     context: Annotated[int, msgspec.Meta(ge=MIN_CONTEXT)] | None = None
+    cache_bits: Literal[16, 8, 4] = 16
 
 
 class Config(msgspec.Struct, frozen=True):

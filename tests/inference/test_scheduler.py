@@ -91,6 +91,7 @@ def test_any_traffic_gets_what_each_request_would_get_alone(kind, chance):
     backend = kind(
         chaotic, context=400, capacity=chance.choice([400, 640, 3200]), max_rows=chance.choice([16, 128])
     )
+    backend.idle_slots_cost_time = chance.random() < 0.5
     scheduler, submitted, cancelled = Scheduler(backend, chance.choice([0, 500, 5000])), [], set()
     for seed in range(14):
         base = list(chance.choice(submitted).tokens) if submitted and chance.random() < 0.7 else []
@@ -193,6 +194,16 @@ def test_idle_conversations_are_parked_up_to_the_cap(kind):
         cached.append(turn.num_cached_tokens)
     assert cached[:2] == [0, 0] and cached[3] == 401
     assert cached[-2:] == [0, 0]
+
+
+def test_where_idle_slots_cost_time_a_lone_turn_has_the_cache_to_itself():
+    backend = PagedBackend(chaotic)
+    backend.idle_slots_cost_time = True
+    scheduler = Scheduler(backend, max_parked_bytes=1000)
+    for tenant in "aba":
+        run(scheduler, backend, turn := generation(tokens(400), 1, tenant))
+        assert [entry.tenant for entry in scheduler.cache.idle] == [tenant]
+    assert turn.num_cached_tokens == 399
 
 
 @both_backends

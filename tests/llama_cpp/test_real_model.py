@@ -44,6 +44,15 @@ def answers(model, new_tokens_by_slot):
     return [text.decode() for text in texts.values()]
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_quantized_cache_is_smaller_and_still_answers(model, bits):
+    quantized = load(real_model_gguf(), context=1024, cache_bits=bits)
+    slot = quantized.backend.open()
+    assert answers(quantized, {slot: prompt(quantized, "France")}) == [right_answer("France")]
+    assert quantized.backend.token_bytes < model.backend.token_bytes * (bits + 3) / 16
+    quantized.backend.close()
+
+
 def right_answer(country):
     return f"The capital of {country} is {CAPITALS[country]}."
 

@@ -12,6 +12,7 @@ from trunkline_inference.sampling import pick_token
 
 class FakeBackend:
     token_bytes = 1
+    idle_slots_cost_time = False
 
     def __init__(self, model, context, max_rows=64, max_logits=16, row_seconds=0.001):
         self.model = model

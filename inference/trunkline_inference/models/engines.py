@@ -80,11 +80,11 @@ def quantize(folder: Path, state_dir: Path) -> Path:
     return convert.quantized(folder, state_dir / "quantized")
 
 
-def load(engine: Engine, path: Path, context: int | None) -> "LoadedModel":
+def load(engine: Engine, path: Path, context: int | None, cache_bits: int) -> "LoadedModel":
     if engine is Engine.EXLLAMAV2:
         from trunkline_inference.backends.exllamav2.loading import load as load_folder
 
-        return load_folder(path, context)
+        return load_folder(path, context, cache_bits)
     from trunkline_inference.backends.llama_cpp.loading import load as load_gguf
 
-    return load_gguf(path, context)
+    return load_gguf(path, context, cache_bits)

@@ -23,6 +23,7 @@ _TRIAL_CHUNKS = 8
 
 class ExLlamaV2Backend:
     rewinds = True
+    idle_slots_cost_time = False
 
     def __init__(
         self, model: Transformer, cache: Cache, sampler: Sampler, context: int, limits: Limits, gpu: Gpu

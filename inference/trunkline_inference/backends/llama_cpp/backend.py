@@ -35,6 +35,7 @@ class LlamaCppBackend:
     """A slot takes one of llama.cpp's sequences while it is not parked. It owns the context and its model."""
 
     max_logits = MAX_LOGITS
+    idle_slots_cost_time = True  # attention runs over the whole pool of cells
 
     def __init__(
         self,

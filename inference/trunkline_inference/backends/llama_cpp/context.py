@@ -17,6 +17,7 @@ TILE_ROWS = 64
 
 State = NDArray[np.uint8]
 
+_CACHE_TYPES = {16: 1, 8: 8, 4: 2}  # ggml's numbers for F16, Q8_0 and Q4_0
 _PROCESS_DECODE = 1
 _TO_THE_END = -1
 
@@ -32,7 +33,9 @@ class Append:
 
 
 class Context:
-    def __init__(self, model: Model, num_cells: int, num_sequences: int, num_threads: int) -> None:
+    def __init__(
+        self, model: Model, num_cells: int, num_sequences: int, num_threads: int, cache_bits: int
+    ) -> None:
         self._library = library()
         c = self._library.c
         params = c.llama_context_default_params()
@@ -43,6 +46,7 @@ class Context:
         params.n_threads = params.n_threads_batch = num_threads
         params.kv_unified = True  # without it, copying part of a sequence aborts the process
         params.swa_full = False
+        params.type_k = params.type_v = _CACHE_TYPES[cache_bits]
         pointer = c.llama_init_from_model(model.pointer, params)
         if not pointer:
             raise StartupError(

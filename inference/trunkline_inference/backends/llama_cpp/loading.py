@@ -25,15 +25,15 @@ from trunkline_runtime.errors import StartupError
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
 
 
-def load(gguf: Path, context: int | None) -> LoadedModel:
+def load(gguf: Path, context: int | None, cache_bits: int = 16) -> LoadedModel:
     """Loads the file, or the first part of a split one. Raises StartupError."""
     # OpenMP keeps a team of threads for each thread that has computed, and waits more slowly once they
     # outnumber the cores. This thread's team ends with it, which leaves the scheduler's alone.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_load, gguf, context).result()
+        return thread.submit(_load, gguf, context, cache_bits).result()
 
 
-def _load(gguf: Path, context: int | None) -> LoadedModel:
+def _load(gguf: Path, context: int | None, cache_bits: int) -> LoadedModel:
     hardware = find_hardware()
     weight_bytes = _size_of_all_parts(gguf)
     if weight_bytes + WORKING_BYTES > hardware.free_bytes:
@@ -45,9 +45,9 @@ def _load(gguf: Path, context: int | None) -> LoadedModel:
         model = on_failure.enter_context(contextlib.closing(Model(gguf)))
         chat_template, sampling = model.chat_template(), model.sampling()
         tokenizer = GgufTokenizer(model, chat_template)
-        footprint = measure_footprint(model, hardware.num_threads)
+        footprint = measure_footprint(model, hardware.num_threads, cache_bits)
         plan = plan_cache(footprint, hardware.free_bytes - weight_bytes, model.trained_context, context)
-        native = Context(model, plan.num_cells, plan.num_sequences, hardware.num_threads)
+        native = Context(model, plan.num_cells, plan.num_sequences, hardware.num_threads, cache_bits)
         on_failure.callback(native.close)
         unused_tokens = [token for token, piece in enumerate(tokenizer.vocabulary.pieces) if not piece]
         max_rows = plan_rows(hardware, model.num_weights, model.has_experts())

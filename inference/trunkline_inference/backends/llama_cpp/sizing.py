@@ -43,9 +43,9 @@ class CachePlan:
     num_sequences: int
 
 
-def measure_footprint(model: Model, num_threads: int) -> Footprint:
+def measure_footprint(model: Model, num_threads: int, cache_bits: int = 16) -> Footprint:
     """Watches a sequence's saved state grow, which holds for any architecture."""
-    context = Context(model, CELL_STEP, 1, num_threads)
+    context = Context(model, CELL_STEP, 1, num_threads, cache_bits)
     try:
         sizes = []
         for position in range(2):
