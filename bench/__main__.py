@@ -13,6 +13,7 @@ from trunkline_runtime.errors import TrunklineError
 BENCHMARKS = {
     "cpu": "tool calls and plain text with a real model, against llama.cpp's server",
     "gateway": "what the front costs per request and per token, against LiteLLM",
+    "drafts": "what drafts gain on recorded runs, by the cost of a row",
     "replay": "recorded agent runs, against stock ExLlamaV2 or counting passes",
 }
 

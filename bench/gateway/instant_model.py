@@ -18,21 +18,18 @@ from bench.replay.weightless import WeightlessBackend
 from trunkline_inference.backend import Choice, SamplingSettings, Span
 from trunkline_inference.folder_tokenizer import load_tokenizer
 from trunkline_inference.loaded_model import LoadedModel
-from trunkline_inference.pages import PageTable
 from trunkline_inference.runner import Limits
 from trunkline_inference.service import serve
 from trunkline_inference.tokenizer import Tokenizer
 from trunkline_runtime.files import read_text
-
-_PAGE_SIZE = 256
 
 
 class InstantBackend(WeightlessBackend):
     """With `step_seconds`, passes come at that pace."""
 
     def __init__(self, tokenizer: Tokenizer, context: int, step_seconds: float) -> None:
-        PageTable.__init__(self, context // _PAGE_SIZE, _PAGE_SIZE, lambda source, target: None)
         self.context = context
+        super().__init__(capacity=context)
         self._step_seconds = step_seconds
         vocabulary = tokenizer.vocabulary
         self._words = [n for n, piece in enumerate(vocabulary.pieces) if re.fullmatch(rb" [a-z]+", piece)]

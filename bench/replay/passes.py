@@ -5,16 +5,13 @@ from typing import Any
 
 from bench.replay.forced_worker import Tally, replay
 from bench.replay.recordings import Recording, playlists
-from bench.replay.weightless import WeightlessBackend
-from trunkline_inference.backend import SamplingSettings
-from trunkline_inference.loaded_model import LoadedModel
+from bench.replay.weightless import weightless_model
 from trunkline_inference.tokenizer import Tokenizer
 
 
 def count_passes(recordings: Sequence[Recording], tokenizer: Tokenizer, template: str) -> dict[str, Any]:
     """One agent plays the recordings in turn. Under `each_alone`, a new agent plays each."""
-    backend: Any = WeightlessBackend()
-    model = LoadedModel(backend, tokenizer, template, SamplingSettings(), "none", "none")
+    model = weightless_model(tokenizer, template)
     alone = [replay(model, [recording]) for recording in recordings]
     return _figures([replay(model, playlists(recordings, 1))]) | {"each_alone": _figures(alone)}
 

@@ -1,9 +1,12 @@
 """A backend that computes nothing, but keeps pages and quotes a GPU's costs."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from trunkline_inference.backend import Choice, Span
+from trunkline_inference.backend import Choice, SamplingSettings, Span
+from trunkline_inference.loaded_model import LoadedModel
 from trunkline_inference.pages import PageTable
+from trunkline_inference.tokenizer import Tokenizer
 
 # Estimates for Qwen3-8B at 4 bits on an H100, at 16k tokens of context. A pass reads the weights (1.2 ms),
 # the head (0.4) and the cache (0.8). On tensor cores, 200 rows add 2.3 ms.
@@ -21,11 +24,12 @@ class WeightlessBackend(PageTable):
     idle_slots_cost_time = False
     token_bytes = 0
 
-    def __init__(self) -> None:
-        super().__init__(4 * self.context // _PAGE_SIZE, _PAGE_SIZE, lambda source, target: None)
+    def __init__(self, row_seconds: float = ROW_SECONDS, capacity: int = 4 * context) -> None:
+        self._row_seconds = row_seconds
+        super().__init__(capacity // _PAGE_SIZE, _PAGE_SIZE, lambda source, target: None)
 
     def cost(self, rows: int) -> float:
-        return PASS_SECONDS + ROW_SECONDS * rows
+        return PASS_SECONDS + self._row_seconds * rows
 
     def checkpoint(self, slot: int) -> None:
         pass
@@ -40,3 +44,8 @@ class WeightlessBackend(PageTable):
 
     def close(self) -> None:
         pass
+
+
+def weightless_model(tokenizer: Tokenizer, template: str, row_seconds: float = ROW_SECONDS) -> LoadedModel:
+    backend: Any = WeightlessBackend(row_seconds)
+    return LoadedModel(backend, tokenizer, template, SamplingSettings(), "none", "none")

@@ -1,0 +1,1 @@
+"""What drafts gain as a row gets dearer, from a GPU to a CPU."""
