@@ -1,10 +1,14 @@
 import pytest
+from safetensors.torch import load_file, save_file
 
 from bench.gpu_check.cases import CASES, Case
 from bench.gpu_check.logits import Sequences, logit_errors
+from bench.gpu_check.random_models import load_reference
 from tests.exllamav2 import tiny
 from tests.exllamav2.stand_in import CpuGpu
+from trunkline_inference.backends.exllamav2.loading import load_onto
 from trunkline_inference.backends.exllamav2.support import FAMILIES
+from trunkline_runtime.errors import StartupError
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
@@ -34,3 +38,27 @@ def test_each_row_of_a_mixture_gets_its_own_experts(tmp_path, normalizes):
     assert (
         Sequences(backend, reference).step({backend.open(): (3, 3), backend.open(): (1, 1)}) < tiny.TOLERANCE
     )
+
+
+def with_a_norm_for_each_head(folder, change=lambda copies: copies):
+    """As ExLlamaV2's quantizer saves Qwen3."""
+    path = tiny.write(folder, Case("Qwen3", "qwen3", "EXL2"), num_hidden_layers=1) / "model.safetensors"
+    tensors = load_file(path)
+    for name, count in (("q_norm", "num_attention_heads"), ("k_norm", "num_key_value_heads")):
+        key = f"model.layers.0.self_attn.{name}.weight"
+        tensors[key] = change(tensors[key].repeat(tiny.SHAPE[count], 1))
+    path.unlink()
+    save_file(tensors, path)
+    return path.parent
+
+
+def test_a_norm_that_is_stored_once_for_each_head_gives_the_same_logits(tmp_path):
+    backend = load_onto(CpuGpu(), with_a_norm_for_each_head(tmp_path), 256, tiny.LIMITS).backend
+    sequences = Sequences(backend, load_reference(tmp_path / "dense"))
+    assert sequences.step({backend.open(): (5, 5)}) < tiny.TOLERANCE
+
+
+def test_a_norm_that_differs_between_heads_is_refused(tmp_path):
+    folder = with_a_norm_for_each_head(tmp_path, lambda copies: copies.cumsum(0))
+    with pytest.raises(StartupError, match="q_norm, which differs from head to head"):
+        load_onto(CpuGpu(), folder, 256, tiny.LIMITS)

@@ -49,6 +49,15 @@ class Checkpoint:
     def norm(self, name: str, size: int, offset: float) -> Tensor:
         return (self._plain(name, (size,)).float() + offset).to(self._device)
 
+    def head_norm(self, name: str, num_heads: int, dim: int, offset: float) -> Tensor:
+        """The weight that all heads share. ExLlamaV2's quantizer stores a copy of it for each."""
+        if self._tensor(f"{name}.weight").dim() == 1:
+            return self.norm(name, dim, offset)
+        copies = self._plain(name, (num_heads, dim))
+        if not (copies == copies[0]).all():
+            raise StartupError(f"The ExLlamaV2 engine cannot run {name}, which differs from head to head.")
+        return (copies[0].float() + offset).to(self._device)
+
     def embeddings(self, name: str, vocab_size: int, width: int) -> Tensor:
         return self._plain(name, (vocab_size, width)).half().to(self._device)
 

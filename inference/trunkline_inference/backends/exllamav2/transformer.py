@@ -103,12 +103,15 @@ def _load_layer(checkpoint: Checkpoint, architecture: Architecture, index: int) 
     q_width, kv_width = heads.num_query * heads.dim, heads.num_kv * heads.dim
     widths = {"q_proj": q_width, "k_proj": kv_width, "v_proj": kv_width}
 
-    def norm(name: str, size: int = hidden) -> Tensor:
-        return checkpoint.norm(f"{layer}.{name}", size, family.norm_offset)
+    def norm(name: str) -> Tensor:
+        return checkpoint.norm(f"{layer}.{name}", hidden, family.norm_offset)
+
+    def head_norm(name: str, num_heads: int) -> Tensor:
+        return checkpoint.head_norm(f"{layer}.self_attn.{name}", num_heads, heads.dim, family.norm_offset)
 
     qk_norms = None
     if family.qk_norm:
-        qk_norms = norm("self_attn.q_norm", heads.dim), norm("self_attn.k_norm", heads.dim)
+        qk_norms = head_norm("q_norm", heads.num_query), head_norm("k_norm", heads.num_kv)
     return _Layer(
         # First, as the largest: the other matrices then share its scratch.
         mlp=load_mlp(checkpoint, architecture, layer),
