@@ -92,7 +92,7 @@ def _find_key(url: str) -> str | None:
 
 
 def _settings(url: str, key: str | None) -> Settings:
-    provider = {
+    provider: dict[str, str | bool] = {
         "model": _first_model(url, key),
         "model_provider": "trunkline",
         f"{_PROVIDER}.name": "Trunkline",

@@ -1,6 +1,7 @@
 """The real Codex CLI against `trunkline serve`, with a real model and the real filesystem MCP server."""
 
 import json
+import re
 import urllib.request
 from http.server import ThreadingHTTPServer
 
@@ -13,13 +14,18 @@ from tests.support.real_model import SMOLLM_360M
 
 
 class Chooser(Handler):
-    """Sets `tool_choice` on the way to the edge, since so small a model seldom chooses a tool."""
+    """Sets `tool_choice` on the way to the edge, since so small a model seldom chooses a tool.
+
+    It also fixes the folder, the date and the timings in the prompt, any of which can sway such a model.
+    """
 
     def do_GET(self):
         self.relay(None)
 
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        text = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        text = text.replace(str(self.server.project), "/project")
+        body = json.loads(re.sub(r"(?<=<current_date>)[\d-]+|(?<=Wall time: )[\d.]+", "0", text))
         body |= {"temperature": 0, "max_output_tokens": 200}
         if not any(item["type"] == "function_call" for item in body["input"]):
             body["tool_choice"] = {"type": "function", "name": "read_text_file"}
@@ -56,9 +62,10 @@ def test_a_real_model_reads_a_file_through_the_filesystem_server(edge_url, proje
         required = true
     """
     with running(ThreadingHTTPServer(("127.0.0.1", 0), Chooser)) as chooser:
-        chooser.edge = edge_url
-        task = 'Read the file "note.txt". What is the password?'
+        chooser.edge, chooser.project = edge_url, project
+        task = 'Call read_text_file with {"path": "note.txt"}, then tell me the password.'
         items, end = run_codex(f"http://127.0.0.1:{chooser.server_port}", project, task, config)
+    assert end["type"] == "turn.completed", (items, end)
     [call] = [item for item in items if item["type"] == "mcp_tool_call"]
     assert (call["server"], call["tool"], call["status"]) == ("fs", "read_text_file", "completed")
     assert "marmalade" in items[-1]["text"]
