@@ -29,6 +29,7 @@ class Scale:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=PARTS, action="append", help="run this part; may be repeated")
+    parser.add_argument("--turns", type=int, default=Scale.turns, help="for the memory part")
     parser.add_argument("--no-litellm", action="store_true", help="measure Trunkline alone")
     parser.add_argument("--template", type=Path, default=TEMPLATE, help="default: Qwen2.5's, in ../shared")
     parser.add_argument("--tokenizer", type=Path, help=f"a model's folder; default: {TOKENIZER}")
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     read_text(arguments.template)
     benchmark = Benchmark(
         ModelFiles(arguments.tokenizer or tokenizer_folder(), arguments.template),
-        Scale(),
+        Scale(turns=arguments.turns),
         not arguments.no_litellm,
     )
     return {part: getattr(benchmark, part)() for part in arguments.only or PARTS}
