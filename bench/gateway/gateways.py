@@ -1,14 +1,11 @@
 """Starts Trunkline and LiteLLM, each over a model that takes no time, on loopback."""
 
 import contextlib
-import http.client
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +14,7 @@ import psutil
 
 from bench.gateway.client import API_KEY
 from bench.gateway.requests import MODEL
+from bench.ports import come_up, free_port
 from trunkline_runtime.errors import StartupError
 
 LITELLM_VERSION = "1.108.22"
@@ -55,7 +53,7 @@ class ModelFiles:
 @contextlib.contextmanager
 def trunkline(files: ModelFiles, context: int, step_seconds: float = 0) -> Iterator[Gateway]:
     with tempfile.TemporaryDirectory(prefix="bench") as folder:
-        port, broker, worker = _free_port(), f"unix:{folder}/broker", f"unix:{folder}/worker"
+        port, broker, worker = free_port(), f"unix:{folder}/broker", f"unix:{folder}/worker"
         model = [worker, folder, files.tokenizer.resolve(), files.template.resolve(), context, step_seconds]
         commands = {
             "edge": _module(
@@ -70,7 +68,7 @@ def trunkline(files: ModelFiles, context: int, step_seconds: float = 0) -> Itera
 
 @contextlib.contextmanager
 def litellm(step_seconds: float = 0) -> Iterator[Gateway]:
-    port, upstream = _free_port(), _free_port()
+    port, upstream = free_port(), free_port()
     bridge = {
         "model": "openai/mock",
         "api_key": "none",
@@ -111,11 +109,6 @@ def _module(name: str, *arguments: object) -> list[str]:
     return [sys.executable, "-m", name, *map(str, arguments)]
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 @contextlib.contextmanager
 def _started(
     commands: Mapping[str, list[str]], variables: Mapping[str, str], probes: Mapping[int, str]
@@ -128,18 +121,7 @@ def _started(
             process = subprocess.Popen(command, cwd=_ROOT, env=environment, stdout=log, stderr=log)
             processes[name] = stack.enter_context(process)
             stack.callback(process.kill)
-        deadline = time.monotonic() + _START_SECONDS
-        while not all(_answers(port, path) for port, path in probes.items()):
-            if time.monotonic() > deadline or any(each.poll() is not None for each in processes.values()):
-                log.seek(0)
-                raise StartupError(f"A server did not start:\n{log.read()[-2000:]}")
-            time.sleep(0.1)
+        if not come_up(processes.values(), probes, _START_SECONDS):
+            log.seek(0)
+            raise StartupError(f"A server did not start:\n{log.read()[-2000:]}")
         yield {name: psutil.Process(process.pid) for name, process in processes.items()}
-
-
-def _answers(port: int, path: str) -> bool:
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
-    with contextlib.closing(connection), contextlib.suppress(OSError):
-        connection.request("GET", path)
-        return connection.getresponse().status == 200
-    return False

@@ -1,8 +1,9 @@
 """Offer and Resolve, with no transport. A tool set is named by its digest, and may be forgotten."""
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Sequence
+
+import cachetools
 
 from trunkline_protos.conversation_pb2 import Tool, ToolName
 from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
@@ -20,16 +21,18 @@ class Broker:
     """Keeps the tool sets last used, up to about `capacity_bytes`, and always the newest. Not thread-safe."""
 
     def __init__(self, capacity_bytes: int = DEFAULT_CAPACITY_BYTES) -> None:
-        self._free_bytes = capacity_bytes
-        self._tool_sets: OrderedDict[str, tuple[ToolSet, int]] = OrderedDict()
+        # Each with its size. One that is larger than the capacity takes all of it.
+        self._tool_sets: cachetools.LRUCache[str, tuple[ToolSet, int]] = cachetools.LRUCache(
+            capacity_bytes, lambda entry: min(entry[1], capacity_bytes)
+        )
 
     def offer(self, request: OfferRequest) -> OfferResponse:
         """Raises InvalidRequest for tools that cannot be offered."""
         content = OfferRequest(tools=request.tools).SerializeToString(deterministic=True)
         digest = hashlib.sha256(content).hexdigest()
         if digest not in self._tool_sets:
-            self._keep(digest, ToolSet(request.tools), len(content) + _table_bytes(request.tools))
-        tool_set = self._use(digest)
+            self._tool_sets[digest] = ToolSet(request.tools), len(content) + _table_bytes(request.tools)
+        tool_set, _ = self._tool_sets[digest]
         names = [*(tool.name for tool in request.tools), *request.mentions]
         distinct: dict[tuple[str, str], ToolName] = {(name.namespace, name.name): name for name in names}
         return OfferResponse(
@@ -44,18 +47,8 @@ class Broker:
         """Raises UnknownToolSet if the offer must be sent again."""
         if request.digest not in self._tool_sets:
             raise UnknownToolSet("The toolbroker does not know this tool set. Offer it again.")
-        return self._use(request.digest).resolve(request.call)
-
-    def _use(self, digest: str) -> ToolSet:
-        self._tool_sets.move_to_end(digest)
-        return self._tool_sets[digest][0]
-
-    def _keep(self, digest: str, tool_set: ToolSet, size: int) -> None:
-        while self._tool_sets and self._free_bytes < size:
-            _, (_, freed) = self._tool_sets.popitem(last=False)
-            self._free_bytes += freed
-        self._tool_sets[digest] = tool_set, size
-        self._free_bytes -= size
+        tool_set, _ = self._tool_sets[request.digest]
+        return tool_set.resolve(request.call)
 
 
 def _table_bytes(tools: Sequence[Tool]) -> int:
