@@ -11,6 +11,9 @@ from trunkline_runtime.errors import TrunklineError
 
 # Each package has a module `command`, with `add_arguments(parser)` and `run(arguments)`.
 BENCHMARKS = {
+    "broker": "what the toolbroker adds to an MCP call",
+    "prompts": "rendering a warm turn under each template, against plain jinja2",
+    "parsing": "reading a long call in each syntax",
     "cpu": "tool calls and plain text with a real model, against llama.cpp's server",
     "gateway": "what the front costs per request and per token, against LiteLLM",
     "drafts": "what drafts gain on recorded runs, by the cost of a row",

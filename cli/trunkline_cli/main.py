@@ -98,6 +98,40 @@ def explain(
     explain(request, template, reply, as_json)
 
 
+login = typer.Typer(help="Sign in to GitHub Copilot or an MCP server.", no_args_is_help=True)
+app.add_typer(login, name="login")
+Upstream = Annotated[
+    str | None, typer.Argument(metavar="UPSTREAM", help="Which one, if the configuration has several.")
+]
+
+
+@login.command("copilot")
+def login_copilot(upstream: Upstream = None, config: ConfigFile = None) -> None:
+    """Sign in to GitHub, for upstreams of kind copilot."""
+    from trunkline_cli import copilot
+
+    copilot.login(load_config(config), upstream)
+
+
+@login.command("mcp")
+def login_mcp(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A server from the configuration.")],
+    config: ConfigFile = None,
+) -> None:
+    """Sign in to an MCP server that uses OAuth."""
+    from trunkline_cli import mcp_login
+
+    mcp_login.login(load_config(config), name)
+
+
+@app.command()
+def quota(upstream: Upstream = None, config: ConfigFile = None) -> None:
+    """Show what is left of the Copilot plan."""
+    from trunkline_cli import copilot
+
+    copilot.show_quota(load_config(config), upstream)
+
+
 @app.command()
 def inference(
     listen: Listen,

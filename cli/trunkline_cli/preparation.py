@@ -37,7 +37,7 @@ class PreparedModel:
 
 def wanted_models(config: Config, model: str | None, context: int | None, say: Say) -> list[WantedModel]:
     """The models to run here: the one named, else the configuration's, else a recommended one."""
-    if not model and not config.models:
+    if not model and not config.models and not config.upstreams:
         model = _recommended_source(say)
     if model and model not in config.models:
         source = parse_source(model)

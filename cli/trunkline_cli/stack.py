@@ -45,7 +45,7 @@ def serve(
     folder = _make_socket_folder()
     try:
         services = _services(folder, config_file, models, host, port)
-        asyncio.run(_run(services, url, instructions, waits_for_remote=not models))
+        asyncio.run(_run(services, url, instructions, waits_for_remote=not (models or config.upstreams)))
     except ExplainedFailure:
         sys.exit(1)
     finally:

@@ -47,6 +47,14 @@ class Report:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
+class Relayed(TrunklineError):
+    """A failure that brings its own report, such as an upstream's with the time to wait."""
+
+    def __init__(self, message: str, report: Report) -> None:
+        super().__init__(message)
+        self.report = report
+
+
 _RETRY = {"retry-after": str(RETRY_SECONDS)}
 _UNAVAILABLE = Report(503, "service_unavailable", "server_error", _RETRY)  # Codex hides the text of a 500.
 _REPORTS: Mapping[type, Report] = {
@@ -65,7 +73,7 @@ _REPORTS: Mapping[type, Report] = {
 
 
 def report_for(error: TrunklineError) -> Report:
-    return _REPORTS.get(type(error), _UNAVAILABLE)
+    return error.report if isinstance(error, Relayed) else _REPORTS.get(type(error), _UNAVAILABLE)
 
 
 def quoted(text: str) -> str:

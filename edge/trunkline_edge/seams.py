@@ -1,48 +1,43 @@
-"""What the turn loop needs (a broker and a model), and the events that it gives to an API's encoder."""
+"""What the turn loop needs: a broker, the MCP servers behind it, and a model."""
 
-from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Sequence, Set
 from typing import Protocol
 
-from trunkline_protos.conversation_pb2 import Event, ToolCall, Usage
+from trunkline_protos.conversation_pb2 import Conversation, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
-from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
+from trunkline_protos.toolbroker_pb2 import (
+    CallRequest,
+    CallResponse,
+    ListToolsResponse,
+    OfferRequest,
+    OfferResponse,
+    ResolveRequest,
+    ResolveResponse,
+    ServerChoice,
+)
 
 
 class Broker(Protocol):
-    """The calls of toolbroker.proto. Failures are TrunklineErrors."""
+    """The calls of toolbroker.proto that deal with names. Failures are TrunklineErrors."""
 
     async def offer(self, request: OfferRequest) -> OfferResponse: ...
 
     async def resolve(self, request: ResolveRequest) -> ResolveResponse: ...
 
 
+class ToolServers(Protocol):
+    """The calls of toolbroker.proto that reach MCP servers."""
+
+    async def list_tools(self, server: ServerChoice) -> ListToolsResponse: ...
+
+    async def call(self, request: CallRequest) -> CallResponse: ...
+
+    async def ask_approval(self, request: CallRequest) -> str: ...
+
+
 class Model(Protocol):
+    def left_out(self, conversation: Conversation) -> Set[str]:
+        """The types of the hosted tools and items that this model will not get."""
+
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         """Yields the events that are ready together. Closing it stops the work."""
-
-
-@dataclass(slots=True)
-class Accepted:
-    """The model has taken the request. It comes again when a turn is continued, and ends any open item."""
-
-
-@dataclass(slots=True)
-class ReasoningDelta:
-    text: str
-
-
-@dataclass(slots=True)
-class TextDelta:
-    text: str
-
-
-@dataclass(slots=True)
-class Finished:
-    usage: Usage
-    # The turn was stopped by the request's limit on output tokens.
-    cut_off: bool
-
-
-# A ToolCall is whole, and has the declared name and a call id. A turn that fails raises in place of Finished.
-TurnEvent = Accepted | ReasoningDelta | TextDelta | ToolCall | Finished

@@ -3,7 +3,21 @@
 from pathlib import Path
 
 from trunkline_edge.link import Link
-from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
+from trunkline_protos.toolbroker_pb2 import (
+    AskApprovalRequest,
+    CallRequest,
+    CallResponse,
+    ListToolsRequest,
+    ListToolsResponse,
+    OfferRequest,
+    OfferResponse,
+    ReconnectRequest,
+    ResolveRequest,
+    ResolveResponse,
+    ServerChoice,
+    ServersRequest,
+    ServersResponse,
+)
 from trunkline_protos.toolbroker_pb2_grpc import ToolbrokerStub
 from trunkline_runtime.rpc import errors_from_statuses
 
@@ -24,3 +38,26 @@ class RemoteBroker:
     async def resolve(self, request: ResolveRequest) -> ResolveResponse:
         with errors_from_statuses(self.link.service):
             return await self._stub.Resolve(request, metadata=self.link.metadata)
+
+    async def list_tools(self, server: ServerChoice) -> ListToolsResponse:
+        with errors_from_statuses(self.link.service):
+            return await self._stub.ListTools(ListToolsRequest(server=server), metadata=self.link.metadata)
+
+    async def call(self, request: CallRequest) -> CallResponse:
+        with errors_from_statuses(self.link.service):
+            return await self._stub.Call(request, metadata=self.link.metadata)
+
+    async def ask_approval(self, request: CallRequest) -> str:
+        with errors_from_statuses(self.link.service):
+            answer = await self._stub.AskApproval(
+                AskApprovalRequest(call=request), metadata=self.link.metadata
+            )
+        return answer.approval_id
+
+    async def servers(self) -> ServersResponse:
+        with errors_from_statuses(self.link.service):
+            return await self._stub.Servers(ServersRequest(), metadata=self.link.metadata)
+
+    async def reconnect(self, label: str) -> ServersResponse:
+        with errors_from_statuses(self.link.service):
+            return await self._stub.Reconnect(ReconnectRequest(label=label), metadata=self.link.metadata)

@@ -1,8 +1,9 @@
 """Inference workers over gRPC, and the choice of one for a conversation."""
 
+import asyncio
 import hashlib
 import itertools
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Sequence, Set
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import grpc
 
 from trunkline_edge.errors import TooLarge, UnknownModel, quoted
 from trunkline_edge.feed import Feed
+from trunkline_edge.hosted import hosted_types
 from trunkline_edge.limits import megabytes
 from trunkline_edge.link import Link
 from trunkline_edge.seams import Model
@@ -22,10 +24,14 @@ from trunkline_protos.inference_pb2 import (
     FeedResponse,
     GenerateRequest,
     GenerateResponse,
+    StatsRequest,
+    StatsResponse,
 )
 from trunkline_protos.inference_pb2_grpc import InferenceStub
 from trunkline_runtime.errors import Unavailable
 from trunkline_runtime.rpc import MAX_MESSAGE_BYTES, errors_from_statuses
+
+STATS_TIMEOUT_SECONDS = 1
 
 
 class Worker:
@@ -52,6 +58,16 @@ class Worker:
     def name(self) -> str | None:
         return self.description.model if self.description else self._name
 
+    @property
+    def label(self) -> str:
+        """For people: a socket's file name says enough, and its folder is private."""
+        return f"{self.name} on {Path(self.link.address).name.removesuffix('.sock')}"
+
+    async def stats(self) -> StatsResponse:
+        return await self._stub.Stats(
+            StatsRequest(), metadata=self.link.metadata, timeout=STATS_TIMEOUT_SECONDS
+        )
+
     async def watch(self) -> None:
         await self.link.watch(self._describe)
 
@@ -70,6 +86,8 @@ class Worker:
             call = self._generate(_serialized(request), metadata=self.link.metadata)
             try:
                 async for response in call:
+                    if response.events and response.events[0].HasField("accepted"):
+                        response.events[0].accepted.worker = self.label
                     yield response.events
                     while response.moves_to_feed and (batches := await inbox.take()) is not None:
                         for batch in batches:
@@ -101,6 +119,9 @@ class _Replicas:
 
     workers: Sequence[Worker]
     affinity: str | None
+
+    def left_out(self, conversation: Conversation) -> Set[str]:
+        return hosted_types(conversation)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         ranked = self._ranked(request.conversation)
@@ -157,6 +178,18 @@ class WorkerPool:
                 known = models.get(described.model, described)
                 models[described.model] = min(known, described, key=lambda model: model.context)
         return list(models.values())
+
+    async def stats(self) -> dict[str, StatsResponse]:
+        """By label, of the workers that answer."""
+        answers = await asyncio.gather(*(worker.stats() for worker in self._workers), return_exceptions=True)
+        return {
+            worker.label: answer
+            for worker, answer in zip(self._workers, answers, strict=True)
+            if isinstance(answer, StatsResponse)
+        }
+
+    def serves(self, name: str) -> bool:
+        return any(worker.name == name for worker in self._workers)
 
     def model(self, name: str, affinity: str | None) -> Model:
         if workers := [worker for worker in self._workers if worker.name == name]:

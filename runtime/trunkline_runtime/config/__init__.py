@@ -1,0 +1,74 @@
+"""`trunkline.toml`: every key is optional, and an unknown one is an error that suggests the right one."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from trunkline_runtime.config.mcp_servers import McpServerConfig, complete_servers
+from trunkline_runtime.config.models import MIN_CONTEXT, ModelConfig, complete_models
+from trunkline_runtime.config.tables import check_named_tables, read_table
+from trunkline_runtime.config.upstreams import UpstreamConfig
+from trunkline_runtime.errors import StartupError
+from trunkline_runtime.files import read_text
+
+__all__ = ["MIN_CONTEXT", "Config", "McpServerConfig", "ModelConfig", "UpstreamConfig", "load_config"]
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8750
+
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+_NAMED_TABLES = {"models": ModelConfig, "upstreams": UpstreamConfig, "mcp_servers": McpServerConfig}
+
+
+class Config(msgspec.Struct, frozen=True):
+    state_dir: str = "~/.local/state/trunkline"
+    # Besides loopback: the names that the edge answers to, and the web pages that may call it.
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    # The host memory in which each worker parks idle conversations, and the disk that all of them share.
+    parked_gb: _Amount | None = None
+    disk_cache_gb: _Amount | None = None
+    # A model that has had no request for this long is unloaded.
+    idle_minutes: _Amount | None = None
+    models: dict[str, ModelConfig] = {}
+    upstreams: dict[str, UpstreamConfig] = {}
+    mcp_servers: dict[str, McpServerConfig] = {}
+    # More servers: a Codex config.toml, or a JSON file with `mcpServers`.
+    mcp_server_files: tuple[str, ...] = ()
+    # What a request's own `server_url` may be.
+    allowed_mcp_urls: tuple[str, ...] = ()
+
+    @property
+    def state_path(self) -> Path:
+        return Path(self.state_dir).expanduser()
+
+
+def load_config(path: Path | None) -> Config:
+    """Reads the file, or gives the defaults for None. A relative path in it starts at the file's folder."""
+    if path is None:
+        return Config()
+    try:
+        return _complete(_convert(tomllib.loads(read_text(path))), path.resolve().parent)
+    except ValueError as error:
+        raise StartupError(f"{path}: {error}") from error
+
+
+def _convert(table: dict[str, Any]) -> Config:
+    for key, section in _NAMED_TABLES.items():
+        check_named_tables(table, key, section)
+    return read_table(table, Config)
+
+
+def _complete(config: Config, folder: Path) -> Config:
+    try:
+        state_dir = folder / config.state_path
+    except RuntimeError as error:
+        raise ValueError("`state_dir` starts with a home folder that is unknown.") from error
+    return msgspec.structs.replace(
+        config,
+        state_dir=str(state_dir),
+        models=complete_models(config.models, folder),
+        mcp_servers=complete_servers(config.mcp_servers, config.mcp_server_files, folder),
+    )

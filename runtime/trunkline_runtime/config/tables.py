@@ -1,0 +1,40 @@
+"""Reads a table of the configuration into its struct, with errors that say where and suggest a key."""
+
+import difflib
+from typing import Any, TypeVar
+
+import msgspec
+
+_Section = TypeVar("_Section", bound=msgspec.Struct)
+
+
+def check_named_tables(table: dict[str, Any], key: str, section: type[msgspec.Struct]) -> None:
+    """Checks each [key.NAME] alone, because in the whole file msgspec would not say which is wrong."""
+    entries = table.get(key)
+    for name, entry in entries.items() if isinstance(entries, dict) else ():
+        if not isinstance(entry, dict):
+            raise ValueError(f"`{name}` stands under [{key}]; each entry needs its own [{key}.NAME] table.")
+        read_table(entry, section, f"[{key}.{name}]")
+
+
+def read_table(table: dict[str, Any], section: type[_Section], title: str = "") -> _Section:
+    """Raises ValueError. A section's own rules raise one from its `__post_init__`."""
+    _check_keys(table, section, f" in {title}" if title else "")
+    try:
+        return msgspec.convert(table, section)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{title}: {error}" if title else str(error)) from error
+
+
+def _check_keys(table: dict[str, Any], section: type[msgspec.Struct], where: str) -> None:
+    known = section.__struct_encode_fields__
+    for key, value in table.items():
+        if key in known:
+            continue
+        if close := difflib.get_close_matches(key.lower(), known, n=1):
+            advice = f"Did you mean `{close[0]}`?"
+        elif where and isinstance(value, dict):
+            advice = 'Quote a name that has a dot, as in [models."qwen3.5"].'
+        else:
+            advice = f"The keys are {', '.join(known)}."
+        raise ValueError(f"unknown key `{key}`{where}. {advice}")
