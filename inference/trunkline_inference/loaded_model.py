@@ -1,6 +1,8 @@
 """What an engine's `load` hands to the worker."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 from trunkline_inference.backend import Backend, SamplingSettings
 from trunkline_inference.tokenizer import Tokenizer
@@ -17,3 +19,5 @@ class LoadedModel:
     sampling: SamplingSettings  # the maker's defaults
     engine: str
     device: str
+    # From the configuration, for every rendering of the template.
+    template_variables: Mapping[str, Any] = field(default_factory=dict)

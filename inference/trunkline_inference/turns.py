@@ -5,19 +5,14 @@ import logging
 import secrets
 from dataclasses import dataclass
 
-import numpy as np
-
 from trunkline_inference.backend import SamplingSettings
-from trunkline_inference.drafts.corpus import DraftCorpus
 from trunkline_inference.generation import Generation
-from trunkline_inference.grammar.compiler import GrammarCompiler
-from trunkline_inference.grammar.guide import Guide
 from trunkline_inference.loaded_model import LoadedModel
 from trunkline_inference.prompt.encoder import EncodedPrompt, PromptEncoder
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
+from trunkline_inference.replies import Replies
 from trunkline_inference.reply import Reply
-from trunkline_inference.syntax.json_calls import JsonCalls
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import Event, Finish, Sampling, Usage
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -37,11 +32,12 @@ class Turns:
     def __init__(self, model: LoadedModel) -> None:
         self._model = model
         self._vocabulary = vocabulary = model.tokenizer.vocabulary
-        template = ChatTemplate(model.chat_template, vocabulary.bos_text, vocabulary.eos_text)
+        template = ChatTemplate(
+            model.chat_template, vocabulary.bos_text, vocabulary.eos_text, model.template_variables
+        )
         self.format = ChatFormat(template, vocabulary.markers)
         self._encoder = PromptEncoder(model.tokenizer, self.format)
-        self._grammars = GrammarCompiler(model.tokenizer, self.format.syntax)
-        self._corpus = DraftCorpus(model.tokenizer, isinstance(self.format.syntax, JsonCalls))
+        self._replies = Replies(model.tokenizer, self.format)
         self._longest_piece = max(map(len, vocabulary.pieces))
         log.info("Call syntax: %s.", self.format.description)
 
@@ -51,13 +47,7 @@ class Turns:
         tools = callable_tools(conversation, request.spellings)
         prompt = self.format.prompt(conversation, tools)
         encoded = self._encode(conversation.tenant, prompt, tools)
-        grammars = self._grammars.for_turn(conversation, prompt, tools)
-        reply = Reply(
-            self._vocabulary,
-            self.format.parser(prompt, tools, conversation.tool_choice.single_call),
-            Guide(grammars, self._grammars.tokenizer, self.format.syntax, tools),
-            self._corpus.drafter(conversation, encoded),
-        )
+        reply = self._replies.start(conversation, prompt, encoded, tools)
         sampling = conversation.sampling
         generation = Generation(
             conversation.tenant,
@@ -92,8 +82,7 @@ class Turns:
     def _remember(self, turn: Turn) -> None:
         generation = turn.generation
         output = generation.tokens[generation.num_prompt_tokens :]
-        sources = turn.reply.drafter.output_sources
-        self._corpus.remember(generation.tenant, turn.prompt, np.array(output, np.int32), sources)
+        self._replies.remember(generation.tenant, turn.prompt, turn.reply, output)
         self._encoder.remember(
             turn.prompt, output[:-1] if output[-1] in self._vocabulary.end_tokens else output
         )

@@ -4,15 +4,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trunkline_inference.prompt.literal_text import LiteralText
-from trunkline_inference.prompt.messages import chat_messages, chat_tool, fitted, with_instructions
 from trunkline_inference.prompt.template import ChatTemplate
-from trunkline_inference.prompt.tool_prompt import with_tools_as_text
+from trunkline_inference.prompt.writer import PromptWriter
 from trunkline_inference.syntax.json_calls import JsonCalls
 from trunkline_inference.syntax.parser import ReplyParser
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import Conversation, Spelling, ToolChoice
-
-_JSON_ANSWER = "Write your final answer as JSON alone, by this schema:\n"
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,7 @@ class ChatFormat:
         self.template = template
         self.syntax = template.call_syntax or JsonCalls()
         self.literal = LiteralText(markers)
+        self._writer = PromptWriter(template, self.literal, tools_as_text=template.call_syntax is None)
 
     @property
     def description(self) -> str:
@@ -42,19 +40,11 @@ class ChatFormat:
         return "Trunkline's own tool prompt, since the template has no tool calls in a syntax that it reads"
 
     def prompt(self, conversation: Conversation, tools: ToolLookup) -> Prompt:
-        messages = chat_messages(conversation.items, self.literal)
-        shown_tools = [chat_tool(tool, self.literal) for tool in tools.tools.values()]
-        if conversation.HasField("output_format"):
-            schema = self.literal.hide(conversation.output_format.schema_json)
-            messages = with_instructions(messages, _JSON_ANSWER + schema)
-        if self.template.call_syntax is None:
-            messages, shown_tools = with_tools_as_text(messages, shown_tools), []
-        variables = self.template.effort_variables(conversation.reasoning_effort)
-        text = self.template.render(fitted(messages, self.template), shown_tools, variables)
-        header = self.template.header(variables)
+        written = self._writer.write(conversation, tools)
+        text, header = written.text, written.header
         return Prompt(
             text,
-            header if text.endswith(header) else "",
+            header,
             starts_in_reasoning=text.rstrip().endswith("<think>"),
             may_reason=self.template.reasons and "</think>" not in header,
         )

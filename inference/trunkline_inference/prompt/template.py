@@ -86,10 +86,13 @@ def _says(role: str, content: str) -> ChatMessage:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, bos_text: str = "", eos_text: str = "") -> None:
+    def __init__(
+        self, source: str, bos_text: str = "", eos_text: str = "", variables: Mapping[str, Any] | None = None
+    ) -> None:
         self._template = _compile(source)
         # Where a template can keep earlier reasoning, the prompt's start then stays as it was.
         self._variables = {"bos_token": bos_text, "eos_token": eos_text, "preserve_thinking": True}
+        self._variables |= variables or {}
         system, user, answer = (
             _says("system", "SYSTEM"),
             _says("user", "QUESTION"),
