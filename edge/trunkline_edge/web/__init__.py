@@ -1,0 +1,1 @@
+"""The web page: its files, and the data that it shows."""

@@ -1,0 +1,103 @@
+"""The page's files, the states of the MCP servers, and the monitor's figures."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from starlette.exceptions import HTTPException
+
+from trunkline_edge.http_io import json_response
+from trunkline_edge.services import Services
+from trunkline_protos.inference_pb2 import StatsResponse
+from trunkline_protos.toolbroker_pb2 import ServersResponse, ServerStatus, ServerTool
+
+ASSETS = Path(__file__).with_name("assets")
+# Not `mimetypes`, which follows the machine's own tables: a browser runs no module of the wrong type.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_PAGE_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    # Or the browser would look up the host of each link that a model writes.
+    "x-dns-prefetch-control": "off",
+    "cache-control": "no-cache",
+}
+_LIVE = {"cache-control": "no-store"}
+
+
+def web_router(services: Services) -> APIRouter:
+    router = APIRouter()
+    files = {
+        path.relative_to(ASSETS).as_posix(): path.read_bytes()
+        for path in ASSETS.rglob("*")
+        if path.suffix in _MEDIA_TYPES
+    }
+
+    @router.get("/")
+    async def page(request: Request) -> Response:
+        return _file_response(files, "index.html", request)
+
+    @router.get("/assets/{name:path}")
+    async def asset(name: str, request: Request) -> Response:
+        return _file_response(files, name, request)
+
+    @router.get("/mcp")
+    async def servers() -> Response:
+        return _servers_response(await services.broker.servers())
+
+    @router.post("/mcp/{name:path}/reconnect")
+    async def reconnect(name: str) -> Response:
+        return _servers_response(await services.broker.reconnect(name))
+
+    @router.get("/monitor")
+    async def monitor() -> Response:
+        workers = {label: _totals(stats) for label, stats in (await services.workers.stats()).items()}
+        figures = {"now": time.time(), "workers": workers, "requests": services.monitor.recent("")}
+        return json_response(figures, headers=_LIVE)
+
+    return router
+
+
+def _file_response(files: Mapping[str, bytes], name: str, request: Request) -> Response:
+    if name not in files:
+        raise HTTPException(404)
+    headers = _PAGE_HEADERS | {"etag": f'"{hashlib.sha256(files[name]).hexdigest()[:32]}"'}
+    if request.headers.get("if-none-match") == headers["etag"]:
+        return Response(status_code=304, headers=headers)
+    return Response(files[name], headers=headers, media_type=_MEDIA_TYPES[Path(name).suffix])
+
+
+def _servers_response(answer: ServersResponse) -> Response:
+    servers = [
+        {
+            "name": server.label,
+            "state": ServerStatus.State.Name(server.state).removeprefix("STATE_").lower(),
+            "reason": server.reason,
+            "transport": server.transport,
+            "tools": [_tool(tool) for tool in server.tools],
+        }
+        for server in answer.servers
+    ]
+    return json_response({"servers": servers}, headers=_LIVE)
+
+
+def _tool(tool: ServerTool) -> dict[str, Any]:
+    return {
+        "name": tool.name,
+        "description": tool.description,
+        "input_schema": msgspec.Raw(tool.input_schema_json or "{}"),
+        "read_only": tool.read_only if tool.HasField("read_only") else None,
+    }
+
+
+def _totals(stats: StatsResponse) -> dict[str, int]:
+    return {field.name: getattr(stats, field.name) for field in stats.DESCRIPTOR.fields}
