@@ -9,6 +9,7 @@ from typing import Any
 from trunkline_edge.apis.responses.decoder import decode_request
 from trunkline_edge.apis.responses.encoder import ResponseEncoder
 from trunkline_edge.errors import FruitlessTurn
+from trunkline_edge.hosted import hosted_types, leave_out
 from trunkline_edge.offers import Offers
 from trunkline_edge.turn import run_turn
 from trunkline_inference.prompt.rendering import ChatFormat, callable_tools
@@ -75,8 +76,10 @@ def explain(request: Path, template: Path, reply: Path | None, as_json: bool) ->
 async def _respond(body: bytes, model: _GivenReply) -> dict[str, Any]:
     request = decode_request(body)
     encoder = ResponseEncoder(request.echo)
+    conversation = request.turn.conversation
+    leave_out(conversation, hosted_types(conversation))
     try:
-        async for events in run_turn(request.conversation, Offers(_LocalBroker()), model):
+        async for events in run_turn(conversation, Offers(_LocalBroker()), model):
             encoder.encode(events)
     except TrunklineError as error:
         if model.prompt is None:

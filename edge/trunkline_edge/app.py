@@ -16,6 +16,7 @@ from trunkline_edge.errors import quoted
 from trunkline_edge.guards import KeyGuard, OriginGuard
 from trunkline_edge.http_io import LEFT_OUT_HEADER, error_response, json_response, refusal
 from trunkline_edge.services import Services
+from trunkline_edge.web.routes import web_router
 from trunkline_runtime.errors import TrunklineError, Unavailable
 
 
@@ -23,6 +24,7 @@ def create_app(services: Services) -> FastAPI:
     # With no OpenAPI route there are no docs pages, which would load scripts from elsewhere.
     app = FastAPI(openapi_url=None)
     app.include_router(responses_router(services))
+    app.include_router(web_router(services))
     started = int(time.time())
 
     @app.get("/health")
@@ -33,8 +35,10 @@ def create_app(services: Services) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
+        remote = await services.upstreams.descriptions()
         described = services.workers.descriptions()
-        if not described and (problem := services.workers.problem()):
+        described += [model for model in remote if not services.workers.serves(model.model)]
+        if not described and services.needs_workers and (problem := services.workers.problem()):
             raise Unavailable(problem)
         return json_response(model_list(described, started))
 

@@ -31,6 +31,8 @@ exactly, with up to three unchanged lines on each side, and no line numbers. To 
 `*** Move to: PATH` after the Update File line. Paths are relative."""
 
 MAX_TOOL_OUTPUT_TOKENS = 10_000
+# Those that OpenAI's schema and Codex know.
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _REASONING_LEVELS = {
     "none": "Answers without reasoning, if the model can",
     "low": "Reasons briefly, if the model has levels",
@@ -53,7 +55,10 @@ def model_list(models: Sequence[DescribeResponse], created: int) -> dict[str, An
 def _codex_entry(model: DescribeResponse, priority: int) -> dict[str, Any]:
     """A missing key or an unknown value here makes Codex drop the whole catalog."""
     tool_output_tokens = min(MAX_TOOL_OUTPUT_TOKENS, model.context // 8)
-    levels = _REASONING_LEVELS if model.reasons else {}
+    efforts = model.efforts or (_REASONING_LEVELS if model.reasons else ())
+    levels = {
+        effort: _REASONING_LEVELS.get(effort, effort.capitalize()) for effort in efforts if effort in EFFORTS
+    }
     return {
         "slug": model.model,
         "display_name": model.model,
@@ -61,7 +66,7 @@ def _codex_entry(model: DescribeResponse, priority: int) -> dict[str, Any]:
         "visibility": "list",
         "priority": priority,
         "supported_in_api": True,
-        "base_instructions": CODING_PROMPT,
+        "base_instructions": model.instructions or CODING_PROMPT,
         "shell_type": "unified_exec",
         "apply_patch_tool_type": "freeform",
         "experimental_supported_tools": [],
@@ -69,7 +74,7 @@ def _codex_entry(model: DescribeResponse, priority: int) -> dict[str, Any]:
         "supported_reasoning_levels": [{"effort": key, "description": text} for key, text in levels.items()],
         "supports_reasoning_summaries": model.reasons,
         "support_verbosity": False,
-        "input_modalities": ["text"],
+        "input_modalities": ["text", "image"] if model.sees else ["text"],
         "context_window": model.context,
         "truncation_policy": {"mode": "tokens", "limit": tool_output_tokens},
         # Codex's own 90% would leave a small context no room for one more tool output and the summary.

@@ -76,6 +76,21 @@ def report_for(error: TrunklineError) -> Report:
     return error.report if isinstance(error, Relayed) else _REPORTS.get(type(error), _UNAVAILABLE)
 
 
+def final(error: TrunklineError) -> Relayed:
+    """How an error is reported once a server-side tool has been called, which a retry would call again."""
+    report = report_for(error)
+    is_overflow = isinstance(error, ContextOverflow)
+    return Relayed(
+        f"{error} Server-side tools were called before this, so the request must not simply be sent again.",
+        Report(
+            400 if is_overflow else 424,
+            report.code,
+            report.stream_code if is_overflow else "invalid_prompt",
+            {"x-should-retry": "false"},
+        ),
+    )
+
+
 def quoted(text: str) -> str:
     """A client's text, fit to stand in a message: escaped, and cut to a readable length."""
     return repr(text if len(text) <= 100 else text[:100] + "...")

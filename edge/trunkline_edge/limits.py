@@ -8,6 +8,7 @@ MAX_BODY_BYTES = MAX_MESSAGE_BYTES
 MAX_TOOLS = 2048
 # Low enough that an offer, which adds spellings and aliases, still fits one gRPC message.
 MAX_TOOL_BYTES = 16 * _MEGABYTE
+MAX_MCP_SERVERS = 64
 MAX_NESTING = 100
 
 

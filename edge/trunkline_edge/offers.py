@@ -9,6 +9,7 @@ from trunkline_edge.errors import TooLarge, quoted
 from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
 from trunkline_edge.limits import MAX_TOOL_BYTES, megabytes
 from trunkline_edge.seams import Broker
+from trunkline_edge.turn_events import Repaired
 from trunkline_protos.conversation_pb2 import (
     TOOL_KIND_CUSTOM,
     Conversation,
@@ -18,17 +19,23 @@ from trunkline_protos.conversation_pb2 import (
     WrittenCall,
 )
 from trunkline_protos.inference_pb2 import GenerateRequest
-from trunkline_protos.toolbroker_pb2 import Alias, OfferRequest, OfferResponse, ResolveRequest
+from trunkline_protos.toolbroker_pb2 import (
+    Alias,
+    OfferRequest,
+    OfferResponse,
+    ResolveRequest,
+    ResolveResponse,
+)
 from trunkline_runtime.errors import InvalidRequest, UnknownToolSet
 
 MAX_CACHED_OFFERS = 64
 MAX_CACHED_BYTES = 64 * 1024 * 1024
 
-_Key = tuple[str, str]
+_Key = tuple[str, str, bool]
 
 
 def _key(name: ToolName) -> _Key:
-    return name.namespace, name.name
+    return name.namespace, name.name, name.server_side
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Offers:
             aliases = {_key(alias.name): alias for alias in response.aliases}
             offer = self._cache[digest] = _Offer(response, aliases, response.ByteSize())
             self._evict()
-        return TurnTools(self._broker, request, offer, conversation.tool_choice)
+        return TurnTools(self._broker, request, offer, conversation)
 
     def _evict(self) -> None:
         size = sum(offer.size for offer in self._cache.values())
@@ -70,20 +77,26 @@ def _offer_request(conversation: Conversation) -> OfferRequest:
     used = {_key(item.call.name) for item in conversation.items if item.HasField("call")}
     used.update(_key(name) for name in conversation.tool_choice.among)
     undeclared = used.difference(_key(tool.name) for tool in conversation.tools)
-    mentions = [ToolName(namespace=namespace, name=name) for namespace, name in sorted(undeclared)]
+    mentions = [
+        ToolName(namespace=namespace, name=name, server_side=server_side)
+        for namespace, name, server_side in sorted(undeclared)
+    ]
     return OfferRequest(tools=conversation.tools, mentions=mentions)
 
 
 class TurnTools:
     """One request's tools and tool choice. Under MODE_AUTO, `among` lists the only tools to show."""
 
-    def __init__(self, broker: Broker, request: OfferRequest, offer: _Offer, choice: ToolChoice) -> None:
+    def __init__(
+        self, broker: Broker, request: OfferRequest, offer: _Offer, conversation: Conversation
+    ) -> None:
         self._broker = broker
         self._request = request
         self._offer = offer
-        self._choice = choice
+        self._choice = choice = conversation.tool_choice
+        self._is_limited = bool(choice.among or choice.hosted_types)
         self._chosen = dict.fromkeys(self._offered_alias(name) for name in choice.among)
-        if choice.mode == ToolChoice.MODE_REQUIRED and not request.tools:
+        if choice.mode == ToolChoice.MODE_REQUIRED and not (request.tools or conversation.hosted_tools):
             raise InvalidRequest(
                 "`tool_choice` requires a call, but the request has no tool that can be offered."
             )
@@ -102,7 +115,12 @@ class TurnTools:
         shown = request.conversation
         del shown.tools[:]
         del shown.tool_choice.among[:]
-        if self._chosen and self._choice.mode == ToolChoice.MODE_AUTO:
+        if self._is_limited and self._choice.mode == ToolChoice.MODE_AUTO:
+            del shown.hosted_tools[:]
+            del shown.tool_choice.hosted_types[:]
+            shown.hosted_tools.extend(
+                tool for tool in conversation.hosted_tools if tool.type in self._choice.hosted_types
+            )
             shown.tools.extend(tool for tool in offer.tools if tool.name.name in self._chosen)
             request.spellings.extend(
                 spelling for spelling in offer.spellings if spelling.tool in self._chosen
@@ -119,12 +137,12 @@ class TurnTools:
     def _rename(self, call: ToolCall) -> None:
         name = call.name
         name.name = self._offer.aliases[_key(name)].alias
-        name.namespace = ""
+        name.namespace, name.server_side = "", False
         if call.kind == TOOL_KIND_CUSTOM:
             wrapped = {self._offer.response.custom_input_key: call.arguments}
             call.arguments = json.dumps(wrapped, ensure_ascii=False)
 
-    async def resolve(self, written: WrittenCall) -> ToolCall | None:
+    async def resolve(self, written: WrittenCall) -> ResolveResponse | None:
         """The call as the client must get it, or None if the tool choice rules it out."""
         if self._choice.mode == ToolChoice.MODE_NONE:
             return None
@@ -135,7 +153,18 @@ class TurnTools:
         except UnknownToolSet:
             renewed = await self._broker.offer(self._request)
             answer = await self._broker.resolve(ResolveRequest(digest=renewed.digest, call=written))
-        if not self._chosen:
-            return answer.call
-        is_chosen = answer.resolved and self._offer.aliases[_key(answer.call.name)].alias in self._chosen
-        return answer.call if is_chosen else None
+        if not self._is_limited:
+            return answer
+        return answer if answer.resolved and self._alias(answer.call) in self._chosen else None
+
+    def _alias(self, call: ToolCall) -> str:
+        return self._offer.aliases[_key(call.name)].alias
+
+    def repair(self, written: WrittenCall, answer: ResolveResponse) -> Repaired | None:
+        if not answer.resolved:
+            return None
+        call, alias = answer.call, self._alias(answer.call)
+        is_json = call.kind != TOOL_KIND_CUSTOM and not written.untyped
+        has_new_arguments = is_json and call.arguments != written.arguments
+        is_repaired = has_new_arguments or written.name != alias
+        return Repaired(written.name, alias, has_new_arguments) if is_repaired else None

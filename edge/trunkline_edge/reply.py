@@ -11,8 +11,9 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from trunkline_edge.errors import final
 from trunkline_edge.http_io import error_response, json_response
-from trunkline_edge.seams import TurnEvent
+from trunkline_edge.turn_events import ServerCall, TurnEvent
 from trunkline_runtime.errors import ContextOverflow, TrunklineError, Unavailable
 
 # Also the longest wait for a model to accept a request, during which an error still gets its own status.
@@ -99,19 +100,25 @@ class TurnReply(Response):
         self._is_streamed = stream
         self._headers_to_add = headers
         self._stopping = stopping
+        self._has_called_tools = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(k.encode(), v.encode()) for k, v in {**_STREAM_HEADERS, **self._headers_to_add}.items()]
         stream = _EventStream(send, headers, self._encoder)
         error = await self._supervise(stream, receive)
+        if error and self._has_called_tools:
+            error = final(error)
         # Codex compacts after an overflow only if it comes as an event.
         if stream.has_begun or (self._is_streamed and isinstance(error, ContextOverflow)):
             if error:
                 await stream.write(stream.opening() + self._encoder.fail(error))
             await stream.end()
-        elif error:
+        elif error and not self._has_called_tools:
             await error_response(error)(scope, receive, send)
         else:
+            # A failed response still shows the calls that were made.
+            if error:
+                self._encoder.fail(error)
             await json_response(self._encoder.result(), headers=self._headers_to_add)(scope, receive, send)
 
     async def _supervise(self, stream: _EventStream, receive: Receive) -> TrunklineError | None:
@@ -132,6 +139,7 @@ class TurnReply(Response):
         try:
             async with aclosing(self._turn) as turn:
                 async for events in turn:
+                    self._has_called_tools |= ServerCall in map(type, events)
                     if self._is_streamed:
                         await stream.write(stream.opening() + self._encoder.encode(events))
                     else:

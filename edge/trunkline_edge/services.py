@@ -5,8 +5,10 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+from trunkline_edge.monitor import Monitor
 from trunkline_edge.offers import Offers
 from trunkline_edge.toolbroker import RemoteBroker
+from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
 from trunkline_edge.workers import Worker, WorkerPool
 from trunkline_runtime.config import Config
 
@@ -16,12 +18,16 @@ class Services:
     broker: RemoteBroker
     offers: Offers
     workers: WorkerPool
+    upstreams: UpstreamPool
+    monitor: Monitor
+    # False where upstreams are all that it serves.
+    needs_workers: bool
     # Done once the turns that still run must end, because the edge is shutting down.
     stopping: asyncio.Future[None]
 
     def problem(self) -> str | None:
         """Why the edge cannot answer, or None if it can."""
-        return self.broker.link.problem or self.workers.problem()
+        return self.broker.link.problem or (self.workers.problem() if self.needs_workers else None)
 
 
 @contextlib.asynccontextmanager
@@ -37,9 +43,16 @@ async def connected(config: Config, toolbroker: str, addresses: Sequence[str]) -
     peers: list[RemoteBroker | Worker] = [broker, *workers]
     watchers = [asyncio.create_task(peer.watch()) for peer in peers]
     try:
-        yield Services(
-            broker, Offers(broker), WorkerPool(workers), asyncio.get_running_loop().create_future()
-        )
+        async with connected_upstreams(config) as upstreams:
+            yield Services(
+                broker,
+                Offers(broker),
+                WorkerPool(workers),
+                upstreams,
+                Monitor(),
+                needs_workers=bool(workers or not config.upstreams),
+                stopping=asyncio.get_running_loop().create_future(),
+            )
     finally:
         for watcher in watchers:
             watcher.cancel()

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 
+from trunkline_edge.server_tools.results import Outcome
 from trunkline_protos.conversation_pb2 import ItemEnd, Logprobs, SummaryDelta, ToolCall, Usage
-from trunkline_protos.toolbroker_pb2 import CallResponse, ServerTool
+from trunkline_protos.toolbroker_pb2 import ServerTool
 
 
 @dataclass(slots=True)
@@ -64,19 +65,21 @@ class ToolsListed:
 
 @dataclass(slots=True)
 class ServerCall:
-    """A call that the server runs has begun. Its ServerResult follows, unless the turn fails first."""
+    """A call that the server runs has begun. Results follow in the calls' order, unless the turn fails."""
 
     # The namespace is the server's label, and is empty if the name gave no tool.
     call: ToolCall
     approval_id: str = ""
-    # False if it is refused, and so has only an error for a result.
-    may_run: bool = True
+    # Why it does not run, and has only an error for a result.
+    problem: str = ""
+    # The model made it together with the next server-side call.
+    is_parallel_with_next: bool = False
 
 
 @dataclass(slots=True)
 class ServerResult:
     call_id: str
-    result: CallResponse
+    outcome: Outcome
 
 
 @dataclass(slots=True)

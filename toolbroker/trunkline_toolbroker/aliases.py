@@ -23,10 +23,12 @@ class Route(NamedTuple):
 
     namespace: str
     name: str
+    server_side: bool = False
 
     @classmethod
     def of(cls, name: ToolName) -> "Route":
-        return cls("" if name.namespace == TOP_LEVEL_NAMESPACE else name.namespace, name.name)
+        is_top_level = name.namespace == TOP_LEVEL_NAMESPACE and not name.server_side
+        return cls("" if is_top_level else name.namespace, name.name, name.server_side)
 
     @property
     def stem(self) -> str:
@@ -67,8 +69,8 @@ def free_alias(route: Route, is_taken: Callable[[str], bool]) -> str:
     return _hashed_alias(route, is_taken)
 
 
-def _distance_from_declared(route: Route) -> tuple[bool, bool]:
-    return clean(route.flat) != route.flat, bool(route.namespace)
+def _distance_from_declared(route: Route) -> tuple[bool, bool, bool]:
+    return route.server_side, clean(route.flat) != route.flat, bool(route.namespace)
 
 
 def _hashed_alias(route: Route, is_taken: Callable[[str], bool]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import cachetools
 
-from trunkline_protos.conversation_pb2 import Tool, ToolName
+from trunkline_protos.conversation_pb2 import Tool
 from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
 from trunkline_runtime.errors import UnknownToolSet
 from trunkline_toolbroker import custom_tools
@@ -34,7 +34,7 @@ class Broker:
             self._tool_sets[digest] = ToolSet(request.tools), len(content) + _table_bytes(request.tools)
         tool_set, _ = self._tool_sets[digest]
         names = [*(tool.name for tool in request.tools), *request.mentions]
-        distinct: dict[tuple[str, str], ToolName] = {(name.namespace, name.name): name for name in names}
+        distinct = {(name.namespace, name.name, name.server_side): name for name in names}
         return OfferResponse(
             digest=digest,
             tools=tool_set.offered_tools(),

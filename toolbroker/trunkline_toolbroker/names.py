@@ -4,12 +4,14 @@
 2. A respelling of namespace and name.
 3. The bare name: as declared, then respelled.
 
+Within a rule, a name that one of the request's own tools claims never means a server-side tool.
+
 The rules are worked out in advance into two tables, one of exact names and one of folded names. Both `find`
 and `spellings` read those tables, so a grammar admits just the names that resolve.
 """
 
 import itertools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from trunkline_protos.conversation_pb2 import Spelling
 from trunkline_toolbroker.aliases import (
@@ -31,18 +33,24 @@ class NameTable:
         self.aliases = assign_aliases(routes)
         full = {route: _full_names(route, self.aliases[route]) for route in routes}
         bare = {route: _unqualified(_forms(route.name)) for route in routes}
-        by_full_name = _sole_owners(("".join(pieces), route) for route in routes for pieces in full[route])
-        by_bare_name = _sole_owners(
+        by_full_name = _sole_owners(
+            _claimants(("".join(pieces), route) for route in routes for pieces in full[route])
+        )
+        claimants = _claimants(
             ("".join(pieces), route) for route in routes for pieces in full[route] | bare[route]
         )
+        by_bare_name = _sole_owners(claimants)
         by_declared_name = _sole_owners(
-            (prefix + route.name, route) for route in routes for prefix in _PREFIXES
+            _claimants((prefix + route.name, route) for route in routes for prefix in _PREFIXES)
         )
         # In each union the right side wins.
         self._folded = by_bare_name | by_full_name
         self._exact = {
-            name: route for name, route in by_declared_name.items() if fold(name) not in by_full_name
+            name: route
+            for name, route in by_declared_name.items()
+            if fold(name) not in by_full_name and route in _first_in_line(claimants[fold(name)])
         } | self._offered_names()
+        self._contested = {name: rivals for name, rivals in claimants.items() if name not in self._folded}
         self._respellings = {
             route: [
                 pieces for pieces in full[route] | bare[route] if self._folded.get("".join(pieces)) == route
@@ -58,14 +66,19 @@ class NameTable:
     def find(self, written: str) -> Route | None:
         return self._exact.get(written) or self._folded.get(fold(written))
 
+    def candidates(self, written: str) -> list[str]:
+        """The offered names of the tools that a name that resolves to none could mean."""
+        return sorted(self.aliases[route] for route in self._contested.get(fold(written), ()))
+
     def find_mention(self, mention: Route) -> Route | None:
         """The tool that a name in history means. One with a namespace means only a tool of that namespace."""
         if mention in self.aliases:
             return mention
-        if not mention.namespace:
-            return self.find(mention.name)
-        route = self.find(f"{mention.stem}.{mention.name}")
-        return route if route and route.namespace and fold(mention.name) in _forms(route.name) else None
+        route = self.find(f"{mention.stem}.{mention.name}" if mention.namespace else mention.name)
+        if route is None or route.server_side or mention.server_side:
+            return None
+        is_same = not mention.namespace or (route.namespace and fold(mention.name) in _forms(route.name))
+        return route if is_same else None
 
     def undeclared_alias(self, mention: Route) -> str:
         """A flat name that resolves to no tool, should the model copy it from its history."""
@@ -102,8 +115,17 @@ def _full_names(route: Route, alias: str) -> set[Pieces]:
     return names
 
 
-def _sole_owners(claims: Iterable[tuple[str, Route]]) -> dict[str, Route]:
-    """The names that only one route claims."""
-    owners: dict[str, Route] = {}
-    contested = {name for name, route in claims if owners.setdefault(name, route) != route}
-    return {name: route for name, route in owners.items() if name not in contested}
+def _claimants(claims: Iterable[tuple[str, Route]]) -> dict[str, tuple[Route, ...]]:
+    routes_by_name: dict[str, dict[Route, None]] = {}
+    for name, route in claims:
+        routes_by_name.setdefault(name, {})[route] = None
+    return {name: tuple(routes) for name, routes in routes_by_name.items()}
+
+
+def _first_in_line(routes: Sequence[Route]) -> Sequence[Route]:
+    return [route for route in routes if not route.server_side] or routes
+
+
+def _sole_owners(claimants: Mapping[str, Sequence[Route]]) -> dict[str, Route]:
+    """The names to which one route has the best claim."""
+    return {name: best[0] for name, routes in claimants.items() if len(best := _first_in_line(routes)) == 1}

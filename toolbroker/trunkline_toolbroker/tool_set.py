@@ -1,5 +1,7 @@
 """One request's declared tools: how a model sees them, and what its calls mean."""
 
+import difflib
+import heapq
 import json
 from collections.abc import Sequence
 from typing import NoReturn
@@ -8,13 +10,15 @@ from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Tool, ToolCall, 
 from trunkline_protos.toolbroker_pb2 import Alias, ResolveResponse
 from trunkline_runtime.errors import InvalidRequest
 from trunkline_toolbroker import custom_tools
-from trunkline_toolbroker.aliases import Route
+from trunkline_toolbroker.aliases import MAX_ALIAS_LENGTH, Route
 from trunkline_toolbroker.names import NameTable
 from trunkline_toolbroker.repair import repair_arguments
 from trunkline_toolbroker.schemas import Node
+from trunkline_toolbroker.validation import argument_problem
 
 MAX_TOOLS = 10_000
 MAX_NAME_LENGTH = 512
+MAX_LISTED_NAMES = 64
 
 _NO_PARAMETERS_JSON = json.dumps({"type": "object", "properties": {}})
 
@@ -33,9 +37,10 @@ class ToolSet:
             if route.namespace not in introduced and (introduction := _introduction(declared)):
                 introduced.add(route.namespace)
                 paragraphs.append(introduction)
-            if declared.kind == TOOL_KIND_CUSTOM:
-                paragraphs.append(custom_tools.usage_note(declared))
             tool = _copy(declared)
+            if declared.kind == TOOL_KIND_CUSTOM:
+                tool.bare_description = "\n\n".join(filter(None, paragraphs))
+                paragraphs.append(custom_tools.usage_note(declared))
             tool.name.CopyFrom(ToolName(name=self._names.aliases[route]))
             tool.description = "\n\n".join(filter(None, paragraphs))
             tool.ClearField("namespace_description")
@@ -51,17 +56,33 @@ class ToolSet:
     def resolve(self, written: WrittenCall) -> ResolveResponse:
         route = self._names.find(written.name)
         if route is None:
-            return ResolveResponse(
-                call=ToolCall(name=ToolName(name=written.name), arguments=written.arguments)
-            )
+            call = ToolCall(name=ToolName(name=written.name), arguments=written.arguments)
+            return ResolveResponse(call=call, problem=self._name_problem(written.name[:MAX_NAME_LENGTH]))
         tool = self._declared[route]
         if tool.kind == TOOL_KIND_CUSTOM:
             arguments = custom_tools.bare_text(written.arguments)
         else:
             arguments = repair_arguments(written.arguments, _schema(tool), untyped=written.untyped)
-        return ResolveResponse(
+        answer = ResolveResponse(
             call=ToolCall(name=tool.name, kind=tool.kind, arguments=arguments), resolved=True
         )
+        if route.server_side and (problem := argument_problem(arguments, _schema(tool))):
+            answer.problem = f"{self._names.aliases[route]} cannot take these arguments: {problem}."
+        return answer
+
+    def _name_problem(self, written: str) -> str:
+        if candidates := self._names.candidates(written):
+            listed = ", ".join(candidates[:MAX_LISTED_NAMES])
+            return f"{written!r} could mean several tools. Call one by its full name: {listed}."
+        names = sorted(self._names.aliases.values())
+        if len(names) <= MAX_LISTED_NAMES:
+            return f"There is no tool {written!r}. The tools are: {', '.join(names) or 'none'}."
+        nearest = heapq.nlargest(
+            MAX_LISTED_NAMES,
+            names,
+            key=lambda name: difflib.SequenceMatcher(a=written[:MAX_ALIAS_LENGTH], b=name).quick_ratio(),
+        )
+        return f"There is no tool {written!r}. The nearest names are: {', '.join(nearest)}."
 
 
 def _without_repeats(tools: Sequence[Tool]) -> dict[Route, Tool]:

@@ -8,8 +8,11 @@ import msgspec
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.apis.responses.history import TOOL_LISTS, add_items
 from trunkline_edge.apis.responses.tools import add_tools, set_tool_choice
+from trunkline_edge.catalog import EFFORTS
 from trunkline_edge.json_body import decode_body, json_text
-from trunkline_protos.conversation_pb2 import Conversation, Sampling
+from trunkline_edge.server_tools.entries import ServerToolsRequest
+from trunkline_edge.turn_request import TurnRequest
+from trunkline_protos.conversation_pb2 import Conversation, Hints, Sampling
 from trunkline_runtime.errors import InvalidRequest
 
 _NOTHING_STORED = "Nothing is stored, so send everything in `input`."
@@ -23,44 +26,38 @@ _REFUSED = {
     ),
 }
 _LOGPROBS = "message.output_text.logprobs"
-# Any effort reaches the model, but an answer may only name these.
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True)
 class DecodedRequest:
-    model: str
+    turn: TurnRequest
     stream: bool
-    conversation: Conversation
     # The fields of the response object that repeat the request.
     echo: dict[str, Any]
-    # The types of the tools, items and parts that the model does not get.
-    left_out: frozenset[str]
-    prompt_cache_key: str | None
 
 
 def decode_request(body: bytes) -> DecodedRequest:
     """Raises InvalidRequest, naming the cause, for a body that is malformed or cannot be honoured."""
-    request = decode_body(body, wire.Request)
+    request, whole = decode_body(body, wire.Request), wire.WholeEntries(body)
     _refuse_unsupported(request)
-    conversation = Conversation(sampling=_sampling(request), reasoning_effort=_effort(request))
-    left_out: set[str] = set()
+    conversation = Conversation(
+        sampling=_sampling(request), reasoning_effort=_effort(request), hints=_hints(request)
+    )
+    turn = TurnRequest(request.model, conversation, ServerToolsRequest(max_calls=request.max_tool_calls))
     items = (
         [wire.Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
     )
     if request.instructions:
-        add_items(conversation, [wire.Item(role="system", content=request.instructions)], left_out)
-    add_items(conversation, items or (), left_out)
+        add_items(turn, [wire.Item(role="system", content=request.instructions)], whole)
+    add_items(turn, items or (), whole)
     if not conversation.items:
         raise InvalidRequest("The request has no `input`.")
     listed = [tool for item in items or () if item.type in TOOL_LISTS for tool in item.tools or ()]
     echo = _echo_settings(request)
-    echo["tools"] = add_tools(conversation, [*(request.tools or ()), *listed], left_out)
+    echo["tools"] = add_tools(turn, request.tools or (), listed, whole)
     echo["tool_choice"] = set_tool_choice(conversation, request)
     echo["text"] = {"format": _set_output_format(conversation, request.text.format if request.text else None)}
-    return DecodedRequest(
-        request.model, bool(request.stream), conversation, echo, frozenset(left_out), request.prompt_cache_key
-    )
+    return DecodedRequest(turn, bool(request.stream), echo)
 
 
 def _refuse_unsupported(request: wire.Request) -> None:
@@ -73,6 +70,14 @@ def _refuse_unsupported(request: wire.Request) -> None:
 
 def _effort(request: wire.Request) -> str:
     return (request.reasoning or wire.Reasoning()).effort or ""
+
+
+def _hints(request: wire.Request) -> Hints:
+    return Hints(
+        prompt_cache_key=request.prompt_cache_key or "",
+        reasoning_summary=(request.reasoning or wire.Reasoning()).summary or "",
+        verbosity=(request.text or wire.Text()).verbosity or "",
+    )
 
 
 def _sampling(request: wire.Request) -> Sampling:
@@ -96,6 +101,7 @@ def _set_output_format(conversation: Conversation, declared: wire.TextFormat | N
         raise InvalidRequest("`text.format` of type `json_schema` needs a `schema`.")
     schema = ({"description": declared.description} if declared.description else {}) | declared.schema
     conversation.output_format.schema_json = json_text(schema, "`text.format.schema`")
+    conversation.output_format.name = declared.name or "output"
     conversation.output_format.strict = bool(declared.strict)
     return {"name": "output"} | msgspec.to_builtins(declared)
 
@@ -106,10 +112,12 @@ def _echo_settings(request: wire.Request) -> dict[str, Any]:
         "model": request.model,
         "instructions": request.instructions,
         "parallel_tool_calls": request.parallel_tool_calls is not False,
-        "reasoning": {"effort": effort if effort in _EFFORTS else None, "summary": None},
+        # Any effort reaches the model, but an answer may name only those of the schema.
+        "reasoning": {"effort": effort if effort in EFFORTS else None, "summary": None},
         "temperature": request.temperature,
         "top_p": request.top_p,
         "max_output_tokens": request.max_output_tokens,
+        "max_tool_calls": request.max_tool_calls,
         "metadata": {key: value for key, value in (request.metadata or {}).items() if isinstance(value, str)},
         "prompt_cache_key": request.prompt_cache_key,
         # What is true here, whatever was asked for.

@@ -1,17 +1,27 @@
 """Encodes turn events as stream events, and as the response object that they add up to."""
 
-import secrets
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-from trunkline_edge.errors import RETRY_SECONDS, report_for
-from trunkline_edge.seams import Finished, ReasoningDelta, TextDelta, TurnEvent
-from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, ToolCall, Usage
-from trunkline_runtime.errors import Overloaded, TrunklineError
+import msgspec
 
-Json = dict[str, Any]
+from trunkline_edge.apis.responses.mcp_output import McpEvent, McpOutput
+from trunkline_edge.apis.responses.output import Json, Output, new_id
+from trunkline_edge.apis.responses.prose import OpenMessage, OpenReasoning
+from trunkline_edge.errors import report_for
+from trunkline_edge.turn_events import (
+    Accepted,
+    Annotation,
+    Ending,
+    Finished,
+    HostedItem,
+    ReasoningDelta,
+    TextDelta,
+    TurnEvent,
+)
+from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, ItemEnd, SummaryDelta, ToolCall, Usage
+from trunkline_runtime.errors import TrunklineError
 
 # A keep-alive must hold a response object, but need not repeat what may be large.
 _BRIEF_ECHO: Mapping[str, Any] = {
@@ -23,51 +33,12 @@ _BRIEF_ECHO: Mapping[str, Any] = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class _Prose:
-    """How a message and a reasoning item differ on the wire."""
-
-    id_prefix: str
-    part_type: str
-    item_fields: Json
-    part_fields: Json
-    event_fields: Json
-
-    def part(self, text: str) -> Json:
-        return {"type": self.part_type, "text": text, **self.part_fields}
-
-
-_MESSAGE = _Prose(
-    "msg",
-    "output_text",
-    {"type": "message", "role": "assistant"},
-    {"annotations": [], "logprobs": []},
-    {"logprobs": []},
-)
-# Codex sends `reasoning_text` back on later turns. It shows it under `show_raw_agent_reasoning`.
-_REASONING = _Prose("rs", "reasoning_text", {"type": "reasoning", "summary": []}, {}, {})
-
-
-@dataclass
-class _OpenItem:
-    prose: _Prose
-    item: Json
-    # The fields by which each of the item's events names it.
-    place: Json
-    deltas: list[str] = field(default_factory=list)
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"
-
-
 class ResponseEncoder:
     """One response. Each method returns the stream events to send next; `result` is the object so far."""
 
     def __init__(self, echo: Json) -> None:
-        self._output: list[Json] = []
         self._response: Json = {
-            "id": _new_id("resp"),
+            "id": new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
@@ -75,103 +46,104 @@ class ResponseEncoder:
             "incomplete_details": None,
             **echo,
         }
-        self._open: _OpenItem | None = None
-        self._pending: list[Json] = []
-        self._sequence_number = 0
+        self._output = Output()
+        self._mcp = McpOutput(self._output)
+        self._open: OpenMessage | OpenReasoning | None = None
 
     def result(self) -> Json:
-        return {**self._response, "output": list(self._output)}
+        return {**self._response, "output": list(self._output.finished)}
 
     def start(self) -> list[Json]:
-        self._emit("response.created", {"response": self.result()})
+        self._output.emit("response.created", {"response": self.result()})
         return self.keep_alive()
 
     def keep_alive(self) -> list[Json]:
-        self._emit("response.in_progress", {"response": {**self._response, **_BRIEF_ECHO}})
-        return self._flush()
+        self._output.emit("response.in_progress", {"response": {**self._response, **_BRIEF_ECHO}})
+        return self._output.take_events()
 
     def encode(self, events: Iterable[TurnEvent]) -> list[Json]:
         for event in events:
             if isinstance(event, TextDelta):
-                self._write(_MESSAGE, event.text)
+                self._message().write(event.text)
             elif isinstance(event, ReasoningDelta):
-                self._write(_REASONING, event.text)
+                self._reasoning().write(event.text)
+            elif isinstance(event, SummaryDelta):
+                self._reasoning().summarize(event.index, event.text)
+            elif isinstance(event, Annotation):
+                self._message().annotate(msgspec.json.decode(event.json))
+            elif isinstance(event, ItemEnd):
+                if event.encrypted_content:
+                    self._reasoning()
+                self._close(end=event)
             elif isinstance(event, Finished):
                 self._finish(event)
-            else:
-                self._close("completed")
-                if isinstance(event, ToolCall):
-                    self._call(event)
-        return self._flush()
+            elif isinstance(event, Accepted | ToolCall | HostedItem | McpEvent):
+                self._close()
+                self._add_whole(event)
+        return self._output.take_events()
 
     def fail(self, error: TrunklineError) -> list[Json]:
+        report = report_for(error)
         # Codex reads the delay out of these words.
-        advice = f" Please try again in {RETRY_SECONDS}s." if isinstance(error, Overloaded) else ""
-        self._end("failed", {"error": {"code": report_for(error).stream_code, "message": f"{error}{advice}"}})
-        return self._flush()
+        delay = report.headers.get("retry-after") if report.stream_code == "rate_limit_exceeded" else None
+        advice = f" Please try again in {delay}s." if delay else ""
+        self._mcp.break_off(str(error))
+        self._end("failed", {"error": {"code": report.stream_code, "message": f"{error}{advice}"}})
+        return self._output.take_events()
 
     def _finish(self, finished: Finished) -> None:
         usage = _usage(finished.usage)
-        if finished.cut_off:
-            self._end("incomplete", {"usage": usage, "incomplete_details": {"reason": "max_output_tokens"}})
-        else:
+        if finished.ending is Ending.COMPLETE:
             self._end("completed", {"usage": usage, "completed_at": int(time.time())})
+        else:
+            self._end("incomplete", {"usage": usage, "incomplete_details": {"reason": finished.ending.value}})
 
     def _end(self, status: str, fields: Json) -> None:
         self._close("completed" if status == "completed" else "incomplete")
         self._response.update(fields, status=status)
-        self._emit(f"response.{status}", {"response": self.result()})
+        self._output.emit(f"response.{status}", {"response": self.result()})
 
-    def _write(self, prose: _Prose, text: str) -> None:
-        if self._open is None or self._open.prose is not prose:
-            self._close("completed")
-            item = {"id": _new_id(prose.id_prefix), **prose.item_fields}
-            place = self._add_item(item | {"content": []}) | {"content_index": 0}
-            self._emit("response.content_part.added", place | {"part": prose.part("")})
-            self._open = _OpenItem(prose, item, place)
-        self._open.deltas.append(text)
-        self._emit(
-            f"response.{prose.part_type}.delta", {**self._open.place, "delta": text, **prose.event_fields}
-        )
+    def _message(self) -> OpenMessage:
+        if not isinstance(self._open, OpenMessage):
+            self._close()
+            self._open = OpenMessage(self._output)
+        return self._open
 
-    def _close(self, status: str) -> None:
-        if self._open is None:
-            return
-        opened, self._open = self._open, None
-        prose, text = opened.prose, "".join(opened.deltas)
-        self._emit(f"response.{prose.part_type}.done", {**opened.place, "text": text, **prose.event_fields})
-        self._emit("response.content_part.done", opened.place | {"part": prose.part(text)})
-        self._finish_item(opened.item | {"content": [prose.part(text)], "status": status})
+    def _reasoning(self) -> OpenReasoning:
+        if not isinstance(self._open, OpenReasoning):
+            self._close()
+            self._open = OpenReasoning(self._output)
+        return self._open
+
+    def _close(self, status: str = "completed", end: ItemEnd | None = None) -> None:
+        if self._open:
+            self._open.close(status, end or ItemEnd())
+            self._open = None
+
+    def _add_whole(self, event: Accepted | ToolCall | HostedItem | McpEvent) -> None:
+        if isinstance(event, ToolCall):
+            self._call(event)
+        elif isinstance(event, HostedItem):
+            item = msgspec.json.decode(event.json)
+            item["id"] = item.get("id") or new_id("item")
+            self._output.add(item)
+            self._output.finish(item)
+        elif not isinstance(event, Accepted):
+            self._mcp.encode(event)
 
     def _call(self, call: ToolCall) -> None:
         if call.kind == TOOL_KIND_CUSTOM:
             kind, prefix, key = "custom_tool_call", "ctc", "input"
         else:
             kind, prefix, key = "function_call", "fc", "arguments"
-        item = {"id": _new_id(prefix), "type": kind, "call_id": call.call_id, "name": call.name.name}
+        item = {"id": new_id(prefix), "type": kind, "call_id": call.call_id, "name": call.name.name}
         if call.name.namespace:
             item["namespace"] = call.name.namespace
-        place = self._add_item(item | {key: ""})
-        self._emit(f"response.{kind}_{key}.delta", place | {"delta": call.arguments})
-        self._emit(f"response.{kind}_{key}.done", place | {"name": call.name.name, key: call.arguments})
-        self._finish_item(item | {key: call.arguments, "status": "completed"})
-
-    def _add_item(self, item: Json) -> Json:
-        index = {"output_index": len(self._output)}
-        self._emit("response.output_item.added", {**index, "item": item | {"status": "in_progress"}})
-        return {"item_id": item["id"], **index}
-
-    def _finish_item(self, item: Json) -> None:
-        self._emit("response.output_item.done", {"output_index": len(self._output), "item": item})
-        self._output.append(item)
-
-    def _emit(self, kind: str, fields: Json) -> None:
-        self._pending.append({"type": kind, "sequence_number": self._sequence_number, **fields})
-        self._sequence_number += 1
-
-    def _flush(self) -> list[Json]:
-        events, self._pending = self._pending, []
-        return events
+        output = self._output
+        place = output.add(item | {key: "", "status": "in_progress"})
+        output.emit(f"response.{kind}_{key}.delta", place | {"delta": call.arguments})
+        output.emit(f"response.{kind}_{key}.done", place | {"name": call.name.name, key: call.arguments})
+        output.finish(item | {key: call.arguments, "status": "completed"})
 
 
 def _usage(usage: Usage) -> Json:

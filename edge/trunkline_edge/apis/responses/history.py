@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from trunkline_edge.apis.responses import wire
+from trunkline_edge.apis.responses.mcp_history import MCP_ITEMS, McpHistory
 from trunkline_edge.errors import quoted
 from trunkline_edge.json_body import json_text
+from trunkline_edge.transcript import reasoning_item
+from trunkline_edge.turn_request import TurnRequest
 from trunkline_protos.conversation_pb2 import (
     ROLE_ASSISTANT,
     ROLE_SYSTEM,
@@ -21,25 +24,33 @@ from trunkline_runtime.errors import InvalidRequest
 TOOL_LISTS = ("tool_search_output", "additional_tools")
 
 _ROLES = {"user": ROLE_USER, "assistant": ROLE_ASSISTANT, "system": ROLE_SYSTEM, "developer": ROLE_SYSTEM}
-# Traces of tools that another server offered. They stay in an agent's history, so they must not fail it.
-_TRACES = frozenset(
+# What an upstream's own tools leave in an agent's history.
+_HOSTED = frozenset(
     {
-        "web_search_call",
-        "file_search_call",
-        "image_generation_call",
-        "code_interpreter_call",
-        "tool_search_call",
-        "mcp_list_tools",
+        *("web_search_call", "file_search_call", "image_generation_call", "code_interpreter_call"),
+        *("local_shell_call", "shell_call", "apply_patch_call", "computer_call"),
+        *("local_shell_call_output", "shell_call_output", "apply_patch_call_output", "computer_call_output"),
     }
 )
 
 
-def add_items(conversation: Conversation, items: Sequence[wire.Item], left_out: set[str]) -> None:
+def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: wire.WholeEntries) -> None:
+    conversation = turn.conversation
+    mcp = McpHistory(conversation, items)
     for index, item in enumerate(items):
         try:
-            _add_item(conversation, item, left_out)
+            if item.type in MCP_ITEMS:
+                mcp.add(item)
+                continue
+            mcp.end_round()
+            if item.type in _HOSTED:
+                conversation.items.add(hosted_json=json_text(whole.input[index], "the item"))
+            else:
+                _add_item(conversation, item, turn.left_out)
         except InvalidRequest as error:
             raise InvalidRequest(f"`input[{index}]`: {error}") from error
+    mcp.end_round()
+    turn.server_tools.approved += mcp.approved
 
 
 def _add_item(conversation: Conversation, item: wire.Item, left_out: set[str]) -> None:
@@ -51,9 +62,10 @@ def _add_item(conversation: Conversation, item: wire.Item, left_out: set[str]) -
     elif kind == "message":
         _add_message(conversation, item)
     elif kind == "reasoning":
-        if text := _joined(item.content, "") or _joined(item.summary, "\n\n"):
-            conversation.items.add(reasoning=text)
-    elif kind in _TRACES:
+        text = "".join(_texts(item.content))
+        if reasoning := reasoning_item(text, _texts(item.summary), item.encrypted_content or ""):
+            conversation.items.append(reasoning)
+    elif kind == "tool_search_call":
         left_out.add(kind)
     elif kind == "item_reference":
         raise InvalidRequest(
@@ -73,10 +85,8 @@ def _add_call(conversation: Conversation, item: wire.Item) -> None:
     if item.type == "custom_tool_call":
         call.kind = TOOL_KIND_CUSTOM
         call.arguments = item.input or ""
-    elif isinstance(item.arguments, str):
-        call.arguments = item.arguments
     else:
-        call.arguments = json_text(item.arguments or {}, "`arguments`")
+        call.arguments = item.arguments_text()
 
 
 def _add_result(conversation: Conversation, item: wire.Item, left_out: set[str]) -> None:
@@ -96,6 +106,8 @@ def _add_message(conversation: Conversation, item: wire.Item) -> None:
         return
     message = conversation.items.add().message
     message.role = _ROLES[item.role]
+    if item.phase:
+        message.phase = item.phase
     for part in parts:
         if not _add_part(message.parts, part):
             raise InvalidRequest(
@@ -109,7 +121,7 @@ def _add_part(parts: RepeatedCompositeFieldContainer[Part], part: wire.Part) -> 
     if text is not None:
         parts.add(text=text)
     elif isinstance(url, str):
-        parts.add(image_url=url)
+        parts.add(image_url=url, image_detail=part.detail)
     else:
         return False
     return True
@@ -121,5 +133,5 @@ def _parts(content: str | list[wire.Part] | wire.Part | None) -> list[wire.Part]
     return [content] if isinstance(content, wire.Part) else content or []
 
 
-def _joined(content: str | list[wire.Part] | None, separator: str) -> str:
-    return separator.join(part.text for part in _parts(content) if part.text)
+def _texts(content: str | list[wire.Part] | None) -> list[str]:
+    return [part.text for part in _parts(content) if part.text]

@@ -1,14 +1,25 @@
 """`/v1/responses` over HTTP."""
 
+import re
+from collections.abc import Mapping
+
 from fastapi import APIRouter, Request, Response
 
 from trunkline_edge.apis.responses.decoder import DecodedRequest, decode_request
 from trunkline_edge.apis.responses.encoder import ResponseEncoder
+from trunkline_edge.dispatch import dispatch
 from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
 from trunkline_edge.http_io import LeftOutNotice, read_body, refusal
 from trunkline_edge.reply import TurnReply
 from trunkline_edge.services import Services
-from trunkline_edge.turn import run_turn
+
+_OTHER_THAN_A_TURN = re.compile(r'"request_kind"\s*:\s*"(?!turn")')
+
+
+def _is_automatic(headers: Mapping[str, str]) -> bool:
+    """Codex says in headers that a request is a sub-agent's, or its own, such as a compaction."""
+    is_sub_agent = "x-codex-parent-thread-id" in headers or "x-openai-subagent" in headers
+    return is_sub_agent or bool(_OTHER_THAN_A_TURN.search(headers.get("x-codex-turn-metadata", "")))
 
 
 async def _decoded(body: bytes) -> DecodedRequest:
@@ -22,14 +33,13 @@ def responses_router(services: Services) -> APIRouter:
     @router.post("/v1/responses")
     async def create_response(http: Request) -> Response:
         request = await _decoded(await read_body(http))
-        model = services.workers.model(
-            request.model, http.headers.get("thread-id") or request.prompt_cache_key
-        )
+        request.turn.conversation.hints.is_automatic = _is_automatic(http.headers)
+        turn = await dispatch(services, request.turn, http.headers.get("thread-id"))
         return TurnReply(
-            run_turn(request.conversation, services.offers, model),
+            turn.events,
             ResponseEncoder(request.echo),
             stream=request.stream,
-            headers=notice.headers(request.left_out),
+            headers=notice.headers(turn.left_out),
             stopping=services.stopping,
         )
 

@@ -10,7 +10,8 @@ from trunkline_edge.apis.responses import wire
 from trunkline_edge.errors import TooLarge, quoted
 from trunkline_edge.json_body import json_text
 from trunkline_edge.limits import MAX_TOOL_BYTES, MAX_TOOLS, megabytes
-from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Conversation, Tool, ToolChoice, ToolName
+from trunkline_edge.turn_request import TurnRequest
+from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Conversation, Tool, ToolChoice
 from trunkline_runtime.errors import InvalidRequest
 
 _CALLABLE = ("function", "custom")
@@ -20,15 +21,24 @@ _NO_PARAMETERS = '{"type":"object","properties":{}}'
 _MEMBER_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 
 
-def add_tools(conversation: Conversation, tools: Sequence[wire.Tool], left_out: set[str]) -> list[Any]:
-    """Adds the tools that a model can call, and returns them as the answer echoes them."""
+def add_tools(
+    turn: TurnRequest, own: Sequence[wire.Tool], listed: Sequence[wire.Tool], whole: wire.WholeEntries
+) -> list[Any]:
+    """Adds the request's own tools and those that its items list. Returns them as the answer echoes them."""
+    conversation, tools = turn.conversation, [*own, *listed]
     _check_limits(tools)
     echoes = []
-    for tool in tools:
+    for index, tool in enumerate(tools):
         if tool.type == "namespace":
-            echoes += _add_namespace(conversation, tool, left_out)
-        elif _is_callable(tool, left_out):
+            echoes += _add_namespace(conversation, tool, turn.left_out)
+        elif tool.type in _CALLABLE:
             echoes.append(_add_tool(conversation, tool, None))
+        elif index >= len(own) or tool.type == "tool_search":
+            turn.left_out.add(tool.type)
+        elif tool.type == "mcp":
+            echoes.append(turn.server_tools.add(whole.tools[index]).echo())
+        else:
+            conversation.hosted_tools.add(type=tool.type, json=json_text(whole.tools[index], "A tool"))
     return echoes
 
 
@@ -53,11 +63,6 @@ def _check_limits(tools: Sequence[wire.Tool]) -> None:
 
 
 def _is_callable(tool: wire.Tool, left_out: set[str]) -> bool:
-    if tool.type == "mcp":
-        raise InvalidRequest(
-            "Tools of type `mcp` are not supported. Connect the MCP server to the client, "
-            "which then declares its tools."
-        )
     if tool.type == "namespace":
         raise InvalidRequest(f"The namespace {quoted(tool.name or '')} stands inside another namespace.")
     if tool.type not in _CALLABLE:
@@ -109,35 +114,43 @@ def set_tool_choice(conversation: Conversation, request: wire.Request) -> Any:
         return declared
     if declared.type == "allowed_tools":
         return _set_allowed_tools(conversation, declared)
-    if declared.type not in _CALLABLE:
-        raise InvalidRequest(
-            f"`tool_choice` needs a tool of type {quoted(declared.type)}, which is not served."
-        )
     choice.mode = ToolChoice.MODE_REQUIRED
     choice.single_call = True
-    choice.among.add(namespace=declared.namespace, name=_name_of(declared))
+    _choose(conversation, declared)
     return _echo_choice(declared)
 
 
 def _set_allowed_tools(conversation: Conversation, declared: wire.ToolChoice) -> Any:
     choice, mode = conversation.tool_choice, declared.mode or "auto"
-    entries = [entry for entry in declared.tools or () if entry.type in (*_CALLABLE, "namespace")]
-    choice.among.extend(
-        ToolName(namespace=entry.namespace or "", name=_name_of(entry))
-        for entry in entries
-        if entry.type in _CALLABLE
-    )
-    namespaces = {_name_of(entry) for entry in entries if entry.type == "namespace"}
-    choice.among.extend(tool.name for tool in conversation.tools if tool.name.namespace in namespaces)
-    if unknown := namespaces.difference(name.namespace for name in choice.among):
-        raise InvalidRequest(f"`tool_choice` names the namespace {quoted(min(unknown))}, which has no tools.")
-    if not choice.among and mode == "required":
-        raise InvalidRequest("`tool_choice` requires a call, but allows no tool that can be offered.")
-    choice.mode = _MODES[mode] if choice.among else ToolChoice.MODE_NONE
-    return {"type": "allowed_tools", "mode": mode, "tools": [_echo_choice(entry) for entry in entries]}
+    if len(declared.tools or ()) > MAX_TOOLS:
+        raise InvalidRequest(f"`tool_choice` lists more than {MAX_TOOLS} tools.")
+    # Repeats go first, since each namespace stands for all of its members.
+    for entry in {repr(entry): entry for entry in declared.tools or ()}.values():
+        _choose(conversation, entry)
+    if not declared.tools and mode == "required":
+        raise InvalidRequest("`tool_choice` requires a call, but allows no tool.")
+    choice.mode = _MODES[mode] if declared.tools else ToolChoice.MODE_NONE
+    return {"type": "allowed_tools", "mode": mode, "tools": list(map(_echo_choice, declared.tools or ()))}
+
+
+def _choose(conversation: Conversation, entry: wire.ToolChoice) -> None:
+    choice = conversation.tool_choice
+    if entry.type in _CALLABLE:
+        choice.among.add(namespace=entry.namespace, name=_name_of(entry))
+    elif entry.type == "mcp":
+        choice.among.add(namespace=entry.server_label, name=entry.name, server_side=True)
+    elif entry.type == "namespace":
+        namespace = _name_of(entry)
+        members = [tool.name for tool in conversation.tools if tool.name.namespace == namespace]
+        if not members:
+            raise InvalidRequest(
+                f"`tool_choice` names the namespace {quoted(namespace)}, which has no tools."
+            )
+        choice.among.extend(members)
+    else:
+        choice.hosted_types.append(entry.type)
 
 
 def _echo_choice(entry: wire.ToolChoice) -> dict[str, Any]:
-    return {"type": entry.type, "name": entry.name} | (
-        {"namespace": entry.namespace} if entry.namespace else {}
-    )
+    fields = {key: getattr(entry, key) for key in ("type", "name", "namespace", "server_label")}
+    return {key: value for key, value in fields.items() if value}

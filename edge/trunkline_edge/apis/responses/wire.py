@@ -1,8 +1,11 @@
 """The shapes of a request. They are lenient: unknown fields pass, and replayed items may lack fields."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+
+from trunkline_edge.json_body import decode_body, json_text
 
 Schema = dict[str, Any]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -15,6 +18,7 @@ class Part(Struct, gc=False):
     text: str | None = None
     refusal: str | None = None
     image_url: str | dict[str, Any] | None = None
+    detail: str | None = None
 
 
 class CustomFormat(Struct, omit_defaults=True):
@@ -37,6 +41,7 @@ class ToolChoice(Struct):
     type: str = "function"
     name: str | None = None
     namespace: str | None = None
+    server_label: str | None = None
     mode: Literal["auto", "required"] | None = None
     tools: "list[ToolChoice] | None" = None
 
@@ -56,6 +61,20 @@ class Item(Struct, gc=False):
     input: str | None = None
     output: str | list[Part] | Part | None = None
     tools: list[Tool] | None = None
+    encrypted_content: str | None = None
+    phase: str | None = None
+    server_label: str | None = None
+    error: Any = None
+    approval_request_id: str | None = None
+    approve: bool | None = None
+    reason: str | None = None
+    # Ours, on an `mcp_call`.
+    images: list[str] | None = None
+    parallel_with_next: bool | None = None
+
+    def arguments_text(self) -> str:
+        arguments = self.arguments
+        return arguments if isinstance(arguments, str) else json_text(arguments or {}, "`arguments`")
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -68,10 +87,12 @@ class TextFormat(Struct, omit_defaults=True):
 
 class Text(Struct):
     format: TextFormat | None = None
+    verbosity: str | None = None
 
 
 class Reasoning(Struct):
     effort: str | None = None
+    summary: str | None = None
 
 
 class Request(Struct):
@@ -90,6 +111,7 @@ class Request(Struct):
     min_p: _Share | None = None
     seed: int | None = None
     max_output_tokens: Annotated[int, Meta(ge=1, le=_MAX_UINT32)] | None = None
+    max_tool_calls: Annotated[int, Meta(ge=0)] | None = None
     metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
     include: list[str] | None = None
@@ -103,3 +125,26 @@ class Request(Struct):
     stop: Any = None
     frequency_penalty: Any = None
     presence_penalty: Any = None
+
+
+class _WholeTools(Struct):
+    tools: list[Schema]
+
+
+class _WholeInput(Struct):
+    input: list[Schema]
+
+
+class WholeEntries:
+    """A request's tools and items with all their fields. Few requests need them, so they are read late."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    @cached_property
+    def tools(self) -> list[Schema]:
+        return decode_body(self._body, _WholeTools).tools
+
+    @cached_property
+    def input(self) -> list[Schema]:
+        return decode_body(self._body, _WholeInput).input
