@@ -1,6 +1,9 @@
-"""The seam between the scheduler and an engine. The engine owns cache memory and logits; nothing else."""
+"""The seam between the scheduler and an engine. The engine owns cache memory and logits; nothing else.
 
-from collections.abc import Sequence
+Every engine is a `Backend`. One that can do more also has an attribute `abilities`, which holds `Abilities`.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,20 +12,39 @@ from numpy.typing import NDArray
 
 # Bit `t % 32` of word `t // 32` is set where token t is allowed. It covers the tokenizer's vocabulary.
 TokenMask = NDArray[np.int32]
+Logits = NDArray[np.float32]
+Bytes = NDArray[np.uint8]  # flat and contiguous
 
 
 class CacheFull(Exception):
     """There is no room. Nothing has changed, so the caller may free something and try again."""
 
 
+class UnusableState(Exception):
+    """The engine refuses a slot that `SlotStorage.load` was given. If it is parked, it stays so."""
+
+
 @dataclass(frozen=True, slots=True)
 class SamplingSettings:
-    """Applied in this order, after the mask: temperature, top-k, top-p, min-p."""
+    """Applied in this order, after the mask: the penalties, temperature, top-k, top-p, min-p."""
 
     temperature: float = 1.0  # 0 picks the likeliest token
     top_k: int | None = None
     top_p: float = 1.0
     min_p: float = 0.0
+    # Over the output so far. A backend reads none of these: they reach it as `Choice.penalty`.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Penalty:
+    """Each token's logit x becomes `(x / factor if x > 0 else x * factor) - offset`."""
+
+    tokens: NDArray[np.int64]  # each at most once
+    offsets: NDArray[np.float32]
+    factor: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +65,8 @@ class Choice:
     mask: TokenMask | None
     # Uniform in [0, 1), and the only source of chance: the same logits and choice give the same token.
     noise: float
+    # Only for a backend that `penalizes`.
+    penalty: Penalty | None = None
 
 
 class Backend(Protocol):
@@ -66,7 +90,10 @@ class Backend(Protocol):
 
     @property
     def rewinds(self) -> bool:
-        """Whether `fork` and `truncate` always keep the full length asked for. Drafts need that."""
+        """Whether `fork` and `truncate` always keep the full length asked for.
+
+        Drafts need that, or else a `Rollback`.
+        """
 
     @property
     def idle_slots_cost_time(self) -> bool:
@@ -122,3 +149,80 @@ class Backend(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+class Checkpoints(Protocol):
+    """Lets the scheduler choose which checkpoints stay, since it knows where prompts are likely to part."""
+
+    @property
+    def max_checkpoints(self) -> int:
+        """For each slot. The scheduler stays within it, so the backend need drop none."""
+
+    def drop_checkpoint(self, slot: int, length: int) -> None:
+        """The slot is not parked. Its forks keep theirs."""
+
+
+@dataclass(frozen=True)
+class Rollback:
+    """Allows drafts on a model that cannot rewind. A span's draft is its last `num_logits - 1` tokens.
+
+    After each `pick`, and before any other `forward`, every slot with a draft is truncated to its last right
+    token. That keeps the full length if no token was wrong or the draft had at most `exact_draft`. Otherwise
+    it may go back as far as the start of the span, and the next pass reads the right tokens again.
+    """
+
+    max_draft: int
+    exact_draft: int
+    # What a longer draft than `exact_draft` adds to its pass, to save the state. Going back costs as much.
+    snapshot_seconds: float = 0.0
+
+
+class SlotStorage(Protocol):
+    """Turns parked slots into bytes and back, for the disk cache. Both calls are quick: they copy little."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Names all that makes a state valid: the weights, the engine's version, the cache's type."""
+
+    def dump(self, slot: int) -> Sequence[Bytes]:
+        """A parked slot with its checkpoints. Another thread reads the parts, even once it is freed."""
+
+    def load(self, parts: Sequence[Bytes]) -> int:
+        """Gives a parked slot for what `dump` gave, which it never writes to; or raises UnusableState.
+
+        The slot's `unpark` may raise that too.
+        """
+
+
+class DraftHead(Protocol):
+    """A model's own guess at its next tokens (MTP). The backend keeps the head's cache in step by itself."""
+
+    @property
+    def max_draft(self) -> int:
+        """On a model that cannot rewind, at most `Rollback.exact_draft` of them are asked for."""
+
+    def cost(self, num_slots: int) -> float:
+        """The seconds that it takes to guess one token for each of that many slots."""
+
+    def guess(self, next_tokens: Sequence[tuple[int, int]], length: int) -> list[list[int]]:
+        """For each slot and the token that it will read next, up to `length` tokens likely to follow that.
+
+        It is called between passes, with room reserved for them all. It leaves the slots as they are.
+        """
+
+
+@dataclass(frozen=True)
+class Abilities:
+    checkpoints: Checkpoints | None = None
+    rollback: Rollback | None = None
+    storage: SlotStorage | None = None
+    draft_head: DraftHead | None = None
+    # Whether `pick` applies `Choice.penalty`, as `sampling.pick_token` does.
+    penalizes: bool = False
+    # After `pick`: given a span's index and one of its positions with logits, those logits in host memory,
+    # without mask or penalty. Ids outside the tokenizer's vocabulary are left off, or at -inf. For logprobs.
+    read_logits: Callable[[int, int], Logits] | None = None
+
+
+def abilities_of(backend: Backend) -> Abilities:
+    return getattr(backend, "abilities", Abilities())

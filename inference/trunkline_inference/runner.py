@@ -34,6 +34,8 @@ def _default_parked_bytes() -> int:
 class Limits:
     max_requests: int = 256  # running and waiting together
     max_parked_bytes: int = field(default_factory=_default_parked_bytes)
+    # For all workers that share a state folder. None follows the disk's free space; 0 keeps nothing.
+    max_disk_bytes: int | None = None
 
 
 @dataclass(eq=False)

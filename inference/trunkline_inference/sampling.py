@@ -3,9 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from trunkline_inference.backend import Choice, SamplingSettings, TokenMask
+from trunkline_inference.backend import Choice, Logits, Penalty, SamplingSettings, TokenMask
 
-Logits = NDArray[np.float32]
 _Indices = NDArray[np.intp]
 
 _GROUPS = 1024
@@ -17,6 +16,8 @@ def pick_token(logits: Logits, choice: Choice) -> int:
 
     The tokens that pass every filter share [0, 1) in the order of their ids, and the noise points at one.
     """
+    if choice.penalty:
+        logits = _penalized(logits, choice.penalty)
     if choice.mask is None:
         return _pick(logits, choice)
     is_allowed = _unpack(choice.mask, len(logits))
@@ -27,6 +28,13 @@ def pick_token(logits: Logits, choice: Choice) -> int:
         return _pick(np.where(is_allowed, logits, np.float32(-np.inf)), choice)
     allowed = np.flatnonzero(is_allowed)
     return int(allowed[_pick(logits[allowed], choice)])
+
+
+def _penalized(logits: Logits, penalty: Penalty) -> Logits:
+    seen, penalized = logits[penalty.tokens], logits.copy()
+    scaled = np.where(seen > 0, seen / penalty.factor, seen * penalty.factor)
+    penalized[penalty.tokens] = scaled - penalty.offsets
+    return penalized
 
 
 def _unpack(mask: TokenMask, num_tokens: int) -> NDArray[np.bool_]:

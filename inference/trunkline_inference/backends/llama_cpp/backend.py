@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from trunkline_inference.backend import CacheFull, Choice, Span
+from trunkline_inference.backend import CacheFull, Choice, Logits, Span
 from trunkline_inference.backends.llama_cpp.cells import CellLedger
 from trunkline_inference.backends.llama_cpp.context import MAX_LOGITS, Append, Context, State
 from trunkline_inference.backends.llama_cpp.costs import PassCosts
 from trunkline_inference.backends.llama_cpp.sizing import MAX_CHECKPOINTS
-from trunkline_inference.sampling import Logits, pick_token
+from trunkline_inference.sampling import pick_token
 
 
 @dataclass
