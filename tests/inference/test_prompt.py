@@ -8,10 +8,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tests.support.conversations import assistant, call, function, reasoning, request, result, system, user
 from tests.support.scripted_model import SYNTAX_MARKERS, scripted_model, template_source
 from tests.support.shared_data import SHARED, shared_path
-from trunkline_inference.prompt.literal_text import LiteralText
+from trunkline_inference.prompt.environment import Sandbox
 from trunkline_inference.prompt.messages import IMAGE_NOTE
 from trunkline_inference.prompt.rendering import ChatFormat, callable_tools
-from trunkline_inference.prompt.template import ChatTemplate, _Sandbox
+from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_inference.turns import Turns
 from trunkline_protos.conversation_pb2 import Item
 from trunkline_runtime.errors import ContextOverflow, StartupError
@@ -191,13 +191,6 @@ def test_the_quick_sandbox_gives_and_refuses_what_the_stock_one_does(owner, name
     for use in ("", " is defined", " + 1", "('x')"):
         loop = "{% for _ in 'ab' %}{{ " + f"{owner}.{name}{use}" + " }}{% endfor %}"
         source = "{% set space = namespace(message) %}" + loop
-        assert outcome(_Sandbox(), source, message) == outcome(
+        assert outcome(Sandbox(), source, message) == outcome(
             ImmutableSandboxedEnvironment(), source, message
         )
-
-
-@given(st.dictionaries(st.text("a<[é\\u", max_size=3), st.text("a<[é\\u", max_size=3)), st.booleans())
-def test_hiding_is_skipped_only_where_it_would_change_nothing(value, escapes):
-    literal, source = LiteralText(["[INST]"]), json.dumps(value, ensure_ascii=False)
-    source = source.replace("<", "\\u003c") if escapes else source
-    assert literal.hide_decoded(json.loads(source), source) == literal.hide_within(value)

@@ -4,16 +4,20 @@ Sampled tokens need not come back from tokenizing their text, and a template lay
 So the tokens of each turn are remembered, and stand in for that turn when it returns with the same meaning.
 """
 
+import bisect
 import hashlib
+import itertools
 import re
 import threading
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import cachetools
 
+from trunkline_inference.prompt.landmarks import ASSISTANT, SYSTEM, USER, one_of
 from trunkline_inference.prompt.meaning import Meaning
+from trunkline_inference.prompt.prefix_memo import PrefixMemo
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_inference.token_cache import MAX_CACHED_TOKENS, TokenCache, entry_size
@@ -30,6 +34,17 @@ class EncodedPrompt:
     digest: bytes
     # The same on every turn of a conversation.
     conversation_id: int
+    # Each message's first token, or one just before it, and its kind. Leading instructions are not counted.
+    messages: Sequence[tuple[int, str]] = ()
+
+    @property
+    def user_starts(self) -> list[int]:
+        return [start for start, kind in self.messages if kind == USER]
+
+    def locate(self, token_index: int) -> str:
+        """Where that token stands, in words that hold none of the prompt's text."""
+        number = bisect.bisect_right(self.messages, token_index, key=lambda message: message[0])
+        return f"message {number} ({self.messages[number - 1][1]})" if number else "the tools or instructions"
 
 
 @dataclass
@@ -39,15 +54,23 @@ class _Turn:
     rendered: str | None = None
 
 
-def _one_of(texts: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+@dataclass
+class _Progress:
+    """How far a prompt's text has been hashed and encoded."""
 
+    digest: "hashlib._Hash"
+    hashed: int = 0
+    encoded: int = 0
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    messages: list[tuple[int, str]] = field(default_factory=list)
 
-def _places(part: str, text: str) -> Iterator[int]:
-    position = text.find(part) if part else -1
-    while position >= 0:
-        yield position
-        position = text.find(part, position + len(part))
+    def digest_to(self, text: str, end: int) -> bytes:
+        self.digest.update(text[self.hashed : end].encode(errors="surrogatepass"))
+        self.hashed = end
+        return self.digest.digest()
+
+    def copy(self) -> "_Progress":
+        return _Progress(self.digest.copy(), self.hashed, self.encoded, self.tokens[:], self.messages[:])
 
 
 class PromptEncoder:
@@ -56,41 +79,51 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
         self._tokenizer = tokenizer
         self._format = chat_format
+        self._landmarks = chat_format.template.landmarks
+        self._usual_header = chat_format.template.header({})
         self._vocabulary = vocabulary = tokenizer.vocabulary
-        self._marker = re.compile(f"({_one_of(vocabulary.markers)})")
+        self._marker = re.compile(f"({one_of(vocabulary.markers)})")
         ends = (text for text, token in vocabulary.markers.items() if token in vocabulary.end_tokens)
-        self._turn_end = re.compile(_one_of(ends))
+        self._turn_end = re.compile(one_of(ends))
         self._lock = threading.Lock()
         self._texts = TokenCache()
-        # From one header to the next, by the digest so far. A known history is then not cut up again.
-        self._stretches = TokenCache()
+        # A conversation's last prompt up to its header. A known history is then not cut up again.
+        self._histories: PrefixMemo[str, _Progress] = PrefixMemo()
         self._turns: cachetools.LRUCache[bytes, tuple[_Turn, ...]] = cachetools.LRUCache(
             MAX_CACHED_TOKENS, lambda turns: entry_size(sum(len(turn.tokens) for turn in turns))
         )
 
     def encode(self, tenant: str, prompt: Prompt, tools: ToolLookup) -> EncodedPrompt:
-        text, tokens = prompt.text, array("i")
+        text = prompt.text
         if self._vocabulary.adds_bos and not text.startswith(self._vocabulary.bos_text):
             text = self._vocabulary.bos_text + text
-        digest = hashlib.sha256(hashlib.sha256(tenant.encode()).digest())
-        encoded = hashed = conversation_id = 0
-        header_is_a_cut = self._marker.match(prompt.header) is not None
-        for header_start in _places(prompt.header, text):
-            start = header_start + len(prompt.header)
-            digest.update(text[hashed:start].encode(errors="surrogatepass"))
-            hashed = start
-            so_far = digest.digest()
-            conversation_id = conversation_id or int.from_bytes(so_far[:7])
-            if header_is_a_cut and encoded < header_start:
-                tokens += self._stretch(tenant, so_far, text, encoded, header_start)
-                encoded = header_start
-            end = self._turn_end.search(text, start)
-            if end and (turn := self._recall(so_far, text[start : end.start()], prompt, tools)):
-                tokens += self._encode(tenant, text[encoded:start]) + turn.tokens
-                encoded = end.start()
-        tokens += self._encode(tenant, text[encoded:])
-        stable_length = len(tokens) - max(len(self._encode(tenant, prompt.header)), 1)
-        return EncodedPrompt(tokens, stable_length, digest.digest(), conversation_id)
+        headers = [prompt.header or self._usual_header, *self._landmarks.bare_turn_starts]
+        first_turn = re.search(one_of([*headers, *self._landmarks.openings(ASSISTANT)]), text)
+        fresh = _Progress(hashlib.sha256(hashlib.sha256(tenant.encode()).digest()))
+        conversation = fresh.digest_to(text, first_turn.start() if first_turn else 0)
+        progress = (self._histories.find(conversation, text) or fresh).copy()
+        for header in re.compile(one_of(headers)).finditer(text, progress.encoded):
+            if header.start() < progress.encoded:
+                continue
+            if header.end() == len(text) and (cut := self._marker.match(text, header.start())):
+                self._advance(progress, tenant, text, cut.start())
+                progress.digest_to(text, cut.start())
+                self._histories.keep(conversation, text[: cut.end()], progress.copy())
+            so_far = progress.digest_to(text, header.end())
+            end = self._turn_end.search(text, header.end())
+            if end and (turn := self._recall(so_far, text[header.end() : end.start()], prompt, tools)):
+                self._advance(progress, tenant, text, header.end())
+                progress.tokens += turn.tokens
+                progress.encoded = end.start()
+        self._advance(progress, tenant, text, len(text))
+        header_tokens = sum(map(len, self._pieces(tenant, self._marker.split(prompt.header))))
+        return EncodedPrompt(
+            progress.tokens,
+            len(progress.tokens) - max(header_tokens, 1),
+            progress.digest_to(text, len(text)),
+            int.from_bytes(conversation[:7]),
+            progress.messages,
+        )
 
     def remember(self, prompt: EncodedPrompt, output: Sequence[int]) -> None:
         """Keeps a finished turn, given without its end token."""
@@ -116,17 +149,27 @@ class PromptEncoder:
                 return turn
         return None
 
-    def _stretch(self, tenant: str, digest: bytes, text: str, start: int, end: int) -> "array[int]":
-        return self._stretches.get((digest, start, end), "", lambda _: self._encode(tenant, text[start:end]))
+    def _advance(self, progress: _Progress, tenant: str, text: str, end: int) -> None:
+        stretch = text[progress.encoded : end]
+        parts = self._marker.split(stretch)
+        pieces = self._pieces(tenant, parts)
+        text_starts = [0, *itertools.accumulate(map(len, parts))]
+        token_starts = list(itertools.accumulate(map(len, pieces), initial=len(progress.tokens)))
+        for position, kind in self._landmarks.within(stretch):
+            if progress.messages or kind != SYSTEM:
+                progress.messages.append((token_starts[bisect.bisect_right(text_starts, position) - 1], kind))
+        for piece in pieces:
+            progress.tokens.extend(piece)
+        progress.encoded = end
 
-    def _encode(self, tenant: str, text: str) -> "array[int]":
-        tokens = array("i")
-        for index, part in enumerate(self._marker.split(text)):
-            if index % 2:
-                tokens.append(self._vocabulary.markers[part])
-            elif part:
-                tokens += self._texts.get(tenant, part, self._encode_plain)
-        return tokens
+    def _pieces(self, tenant: str, parts: Sequence[str]) -> list[Sequence[int]]:
+        """The tokens of each part. Plain texts and markers alternate."""
+        return [
+            (self._vocabulary.markers[part],)
+            if index % 2
+            else (self._texts.get(tenant, part, self._encode_plain) if part else ())
+            for index, part in enumerate(parts)
+        ]
 
     def _encode_plain(self, text: str) -> list[int]:
         return self._tokenizer.encode(self._format.literal.reveal(text))

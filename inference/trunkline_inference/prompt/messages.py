@@ -1,54 +1,73 @@
-"""A conversation's items as the chat messages that templates expect, with users' text hidden."""
+"""A conversation's items as chat messages in the common form, with users' text hidden.
 
-import itertools
+In that form a turn of the model is one message, followed by one result for each of its calls, in order.
+"""
+
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trunkline_inference.prompt.environment import ChatMessage
 from trunkline_inference.prompt.literal_text import LiteralText
-from trunkline_inference.prompt.template import ChatMessage, ChatTemplate
-from trunkline_protos.conversation_pb2 import (
-    ROLE_ASSISTANT,
-    ROLE_SYSTEM,
-    ROLE_USER,
-    Item,
-    Part,
-    Tool,
-    ToolCall,
-)
+from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, Item, Part, Tool, ToolCall
 
 IMAGE_NOTE = "[An image was here. This model reads only text.]"
+NO_RESULT_NOTE = "[This call gave no result.]"
+LATE_RESULT_NOTE = "The result of an earlier tool call:\n"
 
-_ROLES = {ROLE_SYSTEM: "system", ROLE_USER: "user", ROLE_ASSISTANT: "assistant"}
-_ITEM_ROLES = {"reasoning": "assistant", "call": "assistant", "result": "tool"}
 _LENIENT_JSON = json.JSONDecoder(strict=False)
 
 
 def chat_tool(tool: Tool, literal: LiteralText) -> dict[str, Any]:
-    schema = tool.parameters_json
     function = {
-        "name": literal.hide(tool.name.name),
+        "name": literal.hide_name(tool.name.name),
         "description": literal.hide(tool.description),
-        "parameters": literal.hide_decoded(json.loads(schema), schema),
+        "parameters": literal.hide_within(json.loads(tool.parameters_json or "{}")),
     }
     return {"type": "function", "function": function}
 
 
+def rounds(items: Iterable[Item]) -> list[tuple[list[Item], list[Item]]]:
+    """Each turn of the model, with all that follows up to its next. The first round has no turn."""
+    found: list[tuple[list[Item], list[Item]]] = [([], [])]
+    for item in items:
+        kind = item.WhichOneof("kind")
+        if kind == "result" or (kind == "message" and item.message.role != ROLE_ASSISTANT):
+            found[-1][1].append(item)
+        elif kind in ("message", "call") or item.reasoning:
+            if found[-1][1] or len(found) == 1:
+                found.append(([], []))
+            found[-1][0].append(item)
+    return found
+
+
 def chat_messages(items: Iterable[Item], literal: LiteralText) -> list[ChatMessage]:
-    """One message for the leading system messages, and one for each turn of the model."""
-    messages: list[ChatMessage] = []
-    for role, group in itertools.groupby(items, _role):
-        run = list(group)
-        if role == "assistant":
-            messages.append(_model_turn(run, literal))
-        elif role == "tool":
-            messages += _results(run, messages[-1].get("tool_calls", []) if messages else [], literal)
+    return [message for turn, rest in rounds(items) for message in round_messages(turn, rest, literal)]
+
+
+def round_messages(turn: Sequence[Item], rest: Sequence[Item], literal: LiteralText) -> list[ChatMessage]:
+    opening = [_model_turn(turn, literal)] if turn else []
+    # In the order of their calls: most templates show no ids, so only the order pairs them.
+    results = [
+        {"role": "tool", "tool_call_id": call["id"], "name": call["function"]["name"]}
+        | {"content": literal.hide(NO_RESULT_NOTE)}
+        for call in (opening[0].get("tool_calls", ()) if opening else ())
+    ]
+    unanswered: dict[str, list[ChatMessage]] = {}
+    for result in reversed(results):
+        unanswered.setdefault(result["tool_call_id"], []).append(result)
+    others: list[ChatMessage] = []
+    for item in rest:
+        if item.HasField("result"):
+            text = literal.hide(_text(item.result.parts))
+            if waiting := unanswered.get(literal.hide(item.result.call_id)):
+                waiting.pop()["content"] = text
+            else:
+                others.append({"role": "user", "content": LATE_RESULT_NOTE + text})
         else:
-            texts = [literal.hide(_text(item.message.parts)) for item in run]
-            if role == "system" and not messages:
-                texts = ["\n\n".join(texts)]
-            messages += [{"role": role, "content": text} for text in texts]
-    return messages
+            role = "system" if item.message.role == ROLE_SYSTEM else "user"
+            others.append({"role": role, "content": literal.hide(_text(item.message.parts))})
+    return [*opening, *results, *others] if turn else _with_one_system(others)
 
 
 def with_instructions(messages: Sequence[ChatMessage], instructions: str) -> list[ChatMessage]:
@@ -58,25 +77,10 @@ def with_instructions(messages: Sequence[ChatMessage], instructions: str) -> lis
     return [{"role": "system", "content": instructions}, *messages]
 
 
-def fitted(messages: Sequence[ChatMessage], template: ChatTemplate) -> list[ChatMessage]:
-    """Meets the template's demands on roles. Nothing moves, so earlier text stays as it was."""
-    result: list[ChatMessage] = []
-    for message in messages:
-        if message["role"] == "system" and not (
-            template.takes_late_system if result else template.takes_system
-        ):
-            message = message | {"role": "user"}
-        if not template.takes_repeated_roles and result and result[-1]["role"] == message["role"] == "user":
-            result[-1] = message | {"content": f"{result[-1]['content']}\n\n{message['content']}"}
-        else:
-            result.append(message)
-    if not result or (template.needs_user and not any(message["role"] == "user" for message in result)):
-        result.insert(1 if result and result[0]["role"] == "system" else 0, {"role": "user", "content": ""})
-    return result
-
-
-def _role(item: Item) -> str:
-    return _ITEM_ROLES.get(item.WhichOneof("kind") or "") or _ROLES[item.message.role]
+def _with_one_system(messages: list[ChatMessage]) -> list[ChatMessage]:
+    count = next((n for n, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    joined = "\n\n".join(message["content"] for message in messages[:count])
+    return [{"role": "system", "content": joined}, *messages[count:]] if count else messages
 
 
 def _text(parts: Sequence[Part]) -> str:
@@ -102,7 +106,7 @@ def _model_turn(run: Sequence[Item], literal: LiteralText) -> ChatMessage:
 
 
 def _call(call: ToolCall, literal: LiteralText) -> dict[str, Any]:
-    function = {"name": literal.hide(call.name.name), "arguments": _arguments(call.arguments, literal)}
+    function = {"name": literal.hide_name(call.name.name), "arguments": _arguments(call.arguments, literal)}
     return {"id": literal.hide(call.call_id), "type": "function", "function": function}
 
 
@@ -111,19 +115,7 @@ def _arguments(text: str, literal: LiteralText) -> Any:
     try:
         arguments = _LENIENT_JSON.decode(text or "{}")
         if isinstance(arguments, dict):
-            return literal.hide_decoded(arguments, text)
+            return literal.hide_within(arguments)
     except (ValueError, RecursionError):
         pass
     return {"malformed_arguments": literal.hide(text)}
-
-
-def _results(run: Sequence[Item], calls: Sequence[dict[str, Any]], literal: LiteralText) -> list[ChatMessage]:
-    """In the order of their calls: most templates show no ids, so only the order pairs them."""
-    order = {call["id"]: index for index, call in enumerate(calls)}
-    names = {call["id"]: call["function"]["name"] for call in calls}
-    results = [(literal.hide(item.result.call_id), literal.hide(_text(item.result.parts))) for item in run]
-    results.sort(key=lambda result: order.get(result[0], len(order)))
-    return [
-        {"role": "tool", "tool_call_id": call_id, "name": names.get(call_id, ""), "content": content}
-        for call_id, content in results
-    ]

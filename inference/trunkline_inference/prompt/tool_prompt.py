@@ -2,28 +2,31 @@
 
 import itertools
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from trunkline_inference.prompt import probes
+from trunkline_inference.prompt.environment import ChatMessage, ChatTool
 from trunkline_inference.prompt.messages import with_instructions
-from trunkline_inference.prompt.template import ChatMessage
 
-_INSTRUCTIONS = """\
-You can call these tools, one per line:
-<tools>
-{tools}
-</tools>
-
+_OWN_CALLS = """\
 To call a tool, write this on lines of its own, once for each call, and then end your turn:
 <tool_call>
-{{"name": "TOOL_NAME", "arguments": {{"ARGUMENT_NAME": "VALUE"}}}}
+{"name": "TOOL_NAME", "arguments": {"ARGUMENT_NAME": "VALUE"}}
 </tool_call>
 Each result comes back inside <tool_response> tags."""
 
 
-def with_tools_as_text(
-    messages: Sequence[ChatMessage], tools: Sequence[Mapping[str, Any]]
+def with_tool_list(
+    messages: Sequence[ChatMessage], tools: Sequence[ChatTool], call_example: str
 ) -> list[ChatMessage]:
+    """For a template that writes calls, but leaves it to the system message to say which tools there are."""
+    blanks = {probes.NAMES[0]: "TOOL_NAME", probes.KEY: "ARGUMENT_NAME", probes.VALUES[0]: "VALUE"}
+    for word, blank in blanks.items():
+        call_example = call_example.replace(word, blank)
+    return with_instructions(messages, f"{_listing(tools)}To call a tool, write this:\n{call_example}")
+
+
+def with_tools_as_text(messages: Sequence[ChatMessage], tools: Sequence[ChatTool]) -> list[ChatMessage]:
     plain: list[ChatMessage] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
@@ -31,8 +34,12 @@ def with_tools_as_text(
             plain.append({"role": "user", "content": "\n".join(results)})
         else:
             plain += map(_with_calls_as_text, run)
-    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    return with_instructions(plain, _INSTRUCTIONS.format(tools=listing)) if tools else plain
+    return with_instructions(plain, _listing(tools) + _OWN_CALLS) if tools else plain
+
+
+def _listing(tools: Sequence[ChatTool]) -> str:
+    lines = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return f"You can call these tools, one per line:\n<tools>\n{lines}\n</tools>\n\n"
 
 
 def _with_calls_as_text(message: ChatMessage) -> ChatMessage:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from trunkline_inference.prompt.fitting import fitted, fitted_tools
 from trunkline_inference.prompt.literal_text import LiteralText
-from trunkline_inference.prompt.messages import chat_messages, chat_tool, fitted, with_instructions
+from trunkline_inference.prompt.messages import chat_messages, chat_tool, with_instructions
 from trunkline_inference.prompt.template import ChatTemplate
-from trunkline_inference.prompt.tool_prompt import with_tools_as_text
+from trunkline_inference.prompt.tool_prompt import with_tool_list, with_tools_as_text
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import Conversation
 
@@ -27,6 +28,7 @@ class PromptWriter:
         self._tools_as_text = tools_as_text
 
     def write(self, conversation: Conversation, tools: ToolLookup) -> WrittenPrompt:
+        quirks = self._template.quirks
         messages = chat_messages(conversation.items, self._literal)
         shown_tools = [chat_tool(tool, self._literal) for tool in tools.tools.values()]
         if conversation.HasField("output_format"):
@@ -34,7 +36,11 @@ class PromptWriter:
             messages = with_instructions(messages, _JSON_ANSWER + schema)
         if self._tools_as_text:
             messages, shown_tools = with_tools_as_text(messages, shown_tools), []
+        elif shown_tools and quirks.shows_calls and not quirks.lists_tools:
+            messages, shown_tools = with_tool_list(messages, shown_tools, quirks.call_example), []
         variables = self._template.effort_variables(conversation.reasoning_effort)
-        text = self._template.render(fitted(messages, self._template), shown_tools, variables)
+        fit = fitted(messages, quirks)
+        rendered = self._template.render(fit.messages, fitted_tools(shown_tools, quirks), variables)
+        text = fit.completed(self._literal.unescaped(rendered))
         header = self._template.header(variables)
         return WrittenPrompt(text, header if text.endswith(header) else "")

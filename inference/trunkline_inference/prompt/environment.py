@@ -1,0 +1,102 @@
+"""Compiles a chat template in the environment that transformers gives it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
+
+from trunkline_runtime.errors import InvalidRequest, StartupError
+
+ChatMessage = dict[str, Any]
+ChatTool = Mapping[str, Any]
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"index", "index0", "first", "last"})
+_PLAIN_JSON = json.JSONEncoder(ensure_ascii=False)
+
+
+class Sandbox(ImmutableSandboxedEnvironment):
+    """Gives what the stock sandbox gives. Its checks take most of a render, and these reads need none."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, None)
+            if type(value) in (bool, int, str):
+                return value
+        return super().getattr(obj, attribute)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the model's own text for training. To us it is only a scope."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own declaration)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    if indent is None and not (ensure_ascii or separators or sort_keys):
+        return _PLAIN_JSON.encode(value)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@dataclass(frozen=True)
+class Program:
+    template: jinja2.Template
+    # The variables that it reads, and its string constants: the candidates for probing.
+    names: Sequence[str]
+    constants: frozenset[str]
+
+    def run(
+        self,
+        messages: Sequence[ChatMessage],
+        tools: Sequence[ChatTool],
+        variables: Mapping[str, Any],
+        add_header: bool = True,
+    ) -> str:
+        given = {"messages": messages, "add_generation_prompt": add_header}
+        try:
+            return self.template.render({**variables, **given, **({"tools": tools} if tools else {})})
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InvalidRequest(f"The model's chat template refuses the conversation: {error!r}") from error
+
+
+def compile_template(source: str) -> Program:
+    environment = Sandbox(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+    )
+    environment.filters |= {"tojson": _to_json, "from_json": json.loads}
+    environment.globals["raise_exception"] = _refuse
+    try:
+        tree = environment.parse(source)
+        names = sorted({node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"})
+        constants = frozenset(node.value for node in tree.find_all(nodes.Const) if type(node.value) is str)
+        return Program(environment.from_string(tree), names, constants)
+    except (jinja2.TemplateSyntaxError, SyntaxError) as error:
+        raise StartupError(f"The chat template is not valid Jinja, line {error.lineno}: {error}") from error

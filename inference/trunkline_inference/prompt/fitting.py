@@ -1,0 +1,171 @@
+"""Meets a template's demands. No message's form depends on later ones, so earlier text stays as it was."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trunkline_inference.prompt.environment import ChatMessage, ChatTool
+from trunkline_inference.prompt.literal_text import SPLICE
+from trunkline_inference.prompt.quirks import AS_PART, AS_TAGS, Quirks, TextBesideCall
+
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_SPLICE_MARK = re.compile(f"{SPLICE}([0-9]+){SPLICE}")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    messages: list[ChatMessage]
+    # Texts that the template cannot put before their calls. Each such call's name carries its index here.
+    splices: list[tuple[str, str]]
+    call_lead: str
+
+    def completed(self, rendered: str) -> str:
+        if not self.splices:
+            return rendered
+        pieces = _SPLICE_MARK.split(rendered)
+        waiting = dict(enumerate(self.splices))
+        for position in range(1, len(pieces), 2):
+            # Results may repeat the name, so only its first mark counts.
+            if splice := waiting.pop(int(pieces[position]), None):
+                name, text = splice
+                before = pieces[position - 1]
+                start = before.rfind(self.call_lead, 0, len(before) - len(name))
+                pieces[position - 1] = before[:start] + text + before[start:] if start >= 0 else before
+            pieces[position] = ""
+        return "".join(pieces)
+
+
+def fitted_tools(tools: Sequence[ChatTool], quirks: Quirks) -> Sequence[ChatTool]:
+    return [tool["function"] for tool in tools] if quirks.bare_tools else tools
+
+
+def fitted(messages: Sequence[ChatMessage], quirks: Quirks) -> Fitted:
+    splices: list[tuple[str, str]] = []
+    if quirks.id_form or quirks.needs_short_ids:
+        messages = list(_with_ids(messages, quirks))
+    if not quirks.takes_parallel_calls:
+        messages = list(_one_call_a_turn(messages))
+    shaped: list[ChatMessage] = []
+    for message in messages:
+        if message["role"] == "assistant":
+            shaped += _model_turn(message, quirks, splices)
+        else:
+            shaped.append(message)
+    shaped = _with_roles(shaped, quirks)
+    if quirks.roles_with_parts:
+        shaped = [_with_parts(m) if m["role"] in quirks.roles_with_parts else m for m in shaped]
+    return Fitted(shaped, splices, quirks.call_lead)
+
+
+def _with_ids(messages: Sequence[ChatMessage], quirks: Quirks) -> Iterator[ChatMessage]:
+    """Each call's result follows in the same order, so they pair by position."""
+    count, waiting = 0, iter(list[str]())
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            ids = [_id(call, index, count + index, quirks) for index, call in enumerate(calls)]
+            count, waiting = count + len(calls), iter(ids)
+            yield message | {"tool_calls": [call | {"id": new} for call, new in zip(calls, ids, strict=True)]}
+        elif message["role"] == "tool":
+            yield message | {"tool_call_id": next(waiting)}
+        else:
+            yield message
+
+
+def _id(call: dict[str, Any], index: int, count: int, quirks: Quirks) -> str:
+    if quirks.id_form:
+        return quirks.id_form.format(name=call["function"]["name"], index=index, count=count)
+    given: str = call["id"]
+    if _SHORT_ID.fullmatch(given):
+        return given
+    return hashlib.sha256(f"{count} {given}".encode(errors="surrogatepass")).hexdigest()[:9]
+
+
+def _one_call_a_turn(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
+    waiting: list[dict[str, Any]] = []
+    for message in messages:
+        if len(calls := message.get("tool_calls", ())) > 1:
+            waiting = calls[:0:-1]
+            yield message | {"tool_calls": calls[:1]}
+            continue
+        yield message
+        if waiting:
+            yield {"role": "assistant", "content": "", "tool_calls": [waiting.pop()]}
+
+
+def _model_turn(message: ChatMessage, quirks: Quirks, splices: list[tuple[str, str]]) -> list[ChatMessage]:
+    text, thought, calls = message["content"], message.get("reasoning_content"), message.get("tool_calls")
+    if not calls:
+        return [_reasoned(text, thought, quirks.reasoning_field)]
+    earlier = []
+    if quirks.arguments_as_text:
+        dumped = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
+        calls = [_with_function(call, arguments=text) for call, text in zip(calls, dumped, strict=True)]
+    if text and quirks.text_beside_call is not TextBesideCall.IN_PLACE:
+        if quirks.text_beside_call is TextBesideCall.AS_REASONING:
+            thought = f"{thought}\n\n{text}" if thought else text
+        elif quirks.text_beside_call is TextBesideCall.SPLICED:
+            name = calls[0]["function"]["name"]
+            calls = [_with_function(calls[0], name=f"{name}{SPLICE}{len(splices)}{SPLICE}"), *calls[1:]]
+            # A call that opens with no tag needs a line of its own.
+            splices.append((name, text if quirks.call_lead.endswith((">", "]")) else f"{text}\n"))
+        else:
+            earlier = [{"role": "assistant", "content": text}]
+        text = ""
+    turn = _reasoned(text, thought, quirks.call_reasoning_field)
+    turn["tool_calls"] = calls
+    if not turn["content"]:
+        turn["content"] = quirks.no_text
+    return [*earlier, turn]
+
+
+def _with_function(call: dict[str, Any], **fields: str) -> dict[str, Any]:
+    return call | {"function": call["function"] | fields}
+
+
+def _reasoned(text: str, thought: str | None, field: str | None) -> ChatMessage:
+    if not (thought and field):
+        return {"role": "assistant", "content": text}
+    if field == AS_TAGS:
+        return {"role": "assistant", "content": f"<think>\n{thought}\n</think>\n\n{text}"}
+    if field == AS_PART:
+        parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]
+        return {"role": "assistant", "content": parts}
+    return {"role": "assistant", "content": text, field: thought}
+
+
+def _with_roles(messages: Sequence[ChatMessage], quirks: Quirks) -> list[ChatMessage]:
+    result: list[ChatMessage] = []
+    last_role = ""
+    for message in messages:
+        role = message["role"]
+        if role == "system":
+            role = quirks.system_role if quirks.takes_late_system or not result else None
+            message = message | {"role": role or "user"}
+        elif role == "tool" and quirks.result_role != "tool":
+            role = quirks.result_role
+            message = message | {"role": role} if role else _result_from_user(message)
+        role = message["role"]
+        if role == "user" and last_role == "user" and not quirks.takes_repeated_roles:
+            result[-1] = message | {"content": f"{result[-1]['content']}\n\n{message['content']}"}
+            continue
+        if role == "user" and last_role == quirks.result_role and not quirks.takes_user_after_result:
+            result.append({"role": "assistant", "content": ""})
+        result.append(message)
+        last_role = role
+    first = 1 if result and result[0]["role"] == quirks.system_role else 0
+    roles = (message["role"] for message in result[first : first + 1 if quirks.needs_user_first else None])
+    if not result or ((quirks.needs_user or quirks.needs_user_first) and "user" not in roles):
+        result.insert(first, {"role": "user", "content": ""})
+    return result
+
+
+def _result_from_user(message: ChatMessage) -> ChatMessage:
+    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+
+
+def _with_parts(message: ChatMessage) -> ChatMessage:
+    text = message["content"]
+    return message | {"content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
