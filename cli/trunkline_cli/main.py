@@ -31,6 +31,7 @@ Context = Annotated[
 ]
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Off loopback, clients need the API key.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, metavar="NUMBER", help="The HTTP port.")]
+FromServe = Annotated[str | None, typer.Option(hidden=True)]
 Listen = Annotated[str, typer.Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")]
 
 
@@ -141,11 +142,15 @@ def inference(
     ] = None,
     context: Context = None,
     config: ConfigFile = None,
+    launch: FromServe = None,
 ) -> None:
     """Run one worker alone."""
     from trunkline_cli import services
 
-    services.run_inference(load_config(config), model, name, context, listen)
+    if launch:
+        services.run_launch(load_config(config), launch, listen)
+    else:
+        services.run_inference(load_config(config), model, name, context, listen)
 
 
 @app.command()
@@ -172,9 +177,9 @@ def edge(
     services.run_edge(load_config(config), host, port, toolbroker, worker or [])
 
 
-def main(args: list[str] | None = None, failure_status: int = 1) -> None:
+def main(args: list[str] | None = None) -> None:
     try:
         app(args, prog_name="trunkline")
     except TrunklineError as error:
         print(f"trunkline: {error}", file=sys.stderr)
-        sys.exit(failure_status)
+        sys.exit(1)

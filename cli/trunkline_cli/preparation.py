@@ -2,77 +2,100 @@
 
 import contextlib
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trunkline_inference.models import engines, plans
+import msgspec
+
+from trunkline_cli.launches import Launch, PreparedModel
+from trunkline_cli.wanted import Say, WantedModel
+from trunkline_inference.models import engines, placement, plans
 from trunkline_inference.models.engines import Engine
-from trunkline_inference.models.hardware import Device, Hardware, detect_hardware
-from trunkline_inference.models.placement import Placement
-from trunkline_inference.models.recommended import recommend
+from trunkline_inference.models.hardware import Hardware, detect_hardware
+from trunkline_inference.models.needs import LEAST_CONTEXT, Needs
+from trunkline_inference.models.placement import Demand, Seat
+from trunkline_inference.models.settings import configured_instructions, configured_template
+from trunkline_inference.models.shapes import Shape, read_shape
 from trunkline_inference.models.sizes import format_size
-from trunkline_inference.models.sources import Source, default_name, parse_source
-from trunkline_runtime.config import Config
+from trunkline_inference.prompt.template import ChatTemplate
+from trunkline_protos.inference_pb2 import DescribeResponse
+from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import StartupError
 
-Say = Callable[[str], None]
-
 
 @dataclass(frozen=True)
-class WantedModel:
-    name: str
-    source: Source
-    context: int | None
+class CheckedModel:
+    wanted: WantedModel
+    plan: plans.Plan
+    devices: Seat  # all that it could use
 
 
-@dataclass(frozen=True)
-class PreparedModel:
-    name: str
-    path: Path
-    context: int | None
-    engine: Engine
-    devices: Sequence[Device]  # one for each worker
-
-
-def wanted_models(config: Config, model: str | None, context: int | None, say: Say) -> list[WantedModel]:
-    """The models to run here: the one named, else the configuration's, else a recommended one."""
-    if not model and not config.models and not config.upstreams:
-        model = _recommended_source(say)
-    if model and model not in config.models:
-        source = parse_source(model)
-        return [WantedModel(default_name(source), source, context)]
-    if model and config.models[model].source is None:
-        raise StartupError(f"[models.{model}] runs on workers elsewhere, so it has no source to run here.")
+def prepare(wanted: Sequence[WantedModel], workers: int, config: Config, say: Say) -> list[PreparedModel]:
+    hardware = detect_hardware()
+    checked = [check(model, hardware, workers, config, say) for model in wanted]
     return [
-        WantedModel(name, parse_source(entry.source), context or entry.context)
-        for name, entry in config.models.items()
-        if entry.source is not None and (not model or name == model)
+        assess(model, fetch(model.wanted, model.plan, config, say), workers, config, say) for model in checked
     ]
 
 
-def prepare(wanted: Sequence[WantedModel], workers: int, state_dir: Path, say: Say) -> list[PreparedModel]:
-    if not wanted:
-        return []
-    hardware = detect_hardware()
-    placement = Placement(hardware)
-    checked = []
-    for model in wanted:
-        with naming_failures(model.name):
-            plan = plans.make_plan(model.source, hardware)
-            devices = placement.assign(plan.engine, workers)
-            say(_describe(model.name, plan, devices, hardware))
-            plans.check_plan(plan, devices)
-            placement.reserve(devices, plan.loaded_size)
-        checked.append((model, plan, devices))
-    prepared = []
-    for model, plan, devices in checked:
-        if size := plan.download_size:
-            say(f"Downloading {format_size(size)} of {model.source}.")
-        with naming_failures(model.name), _unwinding_on_signals():
-            path = plans.fetch(plan, state_dir)
-        prepared.append(PreparedModel(model.name, path, model.context, plan.engine, devices))
-    return prepared
+def check(model: WantedModel, hardware: Hardware, workers: int, config: Config, say: Say) -> CheckedModel:
+    """Downloads no weights."""
+    with naming_failures(model.name):
+        configured_instructions(model.settings)
+        if template := configured_template(model.settings):
+            ChatTemplate(template, variables=model.settings.template_variables)
+        plan = plans.make_plan(model.source, hardware)
+        devices = placement.usable_devices(plan.engine, hardware, model.settings.gpus, workers)
+        say(_summary(model.name, plan, devices, hardware))
+        plans.check_plan(plan, devices if model.settings.gpus else devices[:workers])
+        if plan.engine is Engine.LLAMA_CPP:
+            placement.check_weights(devices, plan.loaded_size, 1, config.memory_bytes)
+        else:
+            placement.check_weights(devices, plan.loaded_size, workers, None)
+    return CheckedModel(model, plan, devices)
+
+
+def fetch(model: WantedModel, plan: plans.Plan, config: Config, say: Say) -> Path:
+    if size := plan.download_size:
+        say(f"Downloading {format_size(size)} of {model.source}.")
+    with naming_failures(model.name), _unwinding_on_signals():
+        return plans.fetch(plan, config.state_path)
+
+
+def assess(model: CheckedModel, path: Path, workers: int, config: Config, say: Say) -> PreparedModel:
+    """Says what the model will be like once it is loaded."""
+    name, plan, settings = model.wanted.name, model.plan, model.wanted.settings
+    try:
+        shape = read_shape(path)
+        source = configured_template(settings) or shape.chat_template
+        reasons = ChatTemplate(source, variables=settings.template_variables).reasons if source else False
+    except StartupError as error:
+        # Its engine has the last word, and a damaged file must not keep the other models from serving.
+        say(f"{name} may not load. {error}")
+        shape, reasons = Shape(LEAST_CONTEXT, 0), False
+    with naming_failures(name):
+        needs = Needs(plan.engine, plan.loaded_size, shape, settings.cache_bits, settings.context)
+        demand = _demand(needs, model.devices, settings, workers, config)
+    if demand.host_bytes and config.memory_bytes:  # of which the engine knows nothing
+        settings = msgspec.structs.replace(settings, context=demand.context)
+    promise = DescribeResponse(
+        model=name,
+        context=demand.context,
+        reasons=reasons,
+        engine=plan.engine.value,
+        device=", ".join(device.name for device in demand.seats[0]),
+        instructions=configured_instructions(settings),
+    )
+    return PreparedModel(Launch(name, str(path), plan.engine, settings), demand, plan.loaded_size, promise)
+
+
+def _demand(needs: Needs, devices: Seat, settings: ModelConfig, workers: int, config: Config) -> Demand:
+    if needs.engine is Engine.LLAMA_CPP:
+        return placement.host_demand(
+            needs, devices[0], workers, engines.free_host_bytes(), config.memory_bytes
+        )
+    return placement.gpu_demand(needs, devices, workers, uses_all=bool(settings.gpus))
 
 
 @contextlib.contextmanager
@@ -96,28 +119,17 @@ def _unwinding_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _recommended_source(say: Say) -> str:
-    device = detect_hardware().best
-    choice = recommend(device)
-    say(
-        f"No model is named. For this machine: {choice.source} "
-        f"(about {choice.download_gb} GB; engine: {choice.engine.value}; device: {device.name})."
-    )
-    with naming_failures(choice.source):
-        engines.check_prerequisites(choice.engine, device)
-    return choice.source
-
-
-def _describe(name: str, plan: plans.Plan, devices: Sequence[Device], hardware: Hardware) -> str:
+def _summary(name: str, plan: plans.Plan, devices: Seat, hardware: Hardware) -> str:
+    names = ", ".join(device.name for device in devices)
     text = (
         f"Model: {name} ({format_size(plan.size)}, {plan.format.value}); engine: {plan.engine.value}; "
-        f"device: {', '.join(device.name for device in dict.fromkeys(devices))}."
+        f"{'device' if len(devices) == 1 else 'devices to choose from'}: {names}."
     )
     if plan.needs_quantizing:
         text += " It is quantized to 8 bits on first use."
     if hardware.gpus and hardware.host in devices:
         text += (
             f"\nThis model will not use the {hardware.best.name}: a GGUF runs on the CPU, far more slowly. "
-            "For the GPU, name an EXL2, GPTQ or safetensors model."
+            "For the GPU, name an EXL3, EXL2, GPTQ or safetensors model."
         )
     return text

@@ -4,12 +4,18 @@ import dataclasses
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+import msgspec
 import uvloop
 
-from trunkline_runtime.config import Config, ModelConfig
+from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.logs import configure_logging
+
+if TYPE_CHECKING:
+    from trunkline_cli.launches import Launch
 
 logger = logging.getLogger(__name__)
 
@@ -18,25 +24,48 @@ def run_inference(
     config: Config, source: str | None, name: str | None, context: int | None, address: str
 ) -> None:
     from trunkline_cli import preparation
-    from trunkline_inference.models import engines
+    from trunkline_cli.wanted import wanted_models
+    from trunkline_inference.models.hardware import environment_for
 
     configure_logging("inference")
-    wanted = preparation.wanted_models(config, source, context, logger.info)
+    wanted = wanted_models(config, source, context, logger.info)
     if len(wanted) != 1:
         raise StartupError(f"A worker runs one model, and the configuration has {len(wanted)}. Pass --model.")
     named = dataclasses.replace(wanted[0], name=name or wanted[0].name)
-    [model] = preparation.prepare([named], 1, config.state_path, logger.info)
-    os.environ.update(model.devices[0].environment)
-    # `serve` passes a configured model as its path and its name.
-    settings = config.models.get(source or wanted[0].name) or config.models.get(name or "", ModelConfig())
-    with preparation.naming_failures(model.name):
-        loaded = engines.load(model.engine, model.path, model.context, settings.cache_bits)
+    if wanted[0].settings.source is None and (settings := config.models.get(named.name)):
+        settings = msgspec.structs.replace(settings, context=context or settings.context)
+        named = dataclasses.replace(named, settings=settings)
+    [model] = preparation.prepare([named], 1, config, logger.info)
+    os.environ.update(environment_for(model.demand.seats[0]))
+    with preparation.naming_failures(named.name):
+        _run_worker(config, model.launch, address)
+
+
+def run_launch(config: Config, launch: str, address: str) -> None:
+    """Runs the worker that `serve` has prepared."""
+    from trunkline_cli.launches import Launch
+
+    configure_logging("inference")
+    _run_worker(config, msgspec.json.decode(launch, type=Launch), address)
+
+
+def _run_worker(config: Config, launch: "Launch", address: str) -> None:
+    from trunkline_inference.models import engines
+    from trunkline_inference.models.settings import configured
+
+    settings = launch.settings
+    model = engines.load(launch.engine, Path(launch.path), settings.context, settings.cache_bits)
+    context = f"{model.backend.context:,}"
+    logger.info(
+        "%s is loaded: %s on %s, with a context of %s.", launch.name, model.engine, model.device, context
+    )
 
     from trunkline_inference.runner import Limits
     from trunkline_inference.service import serve
 
-    limits = Limits() if config.parked_gb is None else Limits(max_parked_bytes=int(config.parked_gb * 1e9))
-    uvloop.run(serve(loaded, model.name, address, config.state_path, limits))
+    sizes = {"max_parked_bytes": config.parked_gb, "max_disk_bytes": config.disk_cache_gb}
+    limits = Limits(**{key: int(gb * 1e9) for key, gb in sizes.items() if gb is not None})
+    uvloop.run(serve(configured(model, settings), launch.name, address, config.state_path, limits))
 
 
 def run_toolbroker(config: Config, address: str) -> None:

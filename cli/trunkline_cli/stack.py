@@ -9,15 +9,18 @@ import re
 import shlex
 import signal
 import socket
-import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
+from typing import Any
 
-from trunkline_cli import edge_client, preparation, supervised
-from trunkline_cli.preparation import PreparedModel
-from trunkline_cli.supervisor import POLL_SECONDS, ExplainedFailure, Service, supervise
-from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, load_config
+from trunkline_cli import edge_client, supervised
+from trunkline_cli.launches import PreparedModel
+from trunkline_cli.supervisor import POLL_SECONDS, Commands, Service, supervise
+from trunkline_cli.switching import service as switchboard
+from trunkline_cli.wanted import wanted_models
+from trunkline_protos.switchboard_pb2 import LocalModel
+from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, Config, load_config
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.logs import configure_logging
@@ -37,17 +40,14 @@ def serve(
     _check_port(host, port)
     if config_file is None and Path("trunkline.toml").exists():
         say("./trunkline.toml is not read unless you pass --config trunkline.toml.")
-    wanted = preparation.wanted_models(config, model, context, say)
-    models = preparation.prepare(wanted, workers, config.state_path, say)
+    models = []
+    if wanted := wanted_models(config, model, context, say):
+        from trunkline_cli.preparation import prepare
 
-    url = _url(host, port)
-    instructions = _instructions(url, [model.name for model in models], _key_advice(host, config.state_path))
+        models = prepare(wanted, workers, config, say)
     folder = _make_socket_folder()
     try:
-        services = _services(folder, config_file, models, host, port)
-        asyncio.run(_run(services, url, instructions, waits_for_remote=not (models or config.upstreams)))
-    except ExplainedFailure:
-        sys.exit(1)
+        asyncio.run(_until_signalled(_run(config, Commands(folder, config_file), models, host, port)))
     finally:
         supervised.remove_socket_folder(folder)
 
@@ -72,46 +72,46 @@ def _make_socket_folder() -> Path:
         raise StartupError(f"Cannot make a folder for sockets in {parent}: {error.strerror}.") from error
 
 
-def _services(
-    folder: Path, config_file: Path | None, models: Sequence[PreparedModel], host: str, port: int
-) -> list[Service]:
-    def command(*args: str) -> list[str]:
-        # -P keeps the working directory, which may be anyone's project, off the import path.
-        launcher = [sys.executable, "-P", "-m", supervised.__name__, str(folder)]
-        return [*launcher, *args, *([f"--config={config_file.absolute()}"] if config_file else [])]
-
-    workers: list[Service] = []
-    for model in models:
-        options = [f"--model={model.path}", f"--name={model.name}"]
-        options += [f"--context={model.context}"] if model.context else []
-        for device in model.devices:
-            path = folder / f"worker-{len(workers) + 1}.sock"
-            inference = command("inference", f"--listen=unix:{path}", *options)
-            workers.append(Service(f"worker for {model.name}", inference, device.environment, path))
-    broker = folder / "toolbroker.sock"
-    peers = [f"--toolbroker=unix:{broker}", *(f"--worker=unix:{worker.socket}" for worker in workers)]
-    return [
-        Service("toolbroker", command("toolbroker", f"--listen=unix:{broker}"), socket=broker),
-        Service("edge", command("edge", f"--host={host}", f"--port={port}", *peers)),
-        *workers,
+async def _run(
+    config: Config, commands: Commands, models: Sequence[PreparedModel], host: str, port: int
+) -> None:
+    url, board = _url(host, port), switchboard.board_of_processes(models, commands, config)
+    broker, board_address = commands.folder / "toolbroker.sock", f"unix:{commands.folder}/switchboard.sock"
+    edge = ["edge", f"--host={host}", f"--port={port}", f"--toolbroker=unix:{broker}"]
+    edge += [f"--worker=unix:{commands.folder}/worker-1.sock"] if models else []
+    services = [
+        Service("toolbroker", commands.trunkline("toolbroker", f"--listen=unix:{broker}"), socket=broker),
+        Service("edge", commands.trunkline(*edge)),
     ]
 
-
-async def _run(services: Sequence[Service], url: str, instructions: str, waits_for_remote: bool) -> None:
     async def announce_when_healthy() -> None:
-        if waits_for_remote:
+        if not (models or config.upstreams):
             say("Waiting for the workers that run elsewhere.")
-        while not await asyncio.to_thread(_is_healthy, url):
-            await asyncio.sleep(POLL_SECONDS)
-        say(instructions)
+        async with board.hold(models[0].launch.name) if models else contextlib.nullcontext():
+            while not await asyncio.to_thread(_is_healthy, url):
+                await asyncio.sleep(POLL_SECONDS)
+            say(_instructions(url, board.status().models, config, host))
 
-    supervisor = asyncio.create_task(supervise(services, announce_when_healthy))
+    async with switchboard.listening(board, board_address, config.state_path):
+        await supervise(services, announce_when_healthy)
+
+
+async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    running = asyncio.create_task(work)
+
+    def stop(number: signal.Signals) -> None:
+        if not running.cancelling():
+            running.cancel()
+        elif number == signal.SIGINT:  # a second Ctrl-C does not wait for the workers to save
+            for task in asyncio.all_tasks():
+                task.cancel()
+
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
         if not is_under_nohup:
-            asyncio.get_running_loop().add_signal_handler(number, supervisor.cancel)
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
     with contextlib.suppress(asyncio.CancelledError):
-        await supervisor
+        await running
 
 
 def _is_healthy(url: str) -> bool:
@@ -135,12 +135,18 @@ def _key_advice(host: str, state_dir: Path) -> str | None:
     return f"clients need {API_KEY.variable}, set to what {state_dir / API_KEY.filename} holds"
 
 
-def _instructions(url: str, names: Sequence[str], key_advice: str | None) -> str:
+def _instructions(url: str, models: Sequence[LocalModel], config: Config, host: str) -> str:
     # scripts/run says how it was called, since `trunkline` is not on its users' PATH.
     program = shlex.quote(os.environ.get("TRUNKLINE_COMMAND", "trunkline"))
     url_option = "" if url == _url(DEFAULT_HOST, DEFAULT_PORT) else f" --url {shlex.quote(url)}"
     lines = [f"\nTrunkline is ready at {url}", f"  Codex:          {program} codex{url_option}"]
-    lines += [f"  Other clients:  {url}/v1 (Responses API)", *(f"  Model:          {name}" for name in names)]
-    if key_advice:
+    lines.append(f"  Other clients:  {url}/v1")
+    for model in models:
+        when = "" if model.workers else ", loaded on first use"
+        described = model.description
+        lines.append(f"  Model:          {described.model} (a context of {described.context:,} tokens{when})")
+    for name, upstream in config.upstreams.items():
+        lines.append(f"  Upstream:       {name} ({', '.join(upstream.models) or upstream.kind})")
+    if key_advice := _key_advice(host, config.state_path):
         lines.append(f"  API key:        {key_advice}")
     return "\n".join([*lines, "Ctrl-C stops it."])

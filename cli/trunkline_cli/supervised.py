@@ -12,11 +12,14 @@ import threading
 import time
 from pathlib import Path
 
-from trunkline_cli.main import main
+from trunkline_cli.main import app
+from trunkline_runtime.errors import TrunklineError
 
-# Tells the supervisor that the service has already said why it could not start.
-EXPLAINED_FAILURE = os.EX_CONFIG
+# Names the file descriptor on which a service says why it cannot start.
+REASON_VARIABLE = "TRUNKLINE_REASON_FD"
 STOP_SECONDS = 6
+# A worker writes its conversations to the disk cache as it stops.
+WORKER_STOP_SECONDS = 60
 
 
 def remove_socket_folder(folder: Path) -> None:
@@ -26,14 +29,24 @@ def remove_socket_folder(folder: Path) -> None:
         folder.rmdir()
 
 
-def _stop_with_supervisor(socket_folder: Path) -> None:
+def _stop_with_supervisor(socket_folder: Path, seconds: float) -> None:
     os.read(sys.stdin.fileno(), 1)
     remove_socket_folder(socket_folder)
     os.killpg(os.getpid(), signal.SIGTERM)
-    time.sleep(STOP_SECONDS)
+    time.sleep(seconds)
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
+def _main(socket_folder: Path, args: list[str]) -> None:
+    seconds = WORKER_STOP_SECONDS if args[0] == "inference" else STOP_SECONDS
+    threading.Thread(target=_stop_with_supervisor, args=(socket_folder, seconds), daemon=True).start()
+    reason = int(os.environ.pop(REASON_VARIABLE))
+    try:
+        app(args, prog_name="trunkline")
+    except TrunklineError as error:
+        os.write(reason, str(error).encode(errors="replace"))
+        sys.exit(1)
+
+
 if __name__ == "__main__":
-    threading.Thread(target=_stop_with_supervisor, args=(Path(sys.argv[1]),), daemon=True).start()
-    main(sys.argv[2:], EXPLAINED_FAILURE)
+    _main(Path(sys.argv[1]), sys.argv[2:])

@@ -5,12 +5,14 @@ import contextlib
 import logging
 import os
 import signal
+import sys
+import tempfile
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trunkline_cli.supervised import EXPLAINED_FAILURE, STOP_SECONDS
+from trunkline_cli import supervised
 from trunkline_runtime.errors import StartupError
 
 FIRST_RESTART_SECONDS = 0.25
@@ -28,71 +30,127 @@ class Service:
     command: Sequence[str]
     environment: Mapping[str, str] = field(default_factory=dict)
     socket: Path | None = None  # exists once the service has started
+    stop_seconds: float = supervised.STOP_SECONDS
+
+
+@dataclass(frozen=True)
+class Commands:
+    """The commands of one `serve`, whose sockets lie in that folder."""
+
+    folder: Path
+    config_file: Path | None
+
+    def trunkline(self, *args: str) -> list[str]:
+        # -P keeps the working directory, which may be anyone's project, off the import path.
+        launcher = [sys.executable, "-P", "-m", supervised.__name__, str(self.folder)]
+        return [*launcher, *args, *([f"--config={self.config_file.absolute()}"] if self.config_file else [])]
+
+
+@dataclass(frozen=True)
+class Exit:
+    service: str
+    status: int
+    reason: str  # the service's own, if it gave one
+
+    def __str__(self) -> str:
+        return f"The {self.service} {self._how}. {self.reason}".strip()
+
+    def as_failure_to_start(self) -> StartupError:
+        hint = " The system does that when memory runs out." if self.status == -signal.SIGKILL else ""
+        return StartupError(self.reason or f"The {self.service} {self._how} while starting.{hint}")
+
+    @property
+    def _how(self) -> str:
+        return (
+            f"was ended by signal {-self.status}" if self.status < 0 else f"exited with status {self.status}"
+        )
+
+
+class Backoff:
+    """The pauses before one service's restarts."""
+
+    def __init__(self) -> None:
+        self._delay = FIRST_RESTART_SECONDS
+        self._started = time.monotonic()
+
+    async def pause_after(self, ended: Exit) -> None:
+        if time.monotonic() - self._started > STEADY_SECONDS:
+            self._delay = FIRST_RESTART_SECONDS
+        logger.warning("%s Restarting it in %g s.", ended, self._delay)
+        await asyncio.sleep(self._delay)
+        self._delay, self._started = min(2 * self._delay, LONGEST_RESTART_SECONDS), time.monotonic()
+
+
+@contextlib.asynccontextmanager
+async def first_failure() -> AsyncIterator[asyncio.TaskGroup]:
+    """A task group that raises its first error as it is."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except ExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
 
 
 async def supervise(services: Sequence[Service], wait_until_ready: Callable[[], Awaitable[None]]) -> None:
     """Runs until cancelled. Until `wait_until_ready` returns, any exit is a failure to start."""
-    lifeline, held_end = os.pipe()
     ready = asyncio.Event()
-    try:
-        async with asyncio.TaskGroup() as group:
-            # In turn, so that a fault which all workers share is reported once.
-            for service in services:
-                group.create_task(_keep_running(service, lifeline, ready))
-                while service.socket and not service.socket.exists():
-                    await asyncio.sleep(POLL_SECONDS)
-            await wait_until_ready()
-            ready.set()
-    except ExceptionGroup as failures:
-        first = failures.exceptions[0]
-        raise first from first.__cause__
-    finally:
-        os.close(held_end)
-        os.close(lifeline)
+    async with first_failure() as group:
+        for service in services:
+            group.create_task(_keep_running(service, ready))
+            await until_listening(service)
+        await wait_until_ready()
+        ready.set()
 
 
-class ExplainedFailure(Exception):
-    """A service could not start, and has printed why."""
+async def until_listening(service: Service) -> None:
+    while service.socket and not service.socket.exists():
+        await asyncio.sleep(POLL_SECONDS)
 
 
-async def _keep_running(service: Service, lifeline: int, ready: asyncio.Event) -> None:
-    delay = FIRST_RESTART_SECONDS
+async def _keep_running(service: Service, ready: asyncio.Event) -> None:
+    backoff = Backoff()
     while True:
-        started = time.monotonic()
-        status = await _run(service, lifeline)
+        ended = await run(service)
         if not ready.is_set():
-            if status == EXPLAINED_FAILURE:
-                raise ExplainedFailure
-            hint = " The system does that when memory runs out." if status == -signal.SIGKILL else ""
-            raise StartupError(f"The {service.name} {_describe(status)} while starting.{hint}")
-        if time.monotonic() - started > STEADY_SECONDS:
-            delay = FIRST_RESTART_SECONDS
-        logger.warning("The %s %s. Restarting it in %g s.", service.name, _describe(status), delay)
-        await asyncio.sleep(delay)
-        delay = min(2 * delay, LONGEST_RESTART_SECONDS)
+            raise ended.as_failure_to_start()
+        await backoff.pause_after(ended)
 
 
-async def _run(service: Service, lifeline: int) -> int:
-    # Its own session keeps the terminal's signals from it, and gathers its descendants in one group.
-    process = await asyncio.create_subprocess_exec(
-        *service.command, stdin=lifeline, env={**os.environ, **service.environment}, start_new_session=True
-    )
-    try:
-        return await process.wait()
-    finally:
-        _signal_group(process.pid, signal.SIGTERM)
+async def run(service: Service) -> Exit:
+    """Cancelling it stops the service, and cancelling it again does so by force."""
+    lifeline, held_end = os.pipe()
+    with os.fdopen(lifeline), os.fdopen(held_end, "w"), tempfile.TemporaryFile() as reason:
+        environment = {**os.environ, **service.environment, supervised.REASON_VARIABLE: str(reason.fileno())}
         try:
-            await asyncio.wait([asyncio.ensure_future(process.wait())], timeout=STOP_SECONDS)
+            # Its own session keeps the terminal's signals from it, and gathers its descendants in one group.
+            process = await asyncio.create_subprocess_exec(
+                *service.command,
+                stdin=lifeline,
+                pass_fds=[reason.fileno()],
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            return Exit(service.name, 1, f"The {service.name} cannot be started: {error.strerror}.")
+        try:
+            status = await process.wait()
         finally:
-            _signal_group(process.pid, signal.SIGKILL)
-            await process.wait()
+            await _stop(process, service.stop_seconds)
+        reason.seek(0)
+        return Exit(service.name, status, reason.read().decode())
+
+
+async def _stop(process: asyncio.subprocess.Process, seconds: float) -> None:
+    _signal_group(process.pid, signal.SIGTERM)
+    try:
+        await asyncio.wait([asyncio.ensure_future(process.wait())], timeout=seconds)
+    finally:
+        _signal_group(process.pid, signal.SIGKILL)
+        await process.wait()
 
 
 def _signal_group(leader: int, number: signal.Signals) -> None:
     # macOS refuses to signal a group that holds only zombies.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, number)
-
-
-def _describe(status: int) -> str:
-    return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"

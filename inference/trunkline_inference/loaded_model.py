@@ -21,3 +21,5 @@ class LoadedModel:
     device: str
     # From the configuration, for every rendering of the template.
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    # From the configuration: Codex's system prompt. Empty for Trunkline's own.
+    instructions: str = ""

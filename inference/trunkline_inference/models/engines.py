@@ -2,15 +2,15 @@
 
 import enum
 import functools
+import importlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trunkline_inference.backends.llama_cpp import prerequisites as llama_cpp_prerequisites
 from trunkline_inference.models.formats import Format
-from trunkline_inference.models.hardware import Device, Hardware
+from trunkline_inference.models.hardware import Device, Hardware, environment_for
 from trunkline_runtime.errors import StartupError
 
 if TYPE_CHECKING:
@@ -19,11 +19,20 @@ if TYPE_CHECKING:
 
 class Engine(enum.Enum):
     EXLLAMAV2 = "ExLlamaV2"
+    EXLLAMAV3 = "ExLlamaV3"
     LLAMA_CPP = "llama.cpp"
 
+    @property
+    def package(self) -> str:
+        """Each has `loading.load(path, context, cache_bits)` and `prerequisites.missing()`."""
+        return f"trunkline_inference.backends.{self.name.lower()}"
 
-def choose_engine(weights: Format, hardware: Hardware) -> Engine:
+
+def choose_engine(weights: Format, config: dict[str, Any], hardware: Hardware) -> Engine:
     if weights is not Format.GGUF and hardware.gpus:
+        is_newer = weights is Format.PLAIN and not _runs(Engine.EXLLAMAV2, config)
+        if weights is Format.EXL3 or (is_newer and _runs(Engine.EXLLAMAV3, config)):
+            return Engine.EXLLAMAV3
         return Engine.EXLLAMAV2
     if weights in (Format.GGUF, Format.PLAIN):
         return Engine.LLAMA_CPP
@@ -32,41 +41,37 @@ def choose_engine(weights: Format, hardware: Hardware) -> Engine:
     )
 
 
-@functools.cache
+def _runs(engine: Engine, config: dict[str, Any]) -> bool:
+    try:
+        check_config(engine, config)
+    except StartupError:
+        return False
+    return True
+
+
 def check_prerequisites(engine: Engine, device: Device) -> None:
-    absent = (
-        _missing_for_exllamav2(device) if engine is Engine.EXLLAMAV2 else llama_cpp_prerequisites.missing()
-    )
-    if absent:
+    if absent := missing(engine, device):
         raise StartupError("\n  - ".join([f"{engine.value} lacks what it needs on this machine:", *absent]))
 
 
-def _missing_for_exllamav2(device: Device) -> list[str]:
-    """Asks in a process of its own: CUDA fixes its devices on first use, and torch never frees its memory."""
-    code = (
-        "from trunkline_inference.backends.exllamav2.prerequisites import missing; "
-        "print(*missing(), sep='\\n', end='')"
-    )
-    environment = {**os.environ, **device.environment}
+@functools.cache
+def missing(engine: Engine, device: Device) -> list[str]:
+    """Asks in a process of its own: CUDA fixes its devices on first use, and a library is never unloaded."""
+    code = f"from {engine.package}.prerequisites import missing; print(*missing(), sep='\\n', end='')"
+    environment = {**os.environ, **environment_for([device])}
     answer = subprocess.run(
         [sys.executable, "-P", "-c", code], env=environment, capture_output=True, text=True
     )
     if answer.returncode:
         last_line = answer.stderr.strip().rpartition("\n")[2]
-        return [f"torch does not start (status {answer.returncode}): {last_line}"]
+        return [f"It does not start (status {answer.returncode}): {last_line}"]
     return answer.stdout.splitlines()
 
 
 def check_config(engine: Engine, config: dict[str, Any]) -> None:
     """Refuses a safetensors model that the engine would not run correctly."""
-    if engine is Engine.EXLLAMAV2:
-        from trunkline_inference.backends.exllamav2 import support
-
-        support.check_config(config)
-    else:
-        from trunkline_inference.backends.llama_cpp import convert
-
-        convert.check_config(config)
+    module = "convert" if engine is Engine.LLAMA_CPP else "support"
+    importlib.import_module(f"{engine.package}.{module}").check_config(config)
 
 
 def quantize(folder: Path, state_dir: Path) -> Path:
@@ -81,10 +86,12 @@ def quantize(folder: Path, state_dir: Path) -> Path:
 
 
 def load(engine: Engine, path: Path, context: int | None, cache_bits: int) -> "LoadedModel":
-    if engine is Engine.EXLLAMAV2:
-        from trunkline_inference.backends.exllamav2.loading import load as load_folder
+    model: LoadedModel = importlib.import_module(f"{engine.package}.loading").load(path, context, cache_bits)
+    return model
 
-        return load_folder(path, context, cache_bits)
-    from trunkline_inference.backends.llama_cpp.loading import load as load_gguf
 
-    return load_gguf(path, context, cache_bits)
+def free_host_bytes() -> int:
+    """As llama.cpp's engine counts them."""
+    from trunkline_inference.backends.llama_cpp import hardware
+
+    return hardware.free_host_bytes()

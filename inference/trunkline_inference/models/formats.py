@@ -19,6 +19,8 @@ _SIDE_FILES = (
     "chat_template.json",
     "generation_config.json",
     "model.safetensors.index.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "quantize_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
@@ -33,6 +35,7 @@ _QUANTIZATION = re.compile(r"(?<![^-._/])((UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*)
 class Format(enum.Enum):
     GGUF = "GGUF"
     EXL2 = "EXL2"
+    EXL3 = "EXL3"
     GPTQ = "GPTQ"
     PLAIN = "safetensors"
 
@@ -71,7 +74,7 @@ def select_files(names: Collection[str], quantization: str | None) -> list[str]:
         raise StartupError(f"It has no GGUF files for `:{quantization}` to pick from. `@` names a branch.")
     raise StartupError(
         f"It has neither a GGUF file nor safetensors with a {CONFIG_FILE}. "
-        "An EXL2 repository keeps each size on a branch: name one, as in org/repo@4.0bpw."
+        "An EXL2 or EXL3 repository keeps each size on a branch: name one, as in org/repo@4.0bpw."
     )
 
 
@@ -98,6 +101,8 @@ def safetensors_format(config: Mapping[str, Any], names: Collection[str]) -> For
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None
     if method == "exl2":
         return Format.EXL2
+    if method == "exl3":
+        return Format.EXL3
     if method == "gptq" or (method is None and "quantize_config.json" in names):
         return Format.GPTQ
     if method is None and "quantization" in config:
@@ -105,7 +110,7 @@ def safetensors_format(config: Mapping[str, Any], names: Collection[str]) -> For
     if method or quantization:
         raise StartupError(
             f"Its weights are quantized as {str(method or 'an unnamed format').upper()}, which Trunkline "
-            "cannot load. Use an EXL2, GPTQ or GGUF version of the model."
+            "cannot load. Use an EXL3, EXL2, GPTQ or GGUF version of the model."
         )
     # Early EXL2 conversions left config.json as it was, and only their file names tell.
     return Format.EXL2 if any(name.startswith("output") for name in names) else Format.PLAIN

@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,11 +32,18 @@ class Device:
     name: str
     memory: int | None  # bytes that a model may use; None where the driver does not say
     cuda_id: str | None = None  # its entry in CUDA_VISIBLE_DEVICES
+    index: str | None = None  # its number in nvidia-smi
 
-    @property
-    def environment(self) -> dict[str, str]:
-        """What keeps a worker to this device."""
-        return {VISIBLE_DEVICES: self.cuda_id or "-1"}
+    def is_called(self, entry: str) -> bool:
+        """By its number, or by the start of its UUID."""
+        return entry == self.index or (
+            entry.startswith(("GPU-", "MIG-")) and str(self.cuda_id).startswith(entry)
+        )
+
+
+def environment_for(devices: Iterable[Device]) -> dict[str, str]:
+    """What keeps a worker to these devices."""
+    return {VISIBLE_DEVICES: ",".join(device.cuda_id or "-1" for device in devices)}
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ def detect_hardware() -> Hardware:
 def _visible_gpus() -> list[Device]:
     visible = os.environ.get(VISIBLE_DEVICES)
     if visible is None:
-        return list(_installed_gpus().values())
+        return _installed_gpus()
     if visible in ("", "-1"):
         return []
     installed = _installed_gpus()
@@ -73,20 +81,17 @@ def _visible_gpus() -> list[Device]:
     return gpus
 
 
-def _find_gpu(entry: str, installed: dict[str, Device]) -> Device | None:
+def _find_gpu(entry: str, installed: list[Device]) -> Device | None:
     if entry.startswith("MIG-"):
         return Device(Kind.NVIDIA, "NVIDIA MIG instance", None, entry)
-    if entry.startswith("GPU-"):
-        return next((gpu for gpu in installed.values() if str(gpu.cuda_id).startswith(entry)), None)
-    return installed.get(entry)
+    return next((gpu for gpu in installed if gpu.is_called(entry)), None)
 
 
-def _installed_gpus() -> dict[str, Device]:
-    """By nvidia-smi's index."""
+def _installed_gpus() -> list[Device]:
     if not shutil.which("nvidia-smi"):
         if _DRIVER_DEVICE.exists():
             raise _gpu_error("An NVIDIA driver is loaded, but its nvidia-smi is not on the PATH.")
-        return {}
+        return []
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free,name", "--format=csv,noheader,nounits"]
     try:
         answer = subprocess.run(query, capture_output=True, text=True, timeout=_QUERY_TIMEOUT_SECONDS)
@@ -96,10 +101,10 @@ def _installed_gpus() -> dict[str, Device]:
     if answer.returncode or not rows:
         said = " ".join((answer.stdout + answer.stderr).split())
         raise _gpu_error(f"The NVIDIA driver does not work; nvidia-smi says {said!r}.")
-    return {
-        index: Device(Kind.NVIDIA, name, int(free) * _MIB if free.isdigit() else None, uuid)
+    return [
+        Device(Kind.NVIDIA, name, int(free) * _MIB if free.isdigit() else None, uuid, index)
         for index, uuid, free, name in rows
-    }
+    ]
 
 
 def _gpu_error(cause: str) -> StartupError:

@@ -11,6 +11,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from trunkline_inference.models import hub_cache
 from trunkline_inference.models.formats import select_files
 from trunkline_inference.models.sizes import format_size
 from trunkline_inference.models.sources import HubSource
@@ -24,10 +25,22 @@ def list_files(source: HubSource) -> dict[str, int]:
     with _clear_errors():
         if files := _cached_files(source):
             return files
-        # With no network this fails at once, where the listing would retry for half a minute.
-        commit = huggingface_hub.model_info(source.repo, revision=source.revision).sha
+        try:
+            # With no network this fails at once, where the listing would retry for half a minute.
+            commit = huggingface_hub.model_info(source.repo, revision=source.revision).sha
+        except (OSError, httpx2.HTTPError):
+            if files := hub_cache.whole_model(source, may_guess=True):
+                return files
+            raise
         tree = huggingface_hub.list_repo_tree(source.repo, revision=commit, recursive=True)
         return _select(source, {e.path: e.size for e in tree if isinstance(e, huggingface_hub.RepoFile)})
+
+
+def downloaded_bytes(source: HubSource) -> int | None:
+    """The model's size, or None unless the cache holds all of it."""
+    with _clear_errors():
+        files = _cached_files(source) or hub_cache.whole_model(source, may_guess=True)
+    return sum(files.values()) if files else None
 
 
 def missing_bytes(source: HubSource, files: Mapping[str, int]) -> int:
@@ -46,8 +59,9 @@ def download_small(source: HubSource, name: str) -> Path:
 def download(source: HubSource, files: Mapping[str, int]) -> Path:
     """Gives the cache's folder that holds the files."""
     with _clear_errors():
-        if needed := missing_bytes(source, files):
-            _check_space(needed)
+        if all(_cached(source, name) for name in files):
+            return hub_cache.snapshot_folder(source)
+        _check_space(missing_bytes(source, files))
         # Large files come one by one on this thread: a snapshot's threads would not stop for Ctrl-C.
         for name, size in files.items():
             if size >= _LARGE_FILE_BYTES and not _cached(source, name):
@@ -58,12 +72,16 @@ def download(source: HubSource, files: Mapping[str, int]) -> Path:
                 source.repo,
                 revision=source.revision,
                 allow_patterns=[glob.escape(name) for name in files],
-                local_files_only=_cached_files(source) is not None,
             )
     return Path(folder)
 
 
 def _cached_files(source: HubSource) -> dict[str, int] | None:
+    return _listed_files(source) or hub_cache.whole_model(source)
+
+
+def _listed_files(source: HubSource) -> dict[str, int] | None:
+    """By the repository's cached listing, which older libraries and other programs do not keep."""
     try:
         tree = huggingface_hub.get_cached_repo_tree(source.repo, revision=source.revision)
         files = _select(source, {file.path: file.size for file in tree})

@@ -48,12 +48,12 @@ class Plan:
 def make_plan(source: Source, hardware: Hardware) -> Plan:
     """Reads no more than the list of files and config.json."""
     try:
-        files = _local_files(source) if isinstance(source, Path) else hub.list_files(source)
+        files = local_files(source) if isinstance(source, Path) else hub.list_files(source)
         config = _read_config(source) if formats.CONFIG_FILE in files else None
     except OSError as error:
         raise StartupError(f"Reading {error.filename} failed: {error.strerror}.") from error
     weights = Format.GGUF if config is None else formats.safetensors_format(config, files)
-    return Plan(source, files, weights, engines.choose_engine(weights, hardware), config)
+    return Plan(source, files, weights, engines.choose_engine(weights, config or {}, hardware), config)
 
 
 def check_plan(plan: Plan, devices: Iterable[Device]) -> None:
@@ -74,7 +74,7 @@ def fetch(plan: Plan, state_dir: Path) -> Path:
     return engines.quantize(folder, state_dir) if plan.needs_quantizing else folder
 
 
-def _local_files(path: Path) -> dict[str, int]:
+def local_files(path: Path) -> dict[str, int]:
     folder = path if path.is_dir() else path.parent
     names = {entry.name for entry in folder.iterdir()}
     if formats.is_gguf(path.name) and not path.is_dir():

@@ -30,6 +30,8 @@ class Config(msgspec.Struct, frozen=True):
     # The host memory in which each worker parks idle conversations, and the disk that all of them share.
     parked_gb: _Amount | None = None
     disk_cache_gb: _Amount | None = None
+    # The most host memory that the loaded models take together.
+    memory_gb: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
     # A model that has had no request for this long is unloaded.
     idle_minutes: _Amount | None = None
     models: dict[str, ModelConfig] = {}
@@ -43,6 +45,10 @@ class Config(msgspec.Struct, frozen=True):
     @property
     def state_path(self) -> Path:
         return Path(self.state_dir).expanduser()
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory_gb is None else max(int(self.memory_gb * 1e9), 1)
 
 
 def load_config(path: Path | None) -> Config:

@@ -1,31 +1,75 @@
 """`[models.NAME]`."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 MIN_CONTEXT = 256
 
+_SAMPLING_KEYS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+_Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+_Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
+_Name = Annotated[str, msgspec.Meta(min_length=1)]
 
-class ModelConfig(msgspec.Struct, frozen=True):
+
+class ModelConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     """A model that runs here (`source`), or on workers started elsewhere (`workers`)."""
 
     source: str | None = None
     workers: str | None = None
-    context: Annotated[int, msgspec.Meta(ge=MIN_CONTEXT)] | None = None
+    aliases: tuple[_Name, ...] = ()
+    context: Annotated[int, msgspec.Meta(ge=MIN_CONTEXT, lt=2**31)] | None = None
     cache_bits: Literal[16, 8, 4] = 16
+    # By nvidia-smi's numbers or UUIDs.
+    gpus: tuple[Annotated[int, msgspec.Meta(ge=0)] | _Name, ...] = ()
+    template_file: _Name | None = None
+    template_variables: dict[str, Any] = {}
+    # Codex's system prompt.
+    instructions_file: _Name | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=2)] | None = None
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None = None
+    min_p: _Share | None = None
+    presence_penalty: _Penalty | None = None
+    frequency_penalty: _Penalty | None = None
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0, le=2)] | None = None
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The sampling keys that are set."""
+        return {key: value for key in _SAMPLING_KEYS if (value := getattr(self, key)) is not None}
 
 
 def complete_models(models: Mapping[str, ModelConfig], folder: Path) -> dict[str, ModelConfig]:
     """The models with their paths anchored at the folder. Raises ValueError."""
+    owners = {name: name for name in models}
     for name, model in models.items():
+        if not name:
+            raise ValueError("A model needs a name, as in [models.coder].")
         if bool(model.source) == bool(model.workers):
             raise ValueError(f"[models.{name}] needs either `source` or `workers`.")
-    return {
-        name: msgspec.structs.replace(model, source=str(folder / model.source))
-        if model.source and (folder / model.source).exists()
-        else model
-        for name, model in models.items()
-    }
+        for alias in model.aliases:
+            if alias in owners:
+                raise ValueError(f"The alias {alias!r} in [models.{name}] already names {owners[alias]}.")
+            owners[alias] = name
+    return {name: _anchored(model, folder) for name, model in models.items()}
+
+
+def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
+    files = {"template_file": model.template_file, "instructions_file": model.instructions_file}
+    # These two functions raise nothing for an unknown user or a name that is too long.
+    paths = {key: folder / os.path.expanduser(path) for key, path in files.items() if path}  # noqa: PTH111
+    if model.source and os.path.exists(folder / model.source):  # noqa: PTH110
+        paths["source"] = folder / model.source
+    return msgspec.structs.replace(model, **{key: str(path) for key, path in paths.items()})

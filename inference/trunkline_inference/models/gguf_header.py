@@ -1,0 +1,56 @@
+"""Reads a GGUF's settings. The gguf package's reader takes many seconds over a large vocabulary."""
+
+import os
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from trunkline_runtime.errors import StartupError
+
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+# Room for any template, and for a value for each layer.
+_MAX_STRING_BYTES = 2**24
+_MAX_ARRAY_LENGTH = 4096
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """Arrays of text and long arrays, which make up the vocabulary, are None."""
+    try:
+        with path.open("rb") as file:
+            magic, _version, _num_tensors, num_keys = _unpack(file, "4sIQQ")
+            if magic != b"GGUF":
+                raise StartupError(f"{path} is not a GGUF file.")
+            return {_string(file): _value(file) for _ in range(num_keys)}
+    except (struct.error, KeyError, ValueError, OverflowError) as error:
+        raise StartupError(f"{path} is damaged or cut short. Download it again.") from error
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _unpack(file: BinaryIO, layout: str) -> tuple[Any, ...]:
+    return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
+
+
+def _string(file: BinaryIO) -> str:
+    [length] = _unpack(file, "Q")
+    if length > _MAX_STRING_BYTES:
+        raise ValueError
+    return file.read(length).decode(errors="replace")
+
+
+def _value(file: BinaryIO) -> Any:
+    [kind] = _unpack(file, "I")
+    if kind == _STRING:
+        return _string(file)
+    if kind != _ARRAY:
+        return _unpack(file, _NUMBERS[kind])[0]
+    kind, length = _unpack(file, "IQ")
+    if kind == _STRING:
+        for _ in range(length):
+            _string(file)
+    elif length <= _MAX_ARRAY_LENGTH:
+        return list(_unpack(file, f"{length}{_NUMBERS[kind]}"))
+    else:
+        file.seek(length * struct.calcsize(_NUMBERS[kind]), os.SEEK_CUR)
+    return None

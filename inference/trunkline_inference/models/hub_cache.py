@@ -1,0 +1,47 @@
+"""What the hub's cache holds, whichever program put it there. Nothing here uses the network."""
+
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from trunkline_inference.model_folder import find_chat_template, read_json
+from trunkline_inference.models.formats import CONFIG_FILE, DEFAULT_QUANTIZATION, select_files
+from trunkline_inference.models.sources import HubSource
+from trunkline_runtime.errors import StartupError
+
+
+def snapshot_folder(source: HubSource) -> Path:
+    """It need not exist."""
+    repo = Path(constants.HF_HUB_CACHE, f"models--{source.repo.replace('/', '--')}")
+    revision = source.revision or constants.DEFAULT_REVISION
+    branch = repo / "refs" / revision
+    return repo / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
+
+
+def whole_model(source: HubSource, *, may_guess: bool = False) -> dict[str, int] | None:
+    """The files that loading needs, with their sizes, if they themselves show that none is missing.
+
+    A repository's only GGUF cannot be told from the only one that was downloaded: taking it is a guess.
+    """
+    folder = snapshot_folder(source)
+    sizes = {str(p.relative_to(folder)): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
+    try:
+        names = select_files(sizes, source.quantization)
+        if CONFIG_FILE in names and not _has_all_safetensors(folder, names):
+            return None
+        if CONFIG_FILE not in names and not (source.quantization or may_guess):
+            names = select_files(sizes, DEFAULT_QUANTIZATION)
+    except StartupError:
+        return None
+    return {name: sizes[name] for name in names}
+
+
+def _has_all_safetensors(folder: Path, names: list[str]) -> bool:
+    shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
+    weights = [name for name in names if name.endswith(".safetensors")]
+    _, is_split, count = weights[0].removesuffix(".safetensors").rpartition("-of-")
+    if is_split and count.isdigit() and len(weights) < int(count):
+        return False
+    # A quantizer may copy the original's index, which then names none of its files.
+    has_shards = shards <= set(weights) or shards.isdisjoint(weights)
+    return has_shards and "tokenizer.json" in names and find_chat_template(folder) is not None
