@@ -10,13 +10,29 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import grpc
+import msgspec
 
 from trunkline_protos import toolbroker_pb2, toolbroker_pb2_grpc
-from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
+from trunkline_protos.toolbroker_pb2 import (
+    AskApprovalRequest,
+    AskApprovalResponse,
+    CallRequest,
+    CallResponse,
+    ListToolsRequest,
+    ListToolsResponse,
+    OfferRequest,
+    OfferResponse,
+    ReconnectRequest,
+    ResolveRequest,
+    ResolveResponse,
+    ServersRequest,
+    ServersResponse,
+)
 from trunkline_runtime import rpc
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import UnknownToolSet
 from trunkline_toolbroker.broker import Broker
+from trunkline_toolbroker.servers.registry import Registry, running_servers
 
 SERVICE_NAME = toolbroker_pb2.DESCRIPTOR.services_by_name["Toolbroker"].full_name
 
@@ -27,6 +43,7 @@ _SMALL_CAPACITY_BYTES = 4 * 1024 * 1024
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
+_Context = grpc.aio.ServicerContext[Any, Any]
 
 _log = logging.getLogger(__name__)
 
@@ -34,26 +51,23 @@ _log = logging.getLogger(__name__)
 class _Servicer(toolbroker_pb2_grpc.ToolbrokerServicer):
     """Large tool sets have a broker of their own on one thread, so that they hold up no other's calls."""
 
-    def __init__(self, thread: Executor) -> None:
+    def __init__(self, thread: Executor, servers: Registry) -> None:
         self._small = Broker(_SMALL_CAPACITY_BYTES)
         self._large = Broker()
         self._thread = thread
+        self._servers = servers
 
     async def _on_thread(self, method: Callable[[_Request], _Response], request: _Request) -> _Response:
         return await asyncio.get_running_loop().run_in_executor(self._thread, method, request)
 
-    async def Offer(
-        self, request: OfferRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> OfferResponse:
+    async def Offer(self, request: OfferRequest, context: _Context) -> OfferResponse:
         async with rpc.statuses_from_errors(context):
             num_names = len(request.tools) + len(request.mentions)
             if num_names > MAX_SMALL_NAMES or request.ByteSize() > MAX_SMALL_BYTES:
                 return await self._on_thread(self._large.offer, request)
             return self._small.offer(request)
 
-    async def Resolve(
-        self, request: ResolveRequest, context: grpc.aio.ServicerContext[Any, Any]
-    ) -> ResolveResponse:
+    async def Resolve(self, request: ResolveRequest, context: _Context) -> ResolveResponse:
         async with rpc.statuses_from_errors(context):
             try:
                 response = self._small.resolve(request)
@@ -63,18 +77,39 @@ class _Servicer(toolbroker_pb2_grpc.ToolbrokerServicer):
             _log.info("The model called %.100r, which names no single tool.", request.call.name)
         return response
 
+    async def ListTools(self, request: ListToolsRequest, context: _Context) -> ListToolsResponse:
+        return await self._servers.list_tools(request.server)
+
+    async def Call(self, request: CallRequest, context: _Context) -> CallResponse:
+        return await self._servers.call(request)
+
+    async def AskApproval(self, request: AskApprovalRequest, context: _Context) -> AskApprovalResponse:
+        async with rpc.statuses_from_errors(context):
+            return AskApprovalResponse(approval_id=await self._servers.ask_approval(request.call))
+
+    async def Servers(self, request: ServersRequest, context: _Context) -> ServersResponse:
+        return ServersResponse(servers=self._servers.statuses())
+
+    async def Reconnect(self, request: ReconnectRequest, context: _Context) -> ServersResponse:
+        async with rpc.statuses_from_errors(context):
+            self._servers.reconnect(request.label)
+        return ServersResponse(servers=self._servers.statuses())
+
 
 @contextlib.asynccontextmanager
-async def running(address: str, state_dir: Path) -> AsyncIterator[None]:
-    """Serves a new broker for the length of the block."""
+async def running(address: str, state_dir: Path, config: Config | None = None) -> AsyncIterator[None]:
+    """Serves a new broker, with the configuration's MCP servers, for the length of the block."""
+    config = msgspec.structs.replace(config or Config(), state_dir=str(state_dir))
     with ThreadPoolExecutor(1, "large tool sets") as thread:
-        register = functools.partial(toolbroker_pb2_grpc.add_ToolbrokerServicer_to_server, _Servicer(thread))
-        async with rpc.listening(address, state_dir, SERVICE_NAME, register):
-            yield
+        async with running_servers(config) as servers:
+            servicer = _Servicer(thread, servers)
+            register = functools.partial(toolbroker_pb2_grpc.add_ToolbrokerServicer_to_server, servicer)
+            async with rpc.listening(address, state_dir, SERVICE_NAME, register):
+                yield
 
 
 async def serve(config: Config, address: str) -> None:
     """Serves until SIGINT or SIGTERM."""
     stop = rpc.stop_signal()
-    async with running(address, config.state_path):
+    async with running(address, config.state_path, config):
         await stop.wait()

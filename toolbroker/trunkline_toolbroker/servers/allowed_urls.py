@@ -1,0 +1,46 @@
+"""Which URLs a request may name."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from urllib.parse import unquote, urlsplit
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+# Parsers disagree about the rest, such as spaces and backslashes.
+_PLAIN = re.compile(r"[\w.~:/?\[\]@!$&'()*+,;=%-]+", re.ASCII)
+# What a server might take for a step up or a separator, once it has decoded it.
+_ESCAPING_SEGMENT = re.compile(r"^\.\.?(;|$)|[/\\%\x00-\x1f]")
+
+
+@dataclass(frozen=True)
+class _Place:
+    origin: tuple[str, str, int]
+    segments: tuple[str, ...]
+    query: str
+
+    def holds(self, other: "_Place") -> bool:
+        is_below = other.segments[: len(self.segments)] == self.segments
+        return self.origin == other.origin and is_below and self.query in ("", other.query)
+
+
+def _place(url: str) -> _Place | None:
+    try:
+        parts = urlsplit(url)
+        port = _DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port
+    except (ValueError, KeyError):
+        return None
+    segments = tuple(map(unquote, parts.path.removesuffix("/").split("/")[1:]))
+    is_plain = _PLAIN.fullmatch(url) and not any(map(_ESCAPING_SEGMENT.search, segments))
+    if not (is_plain and parts.hostname and parts.scheme in _DEFAULT_PORTS) or "@" in parts.netloc:
+        return None
+    return _Place((parts.scheme, parts.hostname, port), segments, parts.query)
+
+
+def is_plain_url(url: str) -> bool:
+    return _place(url) is not None and "*" not in url
+
+
+def is_allowed(allowed: Iterable[str], url: str) -> bool:
+    """An entry allows its own scheme, host and port, with its own path and the paths below it."""
+    place = _place(url)
+    return place is not None and any(entry.holds(place) for entry in map(_place, allowed) if entry)

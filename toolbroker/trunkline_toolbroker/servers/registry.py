@@ -1,0 +1,135 @@
+"""All of a broker's MCP servers, and what a request may do with them."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+
+import pydantic_core
+
+from trunkline_protos.conversation_pb2 import Part
+from trunkline_protos.toolbroker_pb2 import (
+    CallRequest,
+    CallResponse,
+    ListToolsResponse,
+    ServerChoice,
+    ServerStatus,
+)
+from trunkline_runtime.config import Config
+from trunkline_runtime.errors import InvalidRequest, StartupError
+from trunkline_toolbroker.servers.approvals import Approvals
+from trunkline_toolbroker.servers.endpoint import Endpoint, ServerError, token_folder
+from trunkline_toolbroker.servers.limits import MAX_MESSAGE_BYTES
+from trunkline_toolbroker.servers.requested import RequestedServers
+from trunkline_toolbroker.servers.server import Server
+
+
+class Registry:
+    def __init__(
+        self, configured: Mapping[str, Server], requested: RequestedServers, approvals: Approvals
+    ) -> None:
+        self._configured = configured
+        self._requested = requested
+        self._approvals = approvals
+
+    def statuses(self) -> list[ServerStatus]:
+        return [server.status() for server in self._configured.values()]
+
+    def reconnect(self, label: str) -> None:
+        if label not in self._configured:
+            raise InvalidRequest(self._unknown(label))
+        self._configured[label].restart()
+
+    async def list_tools(self, choice: ServerChoice) -> ListToolsResponse:
+        try:
+            with self._using(choice) as server:
+                return ListToolsResponse(tools=(await server.ready()).tools.values())
+        except ServerError as error:
+            return ListToolsResponse(error=str(error))
+
+    async def ask_approval(self, call: CallRequest) -> str:
+        return await asyncio.to_thread(self._approvals.ask, call)
+
+    async def call(self, call: CallRequest) -> CallResponse:
+        try:
+            arguments = _arguments(call.arguments_json)
+            with self._using(call.server) as server:
+                connection = await server.ready()
+                if call.name not in connection.tools:
+                    raise ServerError(
+                        f"The MCP server {call.server.label!r:.100} has no tool {call.name!r:.200}."
+                    )
+                # Last, so that an approval is not spent on a call that cannot be sent.
+                self._check_approval(call, connection.tools[call.name].needs_approval)
+                return await server.call(connection, call.name, arguments)
+        except ServerError as error:
+            return CallResponse(parts=[Part(text=str(error))], is_error=True)
+
+    def _check_approval(self, call: CallRequest, is_needed: bool) -> None:
+        if call.approval_id and not self._approvals.spend(call):
+            raise ServerError("The call did not run: its approval is used, expired, or for another call.")
+        if is_needed and not call.approval_id:
+            raise ServerError("The call did not run: the configuration demands an approval for this tool.")
+
+    @contextlib.contextmanager
+    def _using(self, choice: ServerChoice) -> Iterator[Server]:
+        if choice.url:
+            with self._requested.using(choice) as server:
+                yield server
+        elif choice.label in self._configured:
+            yield self._configured[choice.label]
+        else:
+            raise ServerError(self._unknown(choice.label))
+
+    def _unknown(self, label: str) -> str:
+        known = (
+            f"The servers are {', '.join(self._configured)}." if self._configured else "None is configured."
+        )
+        return f"There is no MCP server {label!r:.100}. {known}"
+
+
+def _arguments(text: str) -> dict[str, Any]:
+    data = text.encode()
+    if len(data) > MAX_MESSAGE_BYTES:
+        raise ServerError(f"The arguments are over the limit of {MAX_MESSAGE_BYTES // 2**20} MB.")
+    try:
+        # The SDK's own JSON library: it refuses now what would later break the connection's writer.
+        arguments = pydantic_core.from_json(data.strip() or b"{}", allow_inf_nan=False)
+    except ValueError as error:
+        raise ServerError(f"The arguments are not valid JSON: {error}.") from error
+    if not isinstance(arguments, dict):
+        raise ServerError("The arguments must be a JSON object.")
+    return arguments
+
+
+@contextlib.asynccontextmanager
+async def _configured_servers(config: Config, *, retries: bool) -> AsyncIterator[dict[str, Server]]:
+    servers = {
+        label: Server(Endpoint(label, server, token_folder(config.state_path)), retries=retries)
+        for label, server in sorted(config.mcp_servers.items())
+        if server.enabled
+    }
+    try:
+        yield servers
+    finally:
+        await asyncio.gather(*(server.stop() for server in servers.values()))
+
+
+@contextlib.asynccontextmanager
+async def running_servers(config: Config) -> AsyncIterator[Registry]:
+    """Starts the configured servers, and waits only for those that are `required`."""
+    requested = RequestedServers(config)
+    async with _configured_servers(config, retries=True) as servers:
+        for label, server in servers.items():
+            if server.endpoint.config.required and (reason := (await server.settled()).reason):
+                raise StartupError(f"The required MCP server {label!r} failed. {reason}")
+        try:
+            yield Registry(servers, requested, Approvals(config.state_path))
+        finally:
+            await requested.close()
+
+
+async def check_servers(config: Config) -> list[ServerStatus]:
+    """Starts each configured server once, and stops it again. By name, each is ready or failed."""
+    async with _configured_servers(config, retries=False) as servers:
+        return await asyncio.gather(*(server.settled() for server in servers.values()))
