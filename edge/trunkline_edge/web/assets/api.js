@@ -1,0 +1,81 @@
+// Requests to the edge.
+
+import { askForKey } from "./dialogs.js";
+import { preferences } from "./preferences.js";
+
+const READ_TIMEOUT_MS = 10_000;
+
+/** The edge answered with an error status. */
+export class Refusal extends Error {}
+
+/** Asks for the key and sends again for as long as the edge refuses it, which it does before any work. */
+export async function request(path, { body, signal, timeout, method = "GET" } = {}) {
+  for (;;) {
+    const key = preferences.get("key");
+    const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
+    const answer = await fetch(path, {
+      method,
+      headers,
+      body: body && JSON.stringify(body),
+      signal: timeout ? AbortSignal.timeout(timeout) : signal,
+    });
+    if (answer.ok) return answer;
+    const error = (await answer.json().catch(() => null))?.error;
+    // An upstream's 401 is not about our key, and only the edge's own has this header.
+    if (answer.status !== 401 || !answer.headers.has("www-authenticate")) {
+      throw new Refusal(error?.message ?? `The server answered with status ${answer.status}.`);
+    }
+    if (key === preferences.get("key")) await askForKey(key !== "");
+  }
+}
+
+export function reasonOf(error) {
+  return error instanceof Refusal ? error.message : "Trunkline cannot be reached.";
+}
+
+/** The events of a streamed answer, one to a `data:` line. */
+export async function* streamedEvents(answer) {
+  const reader = answer.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = read.value.split("\n");
+    lines[0] = unfinished + lines[0];
+    unfinished = lines.pop();
+    for (const line of lines) if (line.startsWith("data:")) yield JSON.parse(line.slice("data:".length));
+  }
+}
+
+/** A route's JSON, kept fresh. A failed fetch keeps the last `value`, sets `problem` and is tried again. */
+export class Polled extends EventTarget {
+  value = null;
+  problem = "";
+  #path;
+  #interval;
+  #timer;
+  #asked = 0;
+  #answered = 0;
+
+  /** `interval` gives the milliseconds to wait after a good answer. */
+  constructor(path, interval) {
+    super();
+    this.#path = path;
+    this.#interval = interval;
+    document.addEventListener("visibilitychange", () => document.hidden || this.refresh());
+  }
+
+  async refresh() {
+    clearTimeout(this.#timer);
+    const number = ++this.#asked;
+    const outcome = await request(this.#path, { timeout: READ_TIMEOUT_MS })
+      .then(async (answer) => ({ value: await answer.json(), problem: "" }))
+      .catch((error) => ({ problem: reasonOf(error) }));
+    if (number < this.#answered) return;
+    this.#answered = number;
+    Object.assign(this, outcome);
+    if (number === this.#asked) {
+      const wait = this.problem ? 1500 : this.#interval(this.value);
+      this.#timer = setTimeout(() => document.hidden || this.refresh(), wait);
+    }
+    this.dispatchEvent(new Event("change"));
+  }
+}

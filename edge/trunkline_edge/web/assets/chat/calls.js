@@ -1,0 +1,121 @@
+// The block that shows a call: its start, its arguments, and its result, images or error.
+
+import { h, memo } from "../dom.js";
+import { clock, count, duration } from "../format.js";
+import { coloured } from "../markdown/code.js";
+import { badge, copyButton, icon } from "../widgets.js";
+import { isOpen } from "./answer.js";
+
+const MAX_SHOWN_LENGTH = 50_000;
+const IMAGE = /^data:image\/[\w.+-]+;base64,/;
+
+function block({ tone, state, iconName = "tool", name, server, time, open = true }, ...body) {
+  const took = time?.ended ? ` · ${duration((time.ended - time.started) / 1000)}` : "";
+  const summary = h(
+    "summary",
+    null,
+    icon(iconName),
+    h("span", { class: "call-name" }, server && h("span", { class: "muted" }, `${server} / `), name),
+    time && h("span", { class: "call-time" }, clock(time.started) + took),
+    badge(tone, state),
+    icon("chevron"),
+  );
+  return h("details", { class: `card call ${tone}`, open }, summary, body);
+}
+
+function section(label, text, language = "") {
+  const hidden = text.length - MAX_SHOWN_LENGTH;
+  return h(
+    "div",
+    { class: `call-section ${label.toLowerCase()}` },
+    h("div", { class: "call-label" }, label, copyButton(`Copy ${label.toLowerCase()}`, text)),
+    h("pre", null, coloured(text.slice(0, MAX_SHOWN_LENGTH), language)),
+    hidden > 0 && h("p", { class: "muted" }, `${count(hidden)} more characters. Copy gives them all.`),
+  );
+}
+
+/** Lays JSON out without parsing it, which would round large numbers and hide a repeated key. */
+function laidOut(json) {
+  if (json.length < 80 || !json.startsWith("{")) return json;
+  let depth = 0;
+  const newLine = () => `\n${"  ".repeat(Math.max(0, Math.min(depth, 12)))}`;
+  return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"?|\{\}|\[\]|[{}[\],:]|\s+/g, (token) => {
+    if (token === "{" || token === "[") return depth++, token + newLine();
+    if (token === "}" || token === "]") return depth--, newLine() + token;
+    return token === "," ? token + newLine() : token === ":" ? ": " : token.trim() && token;
+  });
+}
+
+/** Never cut short: a person must be able to read all that they allow. */
+function argumentsOf(item) {
+  const text = String(item.arguments ?? item.input ?? "");
+  const label = h("div", { class: "call-label" }, "Arguments", copyButton("Copy arguments", text));
+  // Characters that reorder or hide text could make one path read as another.
+  const shown = laidOut(text).replace(/\p{Cf}/gu, (mark) => `\\u{${mark.codePointAt(0).toString(16)}}`);
+  return h("div", { class: "call-section arguments" }, label, h("pre", null, coloured(shown, "json")));
+}
+
+function remark(text) {
+  return h("p", { class: "call-section muted" }, text);
+}
+
+function errorText(error) {
+  const detail = error.content ?? error.message ?? error;
+  return typeof detail === "string" ? detail : JSON.stringify(detail, null, 2);
+}
+
+function images(item) {
+  const shown = (item.images ?? []).map((url, index) =>
+    IMAGE.test(url)
+      ? h("img", { src: url, alt: `Image ${index + 1} from ${item.name}` })
+      : h("p", { class: "muted" }, "An image that is not part of the result was not loaded."),
+  );
+  return shown.length > 0 && h("div", { class: "call-section images" }, shown);
+}
+
+function stateOf(item) {
+  if (isOpen(item)) return { tone: "busy", state: "Running", iconName: "spinner" };
+  if (item.status === "incomplete") return { tone: "busy", state: "Interrupted" };
+  return item.error || item.status === "failed" ? { tone: "bad", state: "Failed" } : { tone: "good", state: "Done" };
+}
+
+export function serverCall(item, time) {
+  return memo(item, [time?.ended], () =>
+    block(
+      { ...stateOf(item), name: item.name, server: item.server_label, time },
+      argumentsOf(item),
+      item.output && section("Result", item.output),
+      images(item),
+      item.error && section("Error", errorText(item.error)),
+      item.status === "incomplete" && remark("This call began, and its result never came. It may have run."),
+    ),
+  );
+}
+
+/** `decision` is undefined while the request is open. `chat` is null while it cannot be answered. */
+export function approval(item, decision, chat) {
+  const head = { name: item.name, server: item.server_label, iconName: "shield" };
+  const shown = memo(item, [], () => argumentsOf(item));
+  if (decision !== undefined) {
+    return block({ ...head, tone: "plain", state: decision ? "Allowed" : "Denied", open: false }, shown);
+  }
+  const button = (label, kind, onclick) => h("button", { class: kind, disabled: !chat, onclick }, label);
+  const buttons = h(
+    "div",
+    { class: "call-section choices", role: "group", "aria-label": `Run ${item.name}?` },
+    button("Allow once", "button primary", () => chat.decide([item], true)),
+    button("Deny", "button", () => chat.decide([item], false)),
+    button(`Always allow ${item.server_label}`, "button quiet", () => chat.alwaysAllow(item.server_label)),
+  );
+  return block({ ...head, tone: "busy", state: "Needs approval" }, shown, buttons);
+}
+
+export function clientCall(item, time) {
+  const head = { tone: "plain", state: "Not run", name: item.name, server: item.namespace, time };
+  return block(head, argumentsOf(item), remark("The model called a tool that was not offered. Nothing ran."));
+}
+
+export function otherItem(item, time) {
+  const head = { tone: "plain", state: String(item.status ?? "Item"), name: item.type, time };
+  return memo(item, [time?.ended], () => block(head, section("Item", JSON.stringify(item, null, 2), "json")));
+}

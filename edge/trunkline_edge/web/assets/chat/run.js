@@ -1,0 +1,61 @@
+// One request, from its start to its end, saved as it goes.
+
+import { Refusal, request, streamedEvents } from "../api.js";
+import { Answer, close } from "./answer.js";
+
+const SAVE_MS = 250;
+
+export class Run {
+  #exchange;
+  #onChange;
+  #onSave;
+  #abort = new AbortController();
+  #saved = [];
+  #timer = null;
+
+  /** `onSave` gets the exchange without its output, and the output items that changed, by index. */
+  constructor(exchange, onChange, onSave) {
+    this.#exchange = exchange;
+    this.#onChange = onChange;
+    this.#onSave = onSave;
+  }
+
+  stop() {
+    this.#abort.abort();
+  }
+
+  async send(body) {
+    const exchange = this.#exchange;
+    const { signal } = this.#abort;
+    let refusal;
+    try {
+      await this.#follow(await request("v1/responses", { method: "POST", body, signal }));
+    } catch (error) {
+      if (error instanceof Refusal) refusal = error.message;
+    }
+    if (refusal) close(exchange, "failed", refusal);
+    else if (exchange.status === "running") close(exchange, signal.aborted ? "stopped" : "interrupted");
+    this.#abort.abort();
+    await this.#save();
+  }
+
+  async #follow(response) {
+    const answer = new Answer(this.#exchange);
+    for await (const event of streamedEvents(response)) {
+      answer.take(event);
+      // Text can wait a moment. The record of a call cannot.
+      if (event.item || event.type === "response.mcp_call_arguments.done") this.#save();
+      else this.#timer ??= setTimeout(() => this.#save(), SAVE_MS);
+      this.#onChange();
+    }
+  }
+
+  #save() {
+    clearTimeout(this.#timer);
+    this.#timer = null;
+    const { output, ...head } = this.#exchange;
+    const changed = [...output.entries()].filter(([index, item]) => item !== this.#saved[index]);
+    this.#saved = output;
+    return this.#onSave(structuredClone(head), changed);
+  }
+}

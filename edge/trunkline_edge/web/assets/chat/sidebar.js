@@ -1,0 +1,37 @@
+// The list of conversations.
+
+import { askForTitle, confirmDeletion } from "../dialogs.js";
+import { h } from "../dom.js";
+import { icon, iconButton } from "../widgets.js";
+
+const DAY_MS = 86_400_000;
+
+function periodOf(updated) {
+  const days = Math.ceil((new Date().setHours(0, 0, 0, 0) - updated) / DAY_MS);
+  return days <= 0 ? "Today" : days === 1 ? "Yesterday" : days < 7 ? "This week" : "Earlier";
+}
+
+export function conversationList(conversations, search, shownId) {
+  const found = conversations.list.filter(({ title }) => title.toLowerCase().includes(search.toLowerCase()));
+  if (!found.length) return h("p", null, search ? "No title matches." : "Your chats are kept in this browser.");
+  return [...Map.groupBy(found, ({ updated }) => periodOf(updated))].map(([period, entries]) => [
+    h("h2", null, period),
+    h("ul", null, entries.map((entry) => row(entry, conversations, entry.id === shownId))),
+  ]);
+}
+
+function row({ id, title }, conversations, isShown) {
+  const rename = async () => {
+    const given = await askForTitle(title);
+    if (given) await conversations.rename(id, given);
+  };
+  const remove = async () => (await confirmDeletion(title)) && conversations.delete(id);
+  return h(
+    "li",
+    { key: id },
+    conversations.runsHere(id) && icon("spinner"),
+    h("a", { href: `#chat/${id}`, title, "aria-current": isShown && "page" }, title),
+    iconButton("pencil", `Rename ${title}`, rename),
+    iconButton("trash", `Delete ${title}`, remove),
+  );
+}

@@ -1,0 +1,47 @@
+// The modal dialogs. Their markup is in index.html.
+
+import { byId } from "./dom.js";
+import { preferences } from "./preferences.js";
+
+/** Whether it was confirmed. Callers that come while it is open share the answer. */
+function show(dialog) {
+  if (!dialog.open) {
+    dialog.returnValue = "";
+    dialog.showModal();
+  }
+  for (const button of dialog.querySelectorAll(".cancel")) button.onclick = () => dialog.close();
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true });
+  });
+}
+
+export async function askForKey(wasWrong) {
+  const dialog = byId("key-dialog");
+  if (!dialog.open) {
+    byId("key").value = "";
+    byId("key-wrong").hidden = !wasWrong;
+  }
+  if (await show(dialog)) preferences.set("key", byId("key").value.trim());
+}
+
+export async function askForTitle(title) {
+  byId("new-title").value = title;
+  return (await show(byId("rename-dialog"))) ? byId("new-title").value.trim() : "";
+}
+
+export function confirmDeletion(title) {
+  byId("doomed-title").textContent = title;
+  return show(byId("delete-dialog"));
+}
+
+export async function editSettings() {
+  const names = ["theme", "instructions", "temperature"];
+  for (const name of names) byId(name).value = preferences.get(name);
+  byId("forget-key").hidden = !preferences.get("key");
+  byId("forget-key").onclick = () => {
+    preferences.set("key", "");
+    location.reload();
+  };
+  if (!(await show(byId("settings-dialog")))) return;
+  for (const name of names) preferences.set(name, byId(name).value);
+}

@@ -1,0 +1,25 @@
+// Figures, as people read them.
+
+export function count(number) {
+  return Math.round(number).toLocaleString("en");
+}
+
+export function counted(number, noun) {
+  return `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+}
+
+export function rate(number) {
+  return number < 100 ? String(Number(number.toFixed(1))) : count(number);
+}
+
+export function duration(seconds) {
+  return seconds < 1 ? `${count(seconds * 1000)} ms` : `${rate(seconds)} s`;
+}
+
+export function percent(share) {
+  return `${Math.round(share * 100)}%`;
+}
+
+export function clock(milliseconds) {
+  return new Date(milliseconds).toLocaleTimeString([], { hourCycle: "h23" });
+}
