@@ -1,17 +1,75 @@
 """`[upstreams.NAME]`."""
 
+import re
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 import msgspec
 
 from trunkline_runtime.config.models import MIN_CONTEXT
+
+_Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
+
+_COPILOT_KEYS = ("github_url", "github_api_url", "client_id")
+_REFUSED_BY_COPILOT = frozenset(
+    {"image_generation", "code_interpreter", "file_search", "mcp", "computer_use_preview", "local_shell"}
+)
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 class UpstreamConfig(msgspec.Struct, frozen=True):
     kind: Literal["chat", "responses", "copilot"]
     base_url: str | None = None
     api_key_env: str | None = None
+    # Names, in which `*` stands for any text and `?` for one character.
     models: tuple[str, ...] = ()
-    context: Annotated[int, msgspec.Meta(ge=MIN_CONTEXT)] | None = None
-    github_api_url: str | None = None
+    # For the models whose context the upstream does not tell.
+    context: Annotated[int, msgspec.Meta(ge=MIN_CONTEXT, lt=2**32)] | None = None
     tool_types: tuple[str, ...] | None = None
+    headers: dict[str, str] = {}
+    connect_seconds: _Seconds = 10
+    # The longest wait for an answer to begin, and then for each of its events.
+    stall_seconds: _Seconds = 300
+    github_url: str | None = None
+    github_api_url: str | None = None
+    client_id: str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("base_url", "github_url", "github_api_url"):
+            if (url := getattr(self, key)) is not None and not is_plain_url(url):
+                raise ValueError(f"`{key}` must be an http:// or https:// address with no user or password.")
+        if self.api_key_env is not None and not _VARIABLE_NAME.fullmatch(self.api_key_env):
+            raise ValueError("`api_key_env` must be the name of an environment variable, not the key itself.")
+        for name, value in self.headers.items():
+            if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+                raise ValueError(f"the header {name!r} needs a plain name and one line of printable ASCII.")
+        self._check_kind()
+        if not self.models:
+            raise ValueError('`models` must list the names that go to this upstream, such as ["gpt-*"].')
+
+    def _check_kind(self) -> None:
+        if self.kind == "copilot":
+            if refused := _REFUSED_BY_COPILOT.intersection(self.accepted_tool_types):
+                raise ValueError(f"Copilot refuses `{min(refused)}`. Take it out of `tool_types`.")
+            return
+        if self.base_url is None:
+            raise ValueError('`base_url` is missing. It usually ends in /v1: "http://127.0.0.1:8080/v1".')
+        for key in _COPILOT_KEYS:
+            if getattr(self, key) is not None:
+                raise ValueError(f'`{key}` is only for kind = "copilot".')
+
+    @property
+    def accepted_tool_types(self) -> tuple[str, ...]:
+        if self.tool_types is not None:
+            return self.tool_types
+        return ("function", "web_search_preview") if self.kind == "copilot" else ("function",)
+
+
+def is_plain_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return has_address and parts.scheme in ("http", "https") and "@" not in parts.netloc

@@ -1,0 +1,55 @@
+"""Where an upstream's requests go, and what authorizes them."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from trunkline_edge.upstreams.failures import not_set_up
+from trunkline_edge.upstreams.transport import Transport
+
+
+@dataclass(frozen=True)
+class Grant:
+    base_url: str
+    headers: Mapping[str, str] = field(repr=False)
+
+
+class Access(Protocol):
+    async def grant(self) -> Grant:
+        """Raises a TrunklineError that says how to mend the set-up."""
+
+    def revoke(self, grant: Grant) -> bool:
+        """The upstream refused this grant. Says whether the next one may differ."""
+
+
+def checked_secret(secret: str, source: str) -> str:
+    if not (secret.isascii() and secret.isprintable()):
+        raise not_set_up(f"{source} must be printable ASCII on one line, since it is sent in a header.")
+    return secret
+
+
+def secret_in(variable: str) -> str:
+    return checked_secret(os.environ.get(variable, "").strip(), variable)
+
+
+class KeyAccess:
+    """A key from the environment, or none."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+
+    async def grant(self) -> Grant:
+        config, headers = self._transport.config, {}
+        if config.api_key_env:
+            if not (key := secret_in(config.api_key_env)):
+                raise not_set_up(
+                    f"The upstream `{self._transport.name}` takes its key from {config.api_key_env}, "
+                    "which is not set. Set it, and start Trunkline again."
+                )
+            self._transport.hide(key)
+            headers["authorization"] = f"Bearer {key}"
+        return Grant(config.base_url or "", headers)
+
+    def revoke(self, grant: Grant) -> bool:
+        return False

@@ -1,0 +1,210 @@
+"""Writes a conversation as a Chat Completions request."""
+
+from collections.abc import Iterable, Sequence
+
+from trunkline_edge.upstreams.chat_state import DEFAULT_FIELD, ChatState, unpacked
+from trunkline_edge.upstreams.history import Exchange, ModelTurn, arrange, has_image, text_of
+from trunkline_edge.upstreams.wire import (
+    Json,
+    Order,
+    Request,
+    function_fields,
+    replayed_arguments,
+    schema_fields,
+)
+from trunkline_protos.conversation_pb2 import ROLE_SYSTEM, Item, Message, Part, ToolChoice
+
+_OPENAI_SAMPLING = (
+    "temperature",
+    "top_p",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "stop",
+    "top_logprobs",
+)
+_ALL_SAMPLING = (*_OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
+_IMAGE_FOLLOWS = "[An image, which follows in the next user message.]"
+# Google documents this value for calls that Gemini did not write.
+_NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+
+
+def chat_request(order: Order) -> Request:
+    conversation, messages = order.conversation, _Messages(order)
+    body = {
+        "model": order.model,
+        "messages": messages.write(),
+        "stream": True,
+        **order.hints(stream_options={"include_usage": True}, verbosity=conversation.hints.verbosity),
+        **_sampling(order),
+        **_tools(order),
+    }
+    if effort := order.effort:
+        body["reasoning_effort"] = effort
+    if conversation.HasField("output_format"):
+        schema = schema_fields(conversation.output_format)
+        body["response_format"] = (
+            {"type": "json_schema", "json_schema": schema} if schema else {"type": "json_object"}
+        )
+    return Request(body, messages.has_images, messages.has_reasoning)
+
+
+def _sampling(order: Order) -> Json:
+    settings = order.sampling(_OPENAI_SAMPLING if order.is_copilot else _ALL_SAMPLING)
+    if order.max_output_tokens is not None:
+        settings["max_completion_tokens" if order.quirks.completion_tokens else "max_tokens"] = (
+            order.max_output_tokens
+        )
+    if settings.get("seed", 0) >= 2**63:
+        settings["seed"] -= 2**64
+    if "top_logprobs" in settings:
+        settings["logprobs"] = True
+    if order.facts.is_llama_cpp:
+        if "repetition_penalty" in settings:
+            settings["repeat_penalty"] = settings.pop("repetition_penalty")
+        if settings.get("top_logprobs") == 0:  # It would send none at all.
+            settings["top_logprobs"] = 1
+    return settings
+
+
+def _tools(order: Order) -> Json:
+    choice = order.conversation.tool_choice
+    # llama.cpp reads a named choice as "auto".
+    is_named = (
+        choice.mode == ToolChoice.MODE_REQUIRED and len(choice.among) == 1 and not order.facts.is_llama_cpp
+    )
+    tools = [
+        {"type": "function", "function": function_fields(tool) | ({"strict": True} if tool.strict else {})}
+        for tool in order.chosen_tools(keep_all=is_named)
+    ]
+    if not tools:
+        return {}
+    fields = {"tools": tools, **order.hints(parallel_tool_calls=not choice.single_call)}
+    if is_named:
+        fields["tool_choice"] = {"type": "function", "function": {"name": choice.among[0].name}}
+    elif choice.mode != ToolChoice.MODE_AUTO:
+        fields["tool_choice"] = "none" if choice.mode == ToolChoice.MODE_NONE else "required"
+    return fields
+
+
+class _Messages:
+    def __init__(self, order: Order) -> None:
+        self.has_images = False
+        self.has_reasoning = False
+        self._order = order
+        self._quirks = order.quirks
+        self._messages: list[Json] = []
+
+    def write(self) -> list[Json]:
+        history = arrange(self._order.conversation, self._quirks.short_ids)
+        if history.instructions:
+            self._messages.append({"role": "system", "content": history.instructions})
+        for entry in history.entries:
+            if isinstance(entry, ModelTurn):
+                self._add_turn(entry)
+            else:
+                self._add_message(entry)
+        return _alternating(self._messages) if self._quirks.alternates else self._messages
+
+    def _add_message(self, message: Message) -> None:
+        content = self._content(message.parts)
+        is_system = message.role == ROLE_SYSTEM and not self._quirks.system_first and isinstance(content, str)
+        self._messages.append({"role": "system" if is_system else "user", "content": content})
+
+    def _content(self, parts: Sequence[Part]) -> str | list[Json]:
+        if self._quirks.text_only or not has_image(parts):
+            return text_of(parts)
+        self.has_images = True
+        return [_part(part) for part in parts]
+
+    def _add_turn(self, turn: ModelTurn) -> None:
+        items = [step for step in turn.steps if not isinstance(step, Exchange)]
+        text = "\n\n".join([text_of(item.message.parts) for item in items if item.HasField("message")])
+        if not text and not turn.exchanges:
+            return
+        message: Json = {"role": "assistant", "content": text or None}
+        state = self._add_reasoning(message, items) if items else None
+        if turn.exchanges:
+            message["tool_calls"] = calls = [_call(exchange) for exchange in turn.exchanges]
+            if self._quirks.needs_signatures:
+                calls[0]["extra_content"] = _NO_SIGNATURE
+            for position, extra in state.call_extras.items() if state else ():
+                if 0 <= position < len(calls):
+                    calls[position]["extra_content"] = extra
+        self._messages.append(message)
+        self._add_results(turn.exchanges)
+
+    def _add_reasoning(self, message: Json, items: Iterable[Item]) -> ChatState | None:
+        order, texts, state = self._order, [], None
+        for item in items:
+            if item.HasField("reasoning") and order.keeps(item):
+                sealed = item.reasoning_state
+                state = unpacked(sealed.encrypted_content, (order.upstream, order.model)) or state
+                if not sealed.is_summary_only:
+                    texts.append(item.reasoning)
+        fields: Json = {}
+        if state:
+            fields = {
+                state.field: "".join(texts),
+                "reasoning_opaque": state.opaque,
+                "reasoning_details": state.details,
+                "extra_content": state.extra,
+            }
+        elif not order.is_copilot:
+            fields = {DEFAULT_FIELD: "".join(texts)}
+        message.update({key: value for key, value in fields.items() if value})
+        self.has_reasoning |= bool(state) or any(fields.values())
+        return state
+
+    def _add_results(self, exchanges: Iterable[Exchange]) -> None:
+        """A tool message holds only text, so its images follow all results in a user message."""
+        shown: list[Part] = []
+        for exchange in exchanges:
+            parts = exchange.parts()
+            if self._quirks.text_only or not has_image(parts):
+                text = text_of(parts)
+            else:
+                text = text_of(parts, _IMAGE_FOLLOWS)
+                shown.append(Part(text=f"From the result of the call {exchange.call_id}:"))
+                shown += [part for part in parts if part.HasField("image_url")]
+            self._messages.append({"role": "tool", "tool_call_id": exchange.call_id, "content": text})
+        if shown:
+            self._messages.append({"role": "user", "content": self._content(shown)})
+
+
+def _call(exchange: Exchange) -> Json:
+    function = {"name": exchange.call.name.name, "arguments": replayed_arguments(exchange.call.arguments)}
+    return {"id": exchange.call_id, "type": "function", "function": function}
+
+
+def _part(part: Part) -> Json:
+    if not part.HasField("image_url"):
+        return {"type": "text", "text": part.text}
+    # This API has no "original".
+    detail = "high" if part.image_detail == "original" else part.image_detail
+    return {
+        "type": "image_url",
+        "image_url": {"url": part.image_url} | ({"detail": detail} if detail else {}),
+    }
+
+
+def _alternating(messages: Iterable[Json]) -> list[Json]:
+    """Joins neighbouring user messages, and has the assistant answer a result before the user speaks."""
+    runs: list[list[Json]] = []
+    for message in messages:
+        last_role = runs[-1][0]["role"] if runs else None
+        if message["role"] == "user" == last_role:
+            runs[-1].append(message)
+            continue
+        if message["role"] == "user" and last_role == "tool":
+            runs.append([{"role": "assistant", "content": "..."}])
+        runs.append([message])
+    return [run[0] if len(run) == 1 else _joined([each["content"] for each in run]) for run in runs]
+
+
+def _joined(contents: Sequence[str | list[Json]]) -> Json:
+    texts = [content for content in contents if isinstance(content, str)]
+    if len(texts) == len(contents):
+        return {"role": "user", "content": "\n\n".join(texts)}
+    lists = [[{"type": "text", "text": each}] if isinstance(each, str) else each for each in contents]
+    return {"role": "user", "content": [part for parts in lists for part in parts]}

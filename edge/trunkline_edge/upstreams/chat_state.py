@@ -1,0 +1,46 @@
+"""What a Chat Completions server wants back with its reasoning, packed as an item's `encrypted_content`."""
+
+import base64
+from typing import Any
+
+import msgspec
+
+# No upstream can read what begins like this.
+OWN_PREFIX = "trunkline"
+DEFAULT_FIELD = "reasoning_content"
+_PREFIX = f"{OWN_PREFIX}-chat."
+
+
+class ChatState(msgspec.Struct, omit_defaults=True):
+    """It is packed, not encrypted: all of it came from the upstream for this client."""
+
+    # The upstream and the model that wrote it. No other is sent it.
+    origin: tuple[str, str]
+    # The message's field for the text of the reasoning.
+    field: str = DEFAULT_FIELD
+    # Copilot's `reasoning_opaque`.
+    opaque: str = ""
+    # OpenRouter's `reasoning_details`.
+    details: list[dict[str, Any]] = []
+    # Gemini's thought signatures: the `extra_content` of the message, and of each call by its position.
+    extra: dict[str, Any] | None = None
+    call_extras: dict[int, dict[str, Any]] = {}
+
+    def packed(self) -> str:
+        """Empty if there is nothing to keep."""
+        if self == ChatState(self.origin):
+            return ""
+        return _PREFIX + base64.urlsafe_b64encode(msgspec.json.encode(self)).decode()
+
+
+def unpacked(encrypted_content: str, origin: tuple[str, str]) -> ChatState | None:
+    if not encrypted_content.startswith(_PREFIX):
+        return None
+    try:
+        state = msgspec.json.decode(
+            base64.urlsafe_b64decode(encrypted_content[len(_PREFIX) :]), type=ChatState
+        )
+    except (ValueError, RecursionError):
+        return None
+    is_ours = state.origin == origin and state.field in (DEFAULT_FIELD, "reasoning", "reasoning_text")
+    return state if is_ours else None

@@ -1,0 +1,113 @@
+"""Copilot's short-lived tokens, and the headers that it reads."""
+
+import asyncio
+import time
+import uuid
+from dataclasses import dataclass, field
+
+import msgspec
+
+from trunkline_edge.upstreams.access import Grant, checked_secret
+from trunkline_edge.upstreams.failures import not_set_up
+from trunkline_edge.upstreams.github import CLIENT_HEADERS, GitHubAccount
+from trunkline_edge.upstreams.transport import Transport
+from trunkline_protos.conversation_pb2 import ROLE_SYSTEM, ROLE_USER, Conversation
+from trunkline_runtime.config.upstreams import is_plain_url
+from trunkline_runtime.errors import TrunklineError
+
+COPILOT_URL = "https://api.githubcopilot.com"
+# After a failed exchange, GitHub is left alone for this long.
+EXCHANGE_PAUSE_SECONDS = 5
+_REFRESH_AHEAD_SECONDS = 60
+
+
+class _Endpoints(msgspec.Struct):
+    api: str = COPILOT_URL
+
+
+class _Exchanged(msgspec.Struct):
+    token: str
+    expires_at: float | None = None
+    refresh_in: float | None = None
+    endpoints: _Endpoints | None = None
+
+
+@dataclass
+class _Lease:
+    """What became of one GitHub token. Times are the wall clock's, which runs on while a laptop sleeps."""
+
+    github_token: str = field(repr=False)
+    grant: Grant | None = None
+    error: TrunklineError | None = None
+    renew_at: float = 0
+    expires_at: float = 0
+
+
+class CopilotAccess:
+    def __init__(self, transport: Transport, account: GitHubAccount) -> None:
+        self._transport = transport
+        self._account = account
+        self._lease = _Lease("")
+        self._lock = asyncio.Lock()
+
+    async def grant(self) -> Grant:
+        github_token = self._account.token()
+        async with self._lock:
+            if self._lease.github_token != github_token:
+                self._lease = _Lease(github_token)
+            lease = self._lease
+            if time.time() >= lease.renew_at:
+                try:
+                    await self._renew(lease)
+                except TrunklineError as error:
+                    lease.error, lease.renew_at = error, time.time() + EXCHANGE_PAUSE_SECONDS
+            if lease.error and (lease.grant is None or time.time() >= lease.expires_at):
+                raise lease.error.with_traceback(None)
+            assert lease.grant
+            return lease.grant
+
+    def revoke(self, grant: Grant) -> bool:
+        if self._lease.grant is grant:
+            self._lease = _Lease(self._lease.github_token)
+        return True
+
+    async def _renew(self, lease: _Lease) -> None:
+        answer = await self._account.ask("copilot_internal/v2/token", _Exchanged, lease.github_token)
+        self._transport.hide(checked_secret(answer.token, "Copilot's token"))
+        now = time.time()
+        headers = {**CLIENT_HEADERS, "authorization": f"Bearer {answer.token}"}
+        lease.grant, lease.error = Grant(self._base_url(answer), headers), None
+        lease.expires_at = answer.expires_at or now + (answer.refresh_in or 0)
+        # `refresh_in` comes first, as it does not depend on our clock being right.
+        life = lease.expires_at - now if answer.refresh_in is None else answer.refresh_in
+        lease.renew_at = now + max(life - _REFRESH_AHEAD_SECONDS, life / 2)
+
+    def _base_url(self, answer: _Exchanged) -> str:
+        if configured := self._transport.config.base_url:
+            return configured
+        url = (answer.endpoints or _Endpoints()).api
+        is_downgrade = self._account.api_url.startswith("https:") and not url.startswith("https:")
+        if is_downgrade or not is_plain_url(url):
+            raise not_set_up("GitHub named an address for Copilot that is not safe to use. Set `base_url`.")
+        return url
+
+
+def turn_headers(conversation: Conversation, has_images: bool) -> dict[str, str]:
+    return {
+        "x-initiator": "user" if _is_started_by_a_person(conversation) else "agent",
+        "x-request-id": str(uuid.uuid4()),
+        "openai-intent": "conversation-panel",
+        **({"copilot-vision-request": "true"} if has_images else {}),
+    }
+
+
+def _is_started_by_a_person(conversation: Conversation) -> bool:
+    if conversation.hints.is_automatic:
+        return False
+    for item in reversed(conversation.items):
+        if not item.HasField("message"):
+            return False
+        if item.message.role != ROLE_SYSTEM:
+            return item.message.role == ROLE_USER
+    # Instructions alone.
+    return True

@@ -1,0 +1,179 @@
+"""What an upstream says when it refuses, and how that is told to the client."""
+
+import contextlib
+import email.utils
+import math
+import re
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from trunkline_edge.errors import RETRY_SECONDS, Relayed, Report
+from trunkline_runtime.errors import ContextOverflow, TrunklineError
+
+# A client is not told to wait longer than this, since it would look like a hang.
+MAX_CLIENT_WAIT_SECONDS = 60
+_MAX_WAIT_SECONDS = 366 * 86_400
+_MAX_MESSAGE_CHARACTERS = 1000
+_NO_RETRY = {"x-should-retry": "false"}
+
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceeds the context window|input tokens exceed the configured limit"  # OpenAI
+    r"|model_max_prompt_tokens_exceeded|prompt token count of \d+ exceeds"  # Copilot
+    r"|exceed_context_size|exceeds the available context|context size has been exceeded"  # llama.cpp
+    r"|maximum context length|longer than the maximum model length|model's context length is only"  # vLLM
+    r"|longer than the model's context length|model's maximum context limit"  # SGLang
+    r"|prompt is too long|exceed context limit"  # Anthropic
+    r"|exceeds the maximum number of tokens allowed"  # Gemini
+    r"|`inputs` tokens \+ `max_new_tokens` must be|input is too long",  # TGI, Bedrock
+    re.IGNORECASE,
+)
+_QUOTA = re.compile(r"quota_exceeded|insufficient_quota|overage_limit_reached|billing_not_configured")
+_RATE_LIMIT = re.compile(r"rate_limit")
+_BAD_REQUEST = re.compile(r"invalid|unsupported|content_filter|content_policy|not_found|bad_?request", re.I)
+_WAIT_IN_WORDS = re.compile(r"try again in (\d+(?:\.\d+)?) ?(ms|s)", re.IGNORECASE)
+_ADVICE = {
+    401: "Check its key or login.",
+    403: "Check its key or login.",
+    404: "Check its `base_url`, its `kind` and the model's name.",
+    466: "It does not accept this client. Its `headers` setting changes what is sent.",
+}
+
+
+class BrokenAnswer(Exception):
+    """No answer came, or no whole and readable one. The text follows "The upstream NAME"."""
+
+
+class Stalled(BrokenAnswer):
+    pass
+
+
+class Unreachable(BrokenAnswer):
+    """It has not begun to answer, so another try costs nothing."""
+
+
+@dataclass(eq=False)
+class Refusal(Exception):
+    """An upstream's own error. One from inside a stream has the status that it would have had outside."""
+
+    status: int
+    # Its code, type and parameter: upstreams do not agree on which of them holds what.
+    labels: str
+    message: str
+    wait_seconds: float | None = None
+
+    def says(self, pattern: re.Pattern[str]) -> bool:
+        return bool(pattern.search(f"{self.labels} {self.message}"))
+
+    @property
+    def is_overflow(self) -> bool:
+        return self.status == 413 or (self.status != 429 and self.says(_OVERFLOW))
+
+    @property
+    def is_lasting_limit(self) -> bool:
+        is_long = (self.wait_seconds or 0) > MAX_CLIENT_WAIT_SECONDS
+        return self.status == 402 or bool(_QUOTA.search(self.labels)) or (is_long and self._may_pass)
+
+    @property
+    def is_passing(self) -> bool:
+        return self._may_pass and not self.is_overflow and not self.is_lasting_limit
+
+    @property
+    def _may_pass(self) -> bool:
+        return self.status in (408, 409, 429, 499) or (self.status >= 500 and self.status != 501)
+
+
+def read_refusal(status: int, headers: Mapping[str, str], body: bytes) -> Refusal:
+    if 300 <= status < 400:
+        return Refusal(status, "", "Redirects are not followed. Configure the final address.")
+    try:
+        error = msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        error = body.decode(errors="replace")
+    refusal = refusal_of(error, status)
+    if (wait_seconds := _wait_seconds(headers.get("retry-after", ""))) is not None:
+        refusal.wait_seconds = wait_seconds
+    return refusal
+
+
+def refusal_of(error: Any, status: int | None = None) -> Refusal:
+    """Takes an error object, bare or in a wrapper."""
+    if isinstance(error, list) and error:  # Gemini
+        error = error[0]
+    if isinstance(error, dict) and isinstance(error.get("error"), dict):
+        error = error["error"]
+    fields = error if isinstance(error, dict) else {}
+    labels = " ".join(value for key in ("code", "type", "param") if isinstance(value := fields.get(key), str))
+    message = str(fields.get("message") or fields.get("error") or fields.get("detail") or error or "")
+    if isinstance(metadata := fields.get("metadata"), dict) and "raw" in metadata:  # OpenRouter
+        message += f": {metadata['raw']}"
+    wait = _WAIT_IN_WORDS.search(message)
+    seconds = min(float(wait[1]) / (1000 if wait[2] == "ms" else 1), _MAX_WAIT_SECONDS) if wait else None
+    return Refusal(status or _implied_status(fields.get("code"), labels), labels, message, seconds)
+
+
+def _implied_status(code: Any, labels: str) -> int:
+    if isinstance(code, int) and 400 <= code < 600:
+        return code
+    return 429 if _RATE_LIMIT.search(labels) else 400 if _BAD_REQUEST.search(labels) else 500
+
+
+def _wait_seconds(header: str) -> float | None:
+    seconds = None
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", header):
+        seconds = float(header)
+    else:
+        with contextlib.suppress(ValueError, OverflowError):
+            seconds = email.utils.parsedate_to_datetime(header).timestamp() - time.time()
+    return None if seconds is None else min(max(seconds, 0), _MAX_WAIT_SECONDS)
+
+
+def not_set_up(message: str) -> Relayed:
+    """Only the user can mend it. Codex would repeat the request for any status but 400."""
+    return Relayed(message, Report(400, "upstream_not_authorized"))
+
+
+def client_error(failure: Refusal | BrokenAnswer, who: str, secrets: re.Pattern[str]) -> TrunklineError:
+    """`who` begins the sentence. Nothing that `secrets` matches is repeated."""
+    if isinstance(failure, BrokenAnswer):
+        status, code = (504, "upstream_stalled") if isinstance(failure, Stalled) else (502, "upstream_failed")
+        return Relayed(f"{who} {_shown(str(failure), secrets)}.", Report(status, code, "server_error"))
+    labels = f" ({failure.labels})" if failure.labels else ""
+    words = _shown(f"{failure.status}{labels}: {failure.message or 'no reason given'}", secrets)
+    message = f"{who} answered {words.removesuffix('.')}."
+    if failure.is_overflow:
+        return ContextOverflow(message)
+    if failure.is_lasting_limit:
+        return _lasting_limit(failure, message)
+    if failure.is_passing:
+        wait = {"retry-after": str(math.ceil(failure.wait_seconds or RETRY_SECONDS))}
+        if failure.status == 429:
+            return Relayed(message, Report(429, "rate_limit_exceeded", "rate_limit_exceeded", wait))
+        return Relayed(message, Report(502, "upstream_failed", "server_error", wait))
+    message = f"{message} {_ADVICE.get(failure.status, '')}".rstrip()
+    if failure.status in (401, 403):
+        return not_set_up(message)
+    return Relayed(message, Report(400, "upstream_refused"))
+
+
+def _lasting_limit(refusal: Refusal, message: str) -> Relayed:
+    headers = dict(_NO_RETRY)
+    if refusal.wait_seconds:
+        reset = datetime.fromtimestamp(time.time() + refusal.wait_seconds, UTC)
+        hours, minutes = divmod(math.ceil(refusal.wait_seconds / 60), 60)
+        message += f" The limit resets at {reset:%Y-%m-%d %H:%M} UTC, in {hours} h {minutes} min."
+        headers["retry-after"] = str(math.ceil(refusal.wait_seconds))
+    is_quota = refusal.status == 402 or _QUOTA.search(refusal.labels)
+    code = "insufficient_quota" if is_quota else "rate_limit_exceeded"
+    # Under either of those codes on a stream, Codex would hide the message or wait.
+    return Relayed(message, Report(429, code, "invalid_prompt", headers))
+
+
+def _shown(text: str, secrets: re.Pattern[str]) -> str:
+    text = secrets.sub("[hidden]", text)
+    line = "".join(char if char.isprintable() else " " for char in text[:_MAX_MESSAGE_CHARACTERS])
+    return " ".join(line.split()) + ("..." if len(text) > _MAX_MESSAGE_CHARACTERS else "")

@@ -1,0 +1,102 @@
+"""Puts a history in the order that upstreams insist on: each model turn whole, then its calls' results."""
+
+import hashlib
+import itertools
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from trunkline_protos.conversation_pb2 import (
+    ROLE_ASSISTANT,
+    ROLE_SYSTEM,
+    Conversation,
+    Item,
+    Message,
+    Part,
+    ToolCall,
+)
+
+IMAGE_NOTE = "[An image was left out: this model takes text only.]"
+_NO_RESULT = "[This call has no result. It may not have run.]"
+_NO_CALL = "[The result of a tool call that is no longer in the history:]"
+
+
+@dataclass(slots=True)
+class Exchange:
+    call: ToolCall
+    # Unique in the history, and the same on every turn.
+    call_id: str
+    result: Sequence[Part] | None = None
+
+    def parts(self) -> Sequence[Part]:
+        return [Part(text=_NO_RESULT)] if self.result is None else self.result
+
+
+@dataclass(slots=True)
+class ModelTurn:
+    # Reasoning, messages, hosted items and calls, as the model wrote them.
+    steps: list[Item | Exchange] = field(default_factory=list)
+    exchanges: list[Exchange] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class History:
+    # The leading system messages, joined.
+    instructions: str
+    entries: Sequence[Message | ModelTurn]
+
+
+def arrange(conversation: Conversation, short_ids: bool) -> History:
+    leading = list(itertools.takewhile(_is_instruction, conversation.items))
+    entries: list[Message | ModelTurn] = []
+    turn: ModelTurn | None = None
+    # Some servers number the calls of each turn from 0, so a result is for the latest turn with its id.
+    unanswered: dict[str, tuple[ModelTurn, deque[Exchange]]] = {}
+    used_ids: set[str] = set()
+    for item in conversation.items[len(leading) :]:
+        kind = item.WhichOneof("kind")
+        if kind == "result":
+            turn, result = None, item.result
+            if (waiting := unanswered.get(result.call_id)) and waiting[1]:
+                waiting[1].popleft().result = result.parts
+            else:
+                entries.append(Message(parts=[Part(text=_NO_CALL), *result.parts]))
+            continue
+        if kind == "message" and item.message.role != ROLE_ASSISTANT:
+            turn = None
+            entries.append(item.message)
+            continue
+        if turn is None:
+            entries.append(turn := ModelTurn())
+        if kind != "call":
+            turn.steps.append(item)
+            continue
+        call = item.call
+        exchange = Exchange(call, _fit_id(call.call_id, used_ids, short_ids))
+        if (waiting := unanswered.get(call.call_id)) and waiting[0] is turn:
+            waiting[1].append(exchange)
+        else:
+            unanswered[call.call_id] = turn, deque([exchange])
+        turn.steps.append(exchange)
+        turn.exchanges.append(exchange)
+    return History("\n\n".join(text_of(item.message.parts) for item in leading), entries)
+
+
+def _is_instruction(item: Item) -> bool:
+    return item.message.role == ROLE_SYSTEM and not has_image(item.message.parts)
+
+
+def _fit_id(call_id: str, used: set[str], short: bool) -> str:
+    if short or not call_id or call_id in used:
+        # Nine letters or digits, which is all that Mistral's templates take.
+        call_id = hashlib.sha256(f"{len(used)} {call_id}".encode()).hexdigest()[:9]
+    used.add(call_id)
+    return call_id
+
+
+def has_image(parts: Iterable[Part]) -> bool:
+    return any(part.HasField("image_url") for part in parts)
+
+
+def text_of(parts: Iterable[Part], image_note: str = IMAGE_NOTE) -> str:
+    return "\n".join([image_note if part.HasField("image_url") else part.text for part in parts])

@@ -1,0 +1,160 @@
+"""An upstream's own list of models, and what that says about each."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trunkline_edge.upstreams.access import Access, Grant
+from trunkline_edge.upstreams.failures import BrokenAnswer, Refusal
+from trunkline_edge.upstreams.transport import Transport, joined_url
+from trunkline_runtime.errors import TrunklineError
+
+FRESH_SECONDS = 300
+# Codex gives up on its catalog after five.
+WAIT_SECONDS = 3
+
+_CONTEXT_PATHS = (
+    "capabilities.limits.max_prompt_tokens",  # Copilot, which refuses a prompt long before the window is full
+    "capabilities.limits.max_context_window_tokens",
+    "max_model_len",  # vLLM, SGLang
+    "context_length",  # OpenRouter, Together
+    "context_window",  # Groq
+    "max_context_length",  # Mistral
+    "meta.n_ctx",  # llama.cpp
+)
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """None stands for what the upstream does not say."""
+
+    context: int | None = None
+    max_output_tokens: int | None = None
+    sees: bool | None = None
+    efforts: tuple[str, ...] | None = None
+    endpoints: tuple[str, ...] | None = None
+    # False for one that only embeds, or that the user's plan has switched off.
+    is_usable: bool = True
+    is_llama_cpp: bool = False
+
+
+def _at(value: Any, path: str) -> Any:
+    for key in path.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _count(entry: Any, *paths: str) -> int | None:
+    return next((n for path in paths if isinstance(n := _at(entry, path), int) and 0 < n < 2**32), None)
+
+
+def _words(value: Any) -> tuple[str, ...] | None:
+    return tuple(word for word in value if isinstance(word, str)) if isinstance(value, list) else None
+
+
+def _facts(entry: Any) -> ModelFacts:
+    sees, efforts = None, None
+    if isinstance(supports := _at(entry, "capabilities.supports"), dict):
+        sees, efforts = bool(supports.get("vision")), _words(supports.get("reasoning_effort")) or ()
+    elif modalities := _words(_at(entry, "architecture.input_modalities")):
+        sees = "image" in modalities
+    return ModelFacts(
+        context=_count(entry, *_CONTEXT_PATHS),
+        max_output_tokens=_count(
+            entry, "capabilities.limits.max_output_tokens", "top_provider.max_completion_tokens"
+        ),
+        sees=sees,
+        efforts=efforts,
+        endpoints=_words(_at(entry, "supported_endpoints")) or None,
+        is_usable=_at(entry, "capabilities.type") in (None, "chat")
+        and _at(entry, "policy.state") != "disabled",
+        is_llama_cpp=_at(entry, "owned_by") == "llamacpp",
+    )
+
+
+class ModelList:
+    """Renewed in the background. The last good list serves while the upstream is down."""
+
+    def __init__(self, transport: Transport, access: Access) -> None:
+        self.models: Mapping[str, ModelFacts] = {}
+        # Why the latest attempt failed.
+        self.error: TrunklineError | None = None
+        # The upstream answered that it has no list, which need not keep it from serving.
+        self.is_absent = False
+        self._transport = transport
+        self._access = access
+        self._fetching: asyncio.Task[None] | None = None
+        self._began_at = 0.0
+
+    def facts(self, name: str) -> ModelFacts:
+        if facts := self.models.get(name):
+            return facts
+        # llama.cpp answers to any name with its one model.
+        only = next(iter(self.models.values())) if len(self.models) == 1 else None
+        return only if only and only.is_llama_cpp else ModelFacts()
+
+    async def update(self, *, insist: bool) -> None:
+        """Waits briefly, and only while there is no list. `insist` repeats a failed attempt at once."""
+        is_old = self._fetching is None or time.monotonic() - self._began_at > FRESH_SECONDS
+        if is_old or (insist and self.error):
+            self.fetch()
+        if self._fetching and not self._fetching.done() and not self.models and (insist or not self.error):
+            await asyncio.wait([self._fetching], timeout=self._began_at + WAIT_SECONDS - time.monotonic())
+
+    def fetch(self) -> asyncio.Task[None]:
+        if self._fetching is None or self._fetching.done():
+            self._fetching, self._began_at = asyncio.create_task(self._fetch()), time.monotonic()
+        return self._fetching
+
+    async def close(self) -> None:
+        if self._fetching:
+            self._fetching.cancel()
+            await asyncio.wait([self._fetching])
+
+    async def _fetch(self) -> None:
+        error, self.is_absent = None, False
+        try:
+            self.models = await self._read()
+        except (Refusal, BrokenAnswer) as failure:
+            error = self._transport.explain(failure)
+            self.is_absent = isinstance(failure, Refusal) and failure.status in (404, 405, 501)
+        except TrunklineError as failure:
+            error = failure
+        if error and str(error) != str(self.error):
+            logger.warning("No list of models. %s", error)
+        self.error = error
+
+    async def _read(self) -> dict[str, ModelFacts]:
+        grant = await self._access.grant()
+        try:
+            listed = await self._get(grant, grant.base_url, "models")
+        except Refusal as refusal:
+            if refusal.status != 401 or not self._access.revoke(grant):
+                raise
+            grant = await self._access.grant()
+            listed = await self._get(grant, grant.base_url, "models")
+        entries = listed if isinstance(listed, list) else _at(listed, "data")
+        if not isinstance(entries, list):
+            raise BrokenAnswer("answered /models with no list")
+        models = {name: _facts(entry) for entry in entries if isinstance(name := _at(entry, "id"), str)}
+        if len(models) == 1:
+            return {name: await self._with_properties(grant, facts) for name, facts in models.items()}
+        return models
+
+    async def _with_properties(self, grant: Grant, facts: ModelFacts) -> ModelFacts:
+        """llama.cpp tells elsewhere what context it really has, and whether it takes images."""
+        if facts.is_llama_cpp:
+            with contextlib.suppress(Refusal, BrokenAnswer):
+                told = await self._get(grant, grant.base_url.rstrip("/").removesuffix("/v1"), "props")
+                context = _count(told, "default_generation_settings.n_ctx") or facts.context
+                return replace(facts, context=context, sees=_at(told, "modalities.vision") is not False)
+        return facts
+
+    async def _get(self, grant: Grant, base_url: str, path: str) -> Any:
+        return await self._transport.look_up(joined_url(base_url, path), grant.headers, object)

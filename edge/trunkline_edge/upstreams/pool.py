@@ -1,0 +1,133 @@
+"""The configured upstreams, and the choice of one by a model's name."""
+
+import asyncio
+import contextlib
+import fnmatch
+import re
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from trunkline_edge.errors import UnknownModel, quoted
+from trunkline_edge.seams import Model
+from trunkline_edge.upstreams.access import Access, KeyAccess
+from trunkline_edge.upstreams.copilot import CopilotAccess
+from trunkline_edge.upstreams.github import GitHubAccount
+from trunkline_edge.upstreams.listing import ModelFacts, ModelList
+from trunkline_edge.upstreams.model import Lessons, UpstreamModel
+from trunkline_edge.upstreams.transport import Transport, open_transport
+from trunkline_protos.inference_pb2 import DescribeResponse
+from trunkline_runtime.config import Config
+
+# Where neither the upstream nor the configuration says. If it is too high, overflow makes the agent compact.
+ASSUMED_CONTEXT = 128_000
+_MAX_NAME_CHARACTERS = 256
+
+
+class _Upstream:
+    def __init__(self, transport: Transport, state_dir: Path) -> None:
+        self.name = transport.name
+        self._config = config = transport.config
+        self._transport = transport
+        self._is_copilot = config.kind == "copilot"
+        self._access: Access = (
+            CopilotAccess(transport, GitHubAccount(transport, state_dir))
+            if self._is_copilot
+            else KeyAccess(transport)
+        )
+        self.list = ModelList(transport, self._access)
+        self._lessons = Lessons()
+        self._exact_names = [name for name in config.models if "*" not in name and "?" not in name]
+        # Brackets are plain text, as in "claude-sonnet[1m]".
+        self._pattern = re.compile(
+            "|".join(fnmatch.translate(name.replace("[", "[[]")) for name in config.models)
+        )
+
+    def matches(self, name: str) -> bool:
+        return 0 < len(name) <= _MAX_NAME_CHARACTERS and bool(self._pattern.match(name))
+
+    async def model(self, name: str) -> Model:
+        await self.list.update(insist=self._is_copilot)
+        facts = self._facts(name)
+        if not self._is_spoken(facts):
+            raise UnknownModel(
+                f"The upstream `{self.name}` serves {quoted(name)} "
+                "at neither /responses nor /chat/completions."
+            )
+        return UpstreamModel(name, facts, self._transport, self._access, self._lessons)
+
+    def _facts(self, name: str) -> ModelFacts:
+        facts = self.list.facts(name)
+        return facts if facts.context else replace(facts, context=self._config.context)
+
+    def _is_spoken(self, facts: ModelFacts) -> bool:
+        if not self._is_copilot or facts.endpoints is None:
+            return True
+        return "/responses" in facts.endpoints or "/chat/completions" in facts.endpoints
+
+    def names(self) -> list[str]:
+        listed = [
+            name for name, facts in self.list.models.items() if facts.is_usable and self._is_spoken(facts)
+        ]
+        return list(dict.fromkeys([*self._exact_names, *filter(self.matches, listed)]))
+
+    def describe(self, name: str) -> DescribeResponse:
+        """What is not known is offered, since a request is fitted to whatever the model then refuses."""
+        facts = self._facts(name)
+        return DescribeResponse(
+            model=name,
+            context=facts.context or ASSUMED_CONTEXT,
+            reasons=facts.efforts != (),
+            efforts=facts.efforts,
+            sees=facts.sees is not False,
+            engine="GitHub Copilot" if self._is_copilot else f"{self._config.kind.capitalize()} API",
+            device=f"upstream {self.name}",
+        )
+
+    async def problem(self) -> str | None:
+        await asyncio.wait([self.list.fetch()])
+        if self.list.error:
+            return None if self.list.is_absent and self._exact_names else str(self.list.error)
+        if self.names():
+            return None
+        listed = ", ".join(map(quoted, list(self.list.models)[:20])) or "none"
+        return f"No model of the upstream `{self.name}` matches its `models`. It lists: {listed}."
+
+
+class UpstreamPool:
+    def __init__(self, upstreams: Sequence[_Upstream]) -> None:
+        self._upstreams = upstreams
+
+    def _owner(self, name: str) -> _Upstream | None:
+        return next((upstream for upstream in self._upstreams if upstream.matches(name)), None)
+
+    async def model(self, name: str) -> Model | None:
+        """From the first upstream that has a pattern for the name."""
+        owner = self._owner(name)
+        return await owner.model(name) if owner else None
+
+    async def descriptions(self) -> list[DescribeResponse]:
+        """An upstream that is down gives its exact names, and what it listed last."""
+        await asyncio.gather(*(upstream.list.update(insist=True) for upstream in self._upstreams))
+        return [
+            upstream.describe(name)
+            for upstream in self._upstreams
+            for name in upstream.names()
+            if self._owner(name) is upstream
+        ]
+
+    async def check(self) -> dict[str, str | None]:
+        """Asks each upstream for its models now, which costs no quota. Gives what is wrong with each."""
+        problems = await asyncio.gather(*(upstream.problem() for upstream in self._upstreams))
+        return {upstream.name: problem for upstream, problem in zip(self._upstreams, problems, strict=True)}
+
+
+@contextlib.asynccontextmanager
+async def connected_upstreams(config: Config) -> AsyncIterator[UpstreamPool]:
+    async with contextlib.AsyncExitStack() as stack:
+        upstreams = []
+        for name, settings in config.upstreams.items():
+            transport = await stack.enter_async_context(open_transport(name, settings))
+            upstreams.append(upstream := _Upstream(transport, config.state_path))
+            stack.push_async_callback(upstream.list.close)
+        yield UpstreamPool(upstreams)

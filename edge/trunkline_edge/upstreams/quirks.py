@@ -1,0 +1,96 @@
+"""How a request is fitted to one model: from its list at first, and then from what it refuses."""
+
+import re
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from trunkline_edge.upstreams.failures import Refusal
+from trunkline_edge.upstreams.listing import ModelFacts
+from trunkline_runtime.config import UpstreamConfig
+
+Endpoint = Literal["chat/completions", "responses"]
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+# An answer is just as right without these fields.
+_HINTS = ("stream_options", "parallel_tool_calls", "prompt_cache_key", "verbosity", "summary", "include")
+
+
+def _wording(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE)
+
+
+_NEWER_OPENAI_MODEL = _wording(r"gpt-[5-9]|o\d")
+_WRONG_ENDPOINT = _wording(r"unsupported_api_for_model")
+_EFFORT = _wording(r"reasoning[._ ]effort|does not support thinking")
+_COMPLETION_TOKENS = _wording(r"max_completion_tokens")
+_UNKNOWN_FIELD = _wording(
+    r"unsupported|not supported|unknown|unrecogni[sz]ed|not permitted|unexpected|instead"
+)
+_SWITCHES = {
+    "text_only": _wording(
+        r"image(s| inputs?|_url)? (is |are )?(not |only )supported|not a multi-?modal"
+        r"|unknown variant `image_url`"
+        r"|(not support|no endpoints found that support) (image|vision|multi-?modal)|not supported for vision"
+    ),
+    "system_first": _wording(
+        r"system (message|role)s? (must|can only|should)|only one system|unexpected (message )?role"
+        r"|roles must alternate"
+    ),
+    "alternates": _wording(r"roles must alternate|unexpected role 'user' after role 'tool'"),
+    "short_ids": _wording(
+        r"(call[ _]ids?|tool_use\.id|\]\.id)\b.{0,80}(length|too long|pattern|alphanumeric)"
+    ),
+    "needs_signatures": _wording(r"missing a.{0,3}thought_signature"),
+}
+
+
+@dataclass(frozen=True)
+class Quirks:
+    endpoint: Endpoint
+    # None if any effort may be tried.
+    efforts: tuple[str, ...] | None = None
+    text_only: bool = False
+    # It reads `max_completion_tokens` in place of `max_tokens`.
+    completion_tokens: bool = False
+    # Its template takes a system message only at the start.
+    system_first: bool = False
+    # Its template wants the user and the assistant to take turns.
+    alternates: bool = False
+    short_ids: bool = False
+    # Gemini, which refuses calls that another model wrote unless they carry a stand-in signature.
+    needs_signatures: bool = False
+    refused_hints: frozenset[str] = frozenset()
+
+    def effort(self, wanted: str) -> str | None:
+        """The nearest that the model takes, and of two the higher."""
+        if not wanted or self.efforts is None or wanted in self.efforts:
+            return wanted or None
+        if wanted not in _EFFORTS:
+            return None
+        known = [effort for effort in reversed(_EFFORTS) if effort in self.efforts]
+        return min(known, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(wanted)), default=None)
+
+
+def first_guess(config: UpstreamConfig, name: str, facts: ModelFacts) -> Quirks:
+    is_listed = config.kind == "copilot" and "/responses" in (facts.endpoints or ())
+    return Quirks(
+        "responses" if config.kind == "responses" or is_listed else "chat/completions",
+        efforts=facts.efforts,
+        text_only=facts.sees is False,
+        completion_tokens=bool(_NEWER_OPENAI_MODEL.match(name)),
+    )
+
+
+def adapted(quirks: Quirks, refusal: Refusal, sent: Container[str], effort: str | None) -> Quirks:
+    """What the refusal teaches, if anything. `sent` holds the request's field names, `effort` its effort."""
+    if refusal.says(_WRONG_ENDPOINT):
+        return replace(quirks, endpoint="chat/completions" if quirks.endpoint == "responses" else "responses")
+    if effort and refusal.says(_EFFORT):
+        named = set(re.findall(r"[a-z]+", refusal.message)) - {effort}
+        return replace(quirks, efforts=tuple(other for other in _EFFORTS if other in named))
+    if refusal.says(_COMPLETION_TOKENS) and refusal.says(_UNKNOWN_FIELD):
+        return replace(quirks, completion_tokens=not quirks.completion_tokens)
+    hints = {hint for hint in _HINTS if hint in sent and refusal.says(_wording(rf"['\"`.: ]{hint}\b"))}
+    switched = {name: getattr(quirks, name) or refusal.says(words) for name, words in _SWITCHES.items()}
+    return replace(quirks, refused_hints=quirks.refused_hints | hints, **switched)  # type: ignore[arg-type]

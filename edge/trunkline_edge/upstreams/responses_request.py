@@ -1,0 +1,171 @@
+"""Writes a conversation as a Responses request. Items carry no ids, since nothing is stored upstream."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from trunkline_edge.upstreams.chat_state import OWN_PREFIX
+from trunkline_edge.upstreams.history import Exchange, ModelTurn, arrange, has_image, text_of
+from trunkline_edge.upstreams.hosted_tools import item_entry, tool_entry
+from trunkline_edge.upstreams.wire import (
+    CUSTOM_INPUT_KEY,
+    Json,
+    Order,
+    Request,
+    function_fields,
+    replayed_arguments,
+    schema_fields,
+)
+from trunkline_protos.conversation_pb2 import (
+    ROLE_SYSTEM,
+    TOOL_KIND_CUSTOM,
+    Item,
+    Message,
+    Part,
+    Tool,
+    ToolCall,
+    ToolChoice,
+)
+
+_SAMPLING = ("temperature", "top_p", "top_logprobs")
+_MODES = {ToolChoice.MODE_AUTO: "auto", ToolChoice.MODE_NONE: "none", ToolChoice.MODE_REQUIRED: "required"}
+
+
+def responses_request(order: Order) -> Request:
+    conversation, items = order.conversation, _Items(order)
+    history, hints = arrange(conversation, order.quirks.short_ids), conversation.hints
+    body = {
+        "model": order.model,
+        "input": items.write(history.entries),
+        "stream": True,
+        "store": False,
+        **order.hints(include=["reasoning.encrypted_content"], prompt_cache_key=hints.prompt_cache_key),
+        **order.sampling(_SAMPLING),
+        **_tools(order),
+    }
+    if "top_logprobs" in body:
+        body["include"] = [*body.get("include", ()), "message.output_text.logprobs"]
+    optional = {
+        "instructions": history.instructions,
+        "max_output_tokens": order.max_output_tokens,
+        "reasoning": order.hints(effort=order.effort or "", summary=hints.reasoning_summary),
+        "text": order.hints(verbosity=hints.verbosity) | _format(order),
+    }
+    body.update({key: value for key, value in optional.items() if value})
+    if not body["input"] and history.instructions:
+        body["input"] = [{"type": "message", "role": "developer", "content": body.pop("instructions")}]
+    return Request(body, items.has_images, items.has_reasoning)
+
+
+def _format(order: Order) -> Json:
+    if not order.conversation.HasField("output_format"):
+        return {}
+    schema = schema_fields(order.conversation.output_format)
+    return {"format": {"type": "json_schema", **schema} if schema else {"type": "json_object"}}
+
+
+def _is_bare(tool: Tool | ToolCall, order: Order) -> bool:
+    return tool.kind == TOOL_KIND_CUSTOM and "custom" in order.tool_types
+
+
+def _tools(order: Order) -> Json:
+    choice = order.conversation.tool_choice
+    is_named = choice.mode == ToolChoice.MODE_REQUIRED and len(choice.among) == 1 and not choice.hosted_types
+    is_narrowed = choice.hosted_types or (choice.among and not is_named)
+    tools = [_tool(tool, order) for tool in order.chosen_tools(keep_all=is_named)]
+    mode: str | Json = _MODES[choice.mode]
+    if is_named:
+        name = choice.among[0].name
+        mode = {"type": next(tool["type"] for tool in tools if tool["name"] == name), "name": name}
+    for hosted in order.conversation.hosted_tools:
+        is_chosen = not is_narrowed or hosted.type in choice.hosted_types
+        if is_chosen and (entry := tool_entry(hosted, order.tool_types)):
+            tools.append(entry)
+    if not tools:
+        return {}
+    return {"tools": tools, "tool_choice": mode, **order.hints(parallel_tool_calls=not choice.single_call)}
+
+
+def _tool(tool: Tool, order: Order) -> Json:
+    if not _is_bare(tool, order):
+        # Left unsaid, `strict` is true.
+        return {"type": "function", **function_fields(tool), "strict": tool.strict}
+    name = tool.name.name
+    entry: Json = {"type": "custom", "name": name, "description": tool.bare_description or name}
+    if syntax := tool.WhichOneof("format"):
+        entry["format"] = {"type": "grammar", "syntax": syntax, "definition": getattr(tool, syntax)}
+    return entry
+
+
+class _Items:
+    def __init__(self, order: Order) -> None:
+        self.has_images = False
+        self.has_reasoning = False
+        self._order = order
+
+    def write(self, entries: Sequence[Message | ModelTurn]) -> list[Json]:
+        items: list[Json] = []
+        for entry in entries:
+            if isinstance(entry, ModelTurn):
+                items += self._turn(entry)
+            else:
+                is_system = entry.role == ROLE_SYSTEM and not self._order.quirks.system_first
+                role = "developer" if is_system else "user"
+                items.append({"type": "message", "role": role, "content": self._parts(entry.parts)})
+        return items
+
+    def _parts(self, parts: Sequence[Part]) -> list[Json]:
+        return [self._part(part) for part in parts]
+
+    def _part(self, part: Part) -> Json:
+        if self._order.quirks.text_only or not part.HasField("image_url"):
+            return {"type": "input_text", "text": text_of([part])}
+        self.has_images = True
+        return {"type": "input_image", "image_url": part.image_url, "detail": part.image_detail or "auto"}
+
+    def _turn(self, turn: ModelTurn) -> list[Json]:
+        items = [item for step in turn.steps if (item := self._step(step))]
+        # Reasoning that led to nothing is refused.
+        if all(item["type"] == "reasoning" for item in items):
+            return []
+        return items + [self._result(exchange) for exchange in turn.exchanges]
+
+    def _step(self, step: Item | Exchange) -> Json | None:
+        if isinstance(step, Exchange):
+            return self._call(step)
+        if step.HasField("hosted_json"):
+            return item_entry(step.hosted_json, self._order.tool_types)
+        if not step.HasField("message"):
+            return self._reasoning(step)
+        content = [{"type": "output_text", "text": text_of(step.message.parts), "annotations": []}]
+        phase = {"phase": step.message.phase} if step.message.phase else {}
+        return {"type": "message", "role": "assistant", "content": content, **phase}
+
+    def _reasoning(self, item: Item) -> Json | None:
+        state = item.reasoning_state
+        sealed = "" if state.encrypted_content.startswith(OWN_PREFIX) else state.encrypted_content
+        text = "" if state.is_summary_only or self._order.is_copilot else item.reasoning
+        if not (sealed or text) or not self._order.keeps(item):
+            return None
+        self.has_reasoning = True
+        return {
+            "type": "reasoning",
+            "summary": [{"type": "summary_text", "text": paragraph} for paragraph in state.summary],
+            **({"content": [{"type": "reasoning_text", "text": text}]} if text else {}),
+            **({"encrypted_content": sealed} if sealed else {}),
+        }
+
+    def _call(self, exchange: Exchange) -> Json:
+        call = exchange.call
+        item = {"call_id": exchange.call_id, "name": call.name.name}
+        if _is_bare(call, self._order):
+            text = msgspec.json.decode(call.arguments)[CUSTOM_INPUT_KEY]
+            return {"type": "custom_tool_call", **item, "input": text}
+        return {"type": "function_call", **item, "arguments": replayed_arguments(call.arguments)}
+
+    def _result(self, exchange: Exchange) -> Json:
+        parts = exchange.parts()
+        is_text = self._order.quirks.text_only or not has_image(parts)
+        kind = "custom_tool_call_output" if _is_bare(exchange.call, self._order) else "function_call_output"
+        output = text_of(parts) if is_text else self._parts(parts)
+        return {"type": kind, "call_id": exchange.call_id, "output": output}
