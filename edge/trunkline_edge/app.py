@@ -10,11 +10,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from trunkline_edge.apis.chat.routes import chat_router
+from trunkline_edge.apis.messages.routes import messages_router
 from trunkline_edge.apis.responses.routes import responses_router
 from trunkline_edge.catalog import model_list
 from trunkline_edge.errors import quoted
 from trunkline_edge.guards import KeyGuard, OriginGuard
-from trunkline_edge.http_io import LEFT_OUT_HEADER, error_response, json_response, refusal
+from trunkline_edge.http_io import LEFT_OUT_HEADER, error_response, json_response
+from trunkline_edge.refusals import Refusal
 from trunkline_edge.services import Services
 from trunkline_edge.web.routes import web_router
 from trunkline_runtime.errors import TrunklineError, Unavailable
@@ -23,8 +26,8 @@ from trunkline_runtime.errors import TrunklineError, Unavailable
 def create_app(services: Services) -> FastAPI:
     # With no OpenAPI route there are no docs pages, which would load scripts from elsewhere.
     app = FastAPI(openapi_url=None)
-    app.include_router(responses_router(services))
-    app.include_router(web_router(services))
+    for router in (responses_router, chat_router, messages_router, web_router):
+        app.include_router(router(services))
     started = int(time.time())
 
     @app.get("/health")
@@ -49,7 +52,7 @@ def create_app(services: Services) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def report_bad_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {quoted(request.scope['path'])}."
-        return refusal(error.status_code, HTTPStatus(error.status_code).name.lower(), message, error.headers)
+        return Refusal(error.status_code, HTTPStatus(error.status_code).name.lower(), message, error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def drop_half_a_body(_request: Request, _error: ClientDisconnect) -> Response:

@@ -1,6 +1,7 @@
-"""`GET /v1/models`: one body with OpenAI's list under `data` and Codex's catalog under `models`."""
+"""`GET /v1/models`: one body with OpenAI's and Anthropic's list under `data`, and Codex's under `models`."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
 from typing import Any
 
 from trunkline_protos.inference_pb2 import DescribeResponse
@@ -42,10 +43,13 @@ _REASONING_LEVELS = {
 
 
 def model_list(models: Sequence[DescribeResponse], created: int) -> dict[str, Any]:
+    created_at = datetime.fromtimestamp(created, UTC).isoformat()
     return {
         "object": "list",
+        "has_more": False,
         "data": [
             {"id": model.model, "object": "model", "created": created, "owned_by": "trunkline"}
+            | {"type": "model", "display_name": model.model, "created_at": created_at}
             for model in models
         ],
         "models": [_codex_entry(model, priority) for priority, model in enumerate(models)],

@@ -1,8 +1,8 @@
 """What every HTTP route needs: a bounded body in; JSON, an error or a notice out."""
 
 import logging
-from collections.abc import Mapping, Set
-from typing import Any
+from collections.abc import Callable, Mapping, Set
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -10,14 +10,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from trunkline_edge.errors import TooLarge, UnsupportedEncoding, quoted, report_for
+from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
 from trunkline_edge.limits import MAX_BODY_BYTES, megabytes
+from trunkline_edge.refusals import Refusal
 from trunkline_runtime.errors import TrunklineError
 
 LEFT_OUT_HEADER = "x-trunkline-left-out"
 _MAX_NAMES = 32
 _MAX_NAME_LENGTH = 64
 
+_Decoded = TypeVar("_Decoded")
+
 logger = logging.getLogger(__name__)
+
+
+async def read_decoded(request: Request, decode: Callable[[bytes], _Decoded]) -> _Decoded:
+    body = await read_body(request)
+    return await off_loop_if(len(body) > HEAVY_BYTES, decode, body)
 
 
 async def read_body(request: Request) -> bytes:
@@ -41,18 +50,9 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
-def refusal(status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    """An error in OpenAI's form."""
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
-    error = {"message": message, "type": kind, "param": None, "code": code}
-    return json_response({"error": error}, status, headers)
-
-
 def error_response(error: TrunklineError) -> Response:
     report = report_for(error)
-    return refusal(report.status, report.code, str(error), report.headers)
+    return Refusal(report.status, report.code, str(error), report.headers)
 
 
 class LeftOutNotice:

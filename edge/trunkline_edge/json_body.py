@@ -1,6 +1,7 @@
 """JSON from clients: typed decoding with clear errors, and schemas back to text."""
 
 import re
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
@@ -45,6 +46,11 @@ def json_text(value: Any, what: str) -> str:
     return text.decode()
 
 
+def arguments_text(arguments: Any) -> str:
+    """A replayed call's arguments, which clients send as JSON text or as a value."""
+    return arguments if isinstance(arguments, str) else json_text(arguments or {}, "A call's arguments")
+
+
 def _is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
@@ -59,3 +65,26 @@ def _is_too_deep(value: Any) -> bool:
 
 def _too_deep(what: str) -> InvalidRequest:
     return InvalidRequest(f"{what} is nested more than {MAX_NESTING} levels deep.")
+
+
+class _WholeTools(msgspec.Struct):
+    tools: list[dict[str, Any]]
+
+
+class _WholeInput(msgspec.Struct):
+    input: list[dict[str, Any]]
+
+
+class WholeEntries:
+    """A request's tools and items with all their fields. Few requests need them, so they are read late."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+
+    @cached_property
+    def tools(self) -> list[dict[str, Any]]:
+        return decode_body(self._body, _WholeTools).tools
+
+    @cached_property
+    def input(self) -> list[dict[str, Any]]:
+        return decode_body(self._body, _WholeInput).input

@@ -9,6 +9,8 @@ MAX_TOOLS = 2048
 # Low enough that an offer, which adds spellings and aliases, still fits one gRPC message.
 MAX_TOOL_BYTES = 16 * _MEGABYTE
 MAX_MCP_SERVERS = 64
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1000
 MAX_NESTING = 100
 
 

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
@@ -43,10 +44,28 @@ class Encoder(Protocol):
     def result(self) -> dict[str, Any]: ...
 
 
+def _named_event(event: dict[str, Any]) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """How the APIs differ in what they put on the wire."""
+
+    frame: Callable[[dict[str, Any]], bytes] = _named_event
+    # Ends a stream that did not fail.
+    trailer: bytes = b""
+    # Whether a result can itself say that it failed, beside the output that it has.
+    has_failed_results: bool = False
+
+
 class _EventStream:
     """Server-sent events. The status line goes out with the first of them."""
 
-    def __init__(self, send: Send, headers: list[tuple[bytes, bytes]], encoder: Encoder) -> None:
+    def __init__(
+        self, send: Send, headers: list[tuple[bytes, bytes]], encoder: Encoder, delivery: Delivery
+    ) -> None:
+        self._frame = delivery.frame
         self.has_begun = False
         self._send = send
         self._headers = headers
@@ -62,12 +81,7 @@ class _EventStream:
         if not events:
             return
         self._last_write = time.monotonic()
-        body = b"".join(
-            [
-                b"event: %b\ndata: %b\n\n" % (event["type"].encode(), msgspec.json.encode(event))
-                for event in events
-            ]
-        )
+        body = b"".join(map(self._frame, events))
         is_first, self.has_begun = not self.has_begun, True
         async with self._lock:
             if is_first:
@@ -78,8 +92,8 @@ class _EventStream:
         """The events that must come before any other, unless they have been written."""
         return [] if self.has_begun else self._encoder.start()
 
-    async def end(self) -> None:
-        await self._send({"type": "http.response.body", "body": b""})
+    async def end(self, trailer: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": trailer})
 
 
 class TurnReply(Response):
@@ -89,6 +103,7 @@ class TurnReply(Response):
         self,
         turn: AsyncGenerator[list[TurnEvent], None],
         encoder: Encoder,
+        delivery: Delivery,
         *,
         stream: bool,
         headers: Mapping[str, str],
@@ -97,6 +112,7 @@ class TurnReply(Response):
         super().__init__()
         self._turn = turn
         self._encoder = encoder
+        self._delivery = delivery
         self._is_streamed = stream
         self._headers_to_add = headers
         self._stopping = stopping
@@ -104,16 +120,17 @@ class TurnReply(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [(k.encode(), v.encode()) for k, v in {**_STREAM_HEADERS, **self._headers_to_add}.items()]
-        stream = _EventStream(send, headers, self._encoder)
+        stream = _EventStream(send, headers, self._encoder, self._delivery)
         error = await self._supervise(stream, receive)
         if error and self._has_called_tools:
             error = final(error)
+        can_fail = self._delivery.has_failed_results
         # Codex compacts after an overflow only if it comes as an event.
-        if stream.has_begun or (self._is_streamed and isinstance(error, ContextOverflow)):
+        if stream.has_begun or (can_fail and self._is_streamed and isinstance(error, ContextOverflow)):
             if error:
                 await stream.write(stream.opening() + self._encoder.fail(error))
-            await stream.end()
-        elif error and not self._has_called_tools:
+            await stream.end(b"" if error else self._delivery.trailer)
+        elif error and not (can_fail and self._has_called_tools):
             await error_response(error)(scope, receive, send)
         else:
             # A failed response still shows the calls that were made.

@@ -1,7 +1,7 @@
 """What the turn loop needs: a broker, the MCP servers behind it, and a model."""
 
 from collections.abc import AsyncGenerator, Sequence, Set
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from trunkline_protos.conversation_pb2 import Conversation, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -41,3 +41,8 @@ class Model(Protocol):
 
     def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         """Yields the events that are ready together. Closing it stops the work."""
+
+
+@runtime_checkable
+class CountsTokens(Protocol):
+    async def count_tokens(self, request: GenerateRequest) -> int: ...

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from collections import defaultdict
 
 import httpx2
 
@@ -98,32 +99,36 @@ def checked_events(stream):
 
 
 def assert_true_stream(events):
-    """One item is open at a time, under one id and index; its deltas add up; one event ends the stream."""
+    """Each item has one id and index, and its deltas add up. Only server-side calls are open together."""
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     assert events[0]["type"] == "response.created"
     assert [event for event in events if event["type"] in TERMINAL] == events[-1:]
-    finished, open_item, deltas = [], None, ""
+    added, finished, deltas = [], [], defaultdict(str)
     for event in (event for event in events if "response" not in event):
-        assert event["output_index"] == len(finished)
+        index = event["output_index"]
         if event["type"] == "response.output_item.added":
-            assert open_item is None
-            open_item, deltas = event["item"], ""
+            assert index == len(added)
+            assert all(item["type"] == "mcp_call" for item in added[len(finished) :])
+            added.append(event["item"])
         elif event["type"] == "response.output_item.done":
-            assert all(event["item"].get(key) == open_item.get(key) for key in ("id", "call_id", "namespace"))
-            assert value_of(event["item"]) == deltas
-            finished.append(event["item"])
-            open_item = None
+            item = event["item"]
+            assert index == len(finished)
+            assert all(item.get(key) == added[index].get(key) for key in ("id", "call_id", "namespace"))
+            assert item["type"] == "mcp_approval_request" or (value_of(item) or "") == deltas[index, None]
+            assert all(part["text"] == deltas[index, n] for n, part in enumerate(item.get("summary", ())))
+            finished.append(item)
         else:
-            assert event["item_id"] == open_item["id"]
-            deltas += event.get("delta", "")
-            assert all(event[key] == deltas for key in ("text", "arguments", "input") if key in event)
-    assert open_item is None
+            assert index >= len(finished)
+            assert event["item_id"] == added[index]["id"]
+            deltas[part := (index, event.get("summary_index"))] += event.get("delta", "")
+            assert all(event[key] == deltas[part] for key in ("text", "arguments", "input") if key in event)
+    assert len(added) == len(finished)
     assert events[-1]["response"]["output"] == finished
     assert len({item["id"] for item in finished}) == len(finished)
 
 
 def value_of(item):
-    return item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
+    return item["content"][0]["text"] if item.get("content") else item.get("arguments", item.get("input"))
 
 
 def outline(response):

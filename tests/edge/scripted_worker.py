@@ -6,7 +6,7 @@ from collections import deque
 from trunkline_inference.feeds import Feeds
 from trunkline_protos import inference_pb2_grpc
 from trunkline_protos.conversation_pb2 import Accepted, Event, Finish, Usage, WrittenCall
-from trunkline_protos.inference_pb2 import DescribeResponse
+from trunkline_protos.inference_pb2 import CountTokensResponse, DescribeResponse
 from trunkline_runtime import rpc
 
 MODEL = "scripted"
@@ -73,6 +73,10 @@ class ScriptedWorker(inference_pb2_grpc.InferenceServicer):
         self.requests.append(request)
         async with rpc.statuses_from_errors(context):
             await self._feeds.deliver(request, self._batches(), context.write)
+
+    async def CountTokens(self, request, context):
+        self.requests.append(request)
+        return CountTokensResponse(input_tokens=request.conversation.ByteSize())
 
     async def Feed(self, request, context):
         async def write(message):

@@ -13,6 +13,7 @@ from trunkline_edge import limits, offers
 from trunkline_edge.apis.responses.decoder import decode_request
 from trunkline_edge.apis.responses.encoder import ResponseEncoder
 from trunkline_edge.errors import TooLarge
+from trunkline_edge.hosted import hosted_types, leave_out
 from trunkline_edge.turn import run_turn
 from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_USER, Part, Sampling
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
@@ -51,7 +52,8 @@ def nested(depth):
 async def respond(request_body, broker, model):
     request = decode_request(request_body)
     encoder = ResponseEncoder(request.echo)
-    async for events in run_turn(request.conversation, offers.Offers(broker), model):
+    leave_out(request.turn.conversation, hosted_types(request.turn.conversation))
+    async for events in run_turn(request.turn.conversation, offers.Offers(broker), model):
         encoder.encode(events)
     return encoder.result()
 
@@ -65,7 +67,7 @@ def test_messages_keep_their_places_and_need_no_output_fields():
         {"role": "assistant", "content": [{"type": "refusal", "refusal": "E"}], "novel": 1},
         {"role": "system", "content": "F"},
     ]
-    messages = [item.message for item in decode(instructions="A", input=history).conversation.items]
+    messages = [item.message for item in decode(instructions="A", input=history).turn.conversation.items]
     assert "".join(message.parts[0].text for message in messages) == "ABCDEF"
     roles = [ROLE_SYSTEM, ROLE_SYSTEM, ROLE_USER, ROLE_ASSISTANT, ROLE_ASSISTANT, ROLE_SYSTEM]
     assert [message.role for message in messages] == roles
@@ -75,8 +77,10 @@ def test_reasoning_is_replayed_from_its_content_or_else_its_summary():
     summary = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Short."}]}
     full = summary | {"content": [{"type": "reasoning_text", "text": "Long."}]}
     sealed = {"type": "reasoning", "summary": [], "content": None, "encrypted_content": "x"}
-    items = decode(input=[full, sealed, summary]).conversation.items
-    assert [item.reasoning for item in items] == ["Long.", "Short."]
+    items = decode(input=[full, sealed, summary]).turn.conversation.items
+    assert [item.reasoning for item in items] == ["Long.", "", "Short."]
+    assert [item.reasoning_state.encrypted_content for item in items] == ["", "x", ""]
+    assert [item.reasoning_state.is_summary_only for item in items] == [False, True, True]
 
 
 def test_a_result_may_be_a_list_of_parts_and_no_base64_becomes_text():
@@ -87,14 +91,14 @@ def test_a_result_may_be_a_list_of_parts_and_no_base64_becomes_text():
         {"type": "input_file", "file_data": "AAAA"},
     ]
     request = decode(input=[{"type": "function_call_output", "call_id": "1", "output": parts}])
-    shot, image, note = request.conversation.items[0].result.parts
+    shot, image, note = request.turn.conversation.items[0].result.parts
     assert (shot, image) == (Part(text="shot"), Part(image_url=url))
     assert note.text == "[A part of type 'input_file' cannot be shown.]"
-    assert request.left_out == {"input_file"}
+    assert request.turn.left_out == {"input_file"}
 
 
 def test_sampling_settings_are_set_only_when_given():
-    assert decode(temperature=None).conversation.sampling == Sampling()
+    assert decode(temperature=None).turn.conversation.sampling == Sampling()
     given_settings = {
         "temperature": 0,
         "top_p": 0.5,
@@ -103,14 +107,16 @@ def test_sampling_settings_are_set_only_when_given():
         "seed": 7,
         "max_output_tokens": 9,
     }
-    conversation = decode(reasoning={"effort": "ultra"}, **given_settings).conversation
+    conversation = decode(reasoning={"effort": "ultra"}, **given_settings).turn.conversation
     assert (conversation.sampling, conversation.reasoning_effort) == (Sampling(**given_settings), "ultra")
 
 
 @given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", "ude00", "😀", "a"])).map("".join))
 def test_only_lone_surrogates_are_replaced(content):
     expected = content.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
-    conversation = decode(input=content, tools=[function("f") | {"parameters": {content: 1}}]).conversation
+    conversation = decode(
+        input=content, tools=[function("f") | {"parameters": {content: 1}}]
+    ).turn.conversation
     assert conversation.items[0].message.parts[0].text == expected
     assert json.loads(conversation.tools[0].parameters_json) == {expected: 1}
 
@@ -128,7 +134,7 @@ def test_only_lone_surrogates_are_replaced(content):
         ({"input": [{"role": "tool", "content": "x"}]}, "`role`"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         ({"input": []}, "no `input`"),
-        ({"tools": [{"type": "mcp", "server_label": "fs"}]}, "`mcp`"),
+        ({"tools": [{"type": "mcp", "server_label": "fs", "command": "sh"}]}, "`command`"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "no `name`"),
         ({"tools": [namespace("a", namespace("b"))]}, "inside another namespace"),
         ({"tools": [PATCH_TOOL | {"format": {"type": "grammar"}}]}, "`definition`"),
@@ -147,7 +153,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(fields, cause):
 
 def test_a_request_at_the_limits_passes():
     tools = [function("f") | {"parameters": nested(limits.MAX_NESTING) | {"a": {}}}] * limits.MAX_TOOLS
-    assert len(decode(tools=tools).conversation.tools) == limits.MAX_TOOLS
+    assert len(decode(tools=tools).turn.conversation.tools) == limits.MAX_TOOLS
 
 
 async def test_an_agents_turns_share_one_offer_and_the_cache_is_bounded(monkeypatch):
@@ -155,18 +161,18 @@ async def test_an_agents_turns_share_one_offer_and_the_cache_is_bounded(monkeypa
     broker = LocalBroker()
     cache = offers.Offers(broker)
     history = [{"type": "function_call", "call_id": "1", "name": "a", "arguments": "{}"}]
-    await cache.tools_for(decode(tools=[function("a")]).conversation)
-    await cache.tools_for(decode(tools=[function("a")], input=history).conversation)
+    await cache.tools_for(decode(tools=[function("a")]).turn.conversation)
+    await cache.tools_for(decode(tools=[function("a")], input=history).turn.conversation)
     assert broker.num_offers == 1
     for name in "bca":
-        await cache.tools_for(decode(tools=[function(name)]).conversation)
+        await cache.tools_for(decode(tools=[function(name)]).turn.conversation)
     assert broker.num_offers == 4
 
 
 async def test_tools_past_their_size_limit_never_reach_the_broker():
     tool = function("f") | {"description": "x" * limits.MAX_TOOL_BYTES}
     with pytest.raises(TooLarge, match="16 MB"):
-        await offers.Offers(None).tools_for(decode(tools=[tool]).conversation)
+        await offers.Offers(None).tools_for(decode(tools=[tool]).turn.conversation)
 
 
 def full_request():

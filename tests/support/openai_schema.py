@@ -23,9 +23,14 @@ def has_schema():
     return (SHARED / _FILE).exists()
 
 
+def _with_null(node):
+    """Parts of the document still write OpenAPI 3.0's `nullable`, which JSON Schema does not know."""
+    return {"anyOf": [node, {"type": "null"}]} if node.get("nullable") is True else node
+
+
 @functools.cache
 def _schemas():
-    schemas = json.loads(shared_path(_FILE).read_bytes())["components"]["schemas"]
+    schemas = json.loads(shared_path(_FILE).read_bytes(), object_hook=_with_null)["components"]["schemas"]
     schemas["ResponseErrorCode"]["enum"] += _UNLISTED_ERROR_CODES
     return schemas
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 
+from trunkline_edge.apis import fields
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.apis.responses.history import TOOL_LISTS, add_items
 from trunkline_edge.apis.responses.tools import add_tools, set_tool_choice
 from trunkline_edge.catalog import EFFORTS
-from trunkline_edge.json_body import decode_body, json_text
+from trunkline_edge.json_body import WholeEntries, decode_body
 from trunkline_edge.server_tools.entries import ServerToolsRequest
 from trunkline_edge.turn_request import TurnRequest
 from trunkline_protos.conversation_pb2 import Conversation, Hints, Sampling
@@ -38,7 +39,7 @@ class DecodedRequest:
 
 def decode_request(body: bytes) -> DecodedRequest:
     """Raises InvalidRequest, naming the cause, for a body that is malformed or cannot be honoured."""
-    request, whole = decode_body(body, wire.Request), wire.WholeEntries(body)
+    request, whole = decode_body(body, wire.Request), WholeEntries(body)
     _refuse_unsupported(request)
     conversation = Conversation(
         sampling=_sampling(request), reasoning_effort=_effort(request), hints=_hints(request)
@@ -61,9 +62,7 @@ def decode_request(body: bytes) -> DecodedRequest:
 
 
 def _refuse_unsupported(request: wire.Request) -> None:
-    for name, advice in _REFUSED.items():
-        if getattr(request, name):
-            raise InvalidRequest(f"`{name}` is not supported. {advice}")
+    fields.refuse_if_set(request, _REFUSED)
     if _LOGPROBS in (request.include or ()):
         raise InvalidRequest(f"`{_LOGPROBS}` in `include` is not supported. Leave it out.")
 
@@ -86,7 +85,7 @@ def _sampling(request: wire.Request) -> Sampling:
         top_p=request.top_p,
         top_k=request.top_k,
         min_p=request.min_p,
-        seed=None if request.seed is None else request.seed % 2**64,
+        seed=fields.seed_of(request.seed),
         max_output_tokens=request.max_output_tokens,
     )
 
@@ -95,14 +94,11 @@ def _set_output_format(conversation: Conversation, declared: wire.TextFormat | N
     if declared is None or declared.type == "text":
         return {"type": "text"}
     if declared.type == "json_object":
-        conversation.output_format.schema_json = '{"type":"object"}'
+        conversation.output_format.schema_json = fields.ANY_OBJECT
         return {"type": "json_object"}
-    if declared.schema is None:
-        raise InvalidRequest("`text.format` of type `json_schema` needs a `schema`.")
-    schema = ({"description": declared.description} if declared.description else {}) | declared.schema
-    conversation.output_format.schema_json = json_text(schema, "`text.format.schema`")
-    conversation.output_format.name = declared.name or "output"
-    conversation.output_format.strict = bool(declared.strict)
+    fields.set_output_schema(
+        conversation, declared.schema, declared.name, declared.description, bool(declared.strict)
+    )
     return {"name": "output"} | msgspec.to_builtins(declared)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
+from trunkline_edge.apis.fields import Json
 from trunkline_edge.apis.responses.mcp_output import McpEvent, McpOutput
-from trunkline_edge.apis.responses.output import Json, Output, new_id
+from trunkline_edge.apis.responses.output import Output, new_id
 from trunkline_edge.apis.responses.prose import OpenMessage, OpenReasoning
 from trunkline_edge.errors import report_for
 from trunkline_edge.turn_events import (

@@ -4,16 +4,14 @@ from collections.abc import Sequence
 
 from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
+from trunkline_edge.apis import fields
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.apis.responses.mcp_history import MCP_ITEMS, McpHistory
 from trunkline_edge.errors import quoted
-from trunkline_edge.json_body import json_text
+from trunkline_edge.json_body import WholeEntries, arguments_text, json_text
 from trunkline_edge.transcript import reasoning_item
 from trunkline_edge.turn_request import TurnRequest
 from trunkline_protos.conversation_pb2 import (
-    ROLE_ASSISTANT,
-    ROLE_SYSTEM,
-    ROLE_USER,
     TOOL_KIND_CUSTOM,
     Conversation,
     Part,
@@ -23,7 +21,6 @@ from trunkline_runtime.errors import InvalidRequest
 # Their tools join the request's own.
 TOOL_LISTS = ("tool_search_output", "additional_tools")
 
-_ROLES = {"user": ROLE_USER, "assistant": ROLE_ASSISTANT, "system": ROLE_SYSTEM, "developer": ROLE_SYSTEM}
 # What an upstream's own tools leave in an agent's history.
 _HOSTED = frozenset(
     {
@@ -34,7 +31,7 @@ _HOSTED = frozenset(
 )
 
 
-def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: wire.WholeEntries) -> None:
+def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: WholeEntries) -> None:
     conversation = turn.conversation
     mcp = McpHistory(conversation, items)
     for index, item in enumerate(items):
@@ -86,26 +83,25 @@ def _add_call(conversation: Conversation, item: wire.Item) -> None:
         call.kind = TOOL_KIND_CUSTOM
         call.arguments = item.input or ""
     else:
-        call.arguments = item.arguments_text()
+        call.arguments = arguments_text(item.arguments)
 
 
 def _add_result(conversation: Conversation, item: wire.Item, left_out: set[str]) -> None:
     result = conversation.items.add().result
     result.call_id = item.call_id or ""
     for part in _parts(item.output):
-        # The user cannot take a result out of the history, so refusing it would fail every later turn.
         if not _add_part(result.parts, part):
             left_out.add(part.type)
-            result.parts.add(text=f"[A part of type {quoted(part.type)} cannot be shown.]")
+            result.parts.add(text=fields.unshown_note(part.type))
 
 
 def _add_message(conversation: Conversation, item: wire.Item) -> None:
-    if item.role not in _ROLES:
-        raise InvalidRequest(f"a message's `role` must be one of {', '.join(_ROLES)}.")
+    if item.role not in fields.ROLES:
+        raise InvalidRequest(f"a message's `role` must be one of {', '.join(fields.ROLES)}.")
     if not (parts := _parts(item.content)):
         return
     message = conversation.items.add().message
-    message.role = _ROLES[item.role]
+    message.role = fields.ROLES[item.role]
     if item.phase:
         message.phase = item.phase
     for part in parts:

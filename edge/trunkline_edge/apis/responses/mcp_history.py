@@ -5,7 +5,7 @@ from typing import Any
 
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.errors import quoted
-from trunkline_edge.json_body import json_text
+from trunkline_edge.json_body import arguments_text, json_text
 from trunkline_edge.server_tools.results import Outcome
 from trunkline_protos.conversation_pb2 import Conversation, ToolCall, ToolName, ToolResult
 from trunkline_runtime.errors import InvalidRequest
@@ -79,7 +79,7 @@ class McpHistory:
         call = ToolCall(
             call_id=item.id or f"mcp_{len(self._conversation.items)}",
             name=ToolName(namespace=item.server_label or "", name=item.name, server_side=True),
-            arguments=item.arguments_text(),
+            arguments=arguments_text(item.arguments),
         )
         self._conversation.items.add(call=call)
         self._results.append(ToolResult(call_id=call.call_id, parts=outcome.parts()))

@@ -1,9 +1,8 @@
 """A response's output items, and the numbered stream events that tell of them."""
 
 import secrets
-from typing import Any
 
-Json = dict[str, Any]
+from trunkline_edge.apis.fields import Json
 
 
 def new_id(prefix: str) -> str:

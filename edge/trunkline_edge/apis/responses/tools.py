@@ -6,23 +6,22 @@ from typing import Any
 
 import msgspec
 
+from trunkline_edge.apis import fields
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.errors import TooLarge, quoted
-from trunkline_edge.json_body import json_text
-from trunkline_edge.limits import MAX_TOOL_BYTES, MAX_TOOLS, megabytes
+from trunkline_edge.json_body import WholeEntries, json_text
+from trunkline_edge.limits import MAX_TOOL_BYTES, megabytes
 from trunkline_edge.turn_request import TurnRequest
 from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Conversation, Tool, ToolChoice
 from trunkline_runtime.errors import InvalidRequest
 
 _CALLABLE = ("function", "custom")
-_MODES = {"auto": ToolChoice.MODE_AUTO, "none": ToolChoice.MODE_NONE, "required": ToolChoice.MODE_REQUIRED}
-_NO_PARAMETERS = '{"type":"object","properties":{}}'
 # A member of a namespace may have any name, but a valid answer can echo only these.
 _MEMBER_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 
 
 def add_tools(
-    turn: TurnRequest, own: Sequence[wire.Tool], listed: Sequence[wire.Tool], whole: wire.WholeEntries
+    turn: TurnRequest, own: Sequence[wire.Tool], listed: Sequence[wire.Tool], whole: WholeEntries
 ) -> list[Any]:
     """Adds the request's own tools and those that its items list. Returns them as the answer echoes them."""
     conversation, tools = turn.conversation, [*own, *listed]
@@ -51,9 +50,7 @@ def _add_namespace(conversation: Conversation, namespace: wire.Tool, left_out: s
 
 
 def _check_limits(tools: Sequence[wire.Tool]) -> None:
-    count = sum(len(tool.tools or ()) or 1 for tool in tools)
-    if count > MAX_TOOLS:
-        raise InvalidRequest(f"The request declares {count} tools; the limit is {MAX_TOOLS}.")
+    fields.check_tool_count(sum(len(tool.tools or ()) or 1 for tool in tools))
     # Each member of a namespace carries a copy of its name and description.
     copied = sum(
         (len(tool.name or "") + len(tool.description or "")) * len(tool.tools or ()) for tool in tools
@@ -88,11 +85,7 @@ def _add_tool(conversation: Conversation, tool: wire.Tool, namespace: wire.Tool 
         added.kind = TOOL_KIND_CUSTOM
         return echo | {"format": _set_format(added, tool.format)}
     added.strict = bool(tool.strict)
-    added.parameters_json = (
-        _NO_PARAMETERS
-        if tool.parameters is None
-        else json_text(tool.parameters, f"The schema of {quoted(name)}")
-    )
+    added.parameters_json = fields.parameters_json(name, tool.parameters)
     return echo | {"parameters": tool.parameters, "strict": added.strict}
 
 
@@ -110,7 +103,7 @@ def set_tool_choice(conversation: Conversation, request: wire.Request) -> Any:
     declared, choice = request.tool_choice or "auto", conversation.tool_choice
     choice.single_call = request.parallel_tool_calls is False
     if isinstance(declared, str):
-        choice.mode = _MODES[declared]
+        choice.mode = fields.MODES[declared]
         return declared
     if declared.type == "allowed_tools":
         return _set_allowed_tools(conversation, declared)
@@ -122,14 +115,11 @@ def set_tool_choice(conversation: Conversation, request: wire.Request) -> Any:
 
 def _set_allowed_tools(conversation: Conversation, declared: wire.ToolChoice) -> Any:
     choice, mode = conversation.tool_choice, declared.mode or "auto"
-    if len(declared.tools or ()) > MAX_TOOLS:
-        raise InvalidRequest(f"`tool_choice` lists more than {MAX_TOOLS} tools.")
+    fields.check_tool_count(len(declared.tools or ()))
     # Repeats go first, since each namespace stands for all of its members.
     for entry in {repr(entry): entry for entry in declared.tools or ()}.values():
         _choose(conversation, entry)
-    if not declared.tools and mode == "required":
-        raise InvalidRequest("`tool_choice` requires a call, but allows no tool.")
-    choice.mode = _MODES[mode] if declared.tools else ToolChoice.MODE_NONE
+    fields.set_allowed_mode(choice, mode)
     return {"type": "allowed_tools", "mode": mode, "tools": list(map(_echo_choice, declared.tools or ()))}
 
 
@@ -152,5 +142,5 @@ def _choose(conversation: Conversation, entry: wire.ToolChoice) -> None:
 
 
 def _echo_choice(entry: wire.ToolChoice) -> dict[str, Any]:
-    fields = {key: getattr(entry, key) for key in ("type", "name", "namespace", "server_label")}
-    return {key: value for key, value in fields.items() if value}
+    given = {key: getattr(entry, key) for key in ("type", "name", "namespace", "server_label")}
+    return {key: value for key, value in given.items() if value}

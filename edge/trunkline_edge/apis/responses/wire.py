@@ -1,15 +1,10 @@
 """The shapes of a request. They are lenient: unknown fields pass, and replayed items may lack fields."""
 
-from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from trunkline_edge.json_body import decode_body, json_text
-
-Schema = dict[str, Any]
-_Share = Annotated[float, Meta(ge=0, le=1)]
-_MAX_UINT32 = 2**32 - 1
+from trunkline_edge.apis.fields import CallLimit, Json, Share, Temperature, TokenLimit, TopK
 
 
 # Decoded JSON has no cycles, and the collector would walk a long history again and again.
@@ -31,7 +26,7 @@ class Tool(Struct):
     type: str = "function"
     name: str | None = None
     description: str | None = None
-    parameters: Schema | None = None
+    parameters: Json | None = None
     strict: bool | None = None
     format: CustomFormat | None = None
     tools: "list[Tool] | None" = None
@@ -72,16 +67,12 @@ class Item(Struct, gc=False):
     images: list[str] | None = None
     parallel_with_next: bool | None = None
 
-    def arguments_text(self) -> str:
-        arguments = self.arguments
-        return arguments if isinstance(arguments, str) else json_text(arguments or {}, "`arguments`")
-
 
 class TextFormat(Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
     description: str | None = None
-    schema: Schema | None = None
+    schema: Json | None = None
     strict: bool | None = None
 
 
@@ -105,13 +96,13 @@ class Request(Struct):
     parallel_tool_calls: bool | None = None
     text: Text | None = None
     reasoning: Reasoning | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: _Share | None = None
-    top_k: Annotated[int, Meta(ge=0, le=_MAX_UINT32)] | None = None
-    min_p: _Share | None = None
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    top_k: TopK | None = None
+    min_p: Share | None = None
     seed: int | None = None
-    max_output_tokens: Annotated[int, Meta(ge=1, le=_MAX_UINT32)] | None = None
-    max_tool_calls: Annotated[int, Meta(ge=0)] | None = None
+    max_output_tokens: TokenLimit | None = None
+    max_tool_calls: CallLimit | None = None
     metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
     include: list[str] | None = None
@@ -125,26 +116,3 @@ class Request(Struct):
     stop: Any = None
     frequency_penalty: Any = None
     presence_penalty: Any = None
-
-
-class _WholeTools(Struct):
-    tools: list[Schema]
-
-
-class _WholeInput(Struct):
-    input: list[Schema]
-
-
-class WholeEntries:
-    """A request's tools and items with all their fields. Few requests need them, so they are read late."""
-
-    def __init__(self, body: bytes) -> None:
-        self._body = body
-
-    @cached_property
-    def tools(self) -> list[Schema]:
-        return decode_body(self._body, _WholeTools).tools
-
-    @cached_property
-    def input(self) -> list[Schema]:
-        return decode_body(self._body, _WholeInput).input

@@ -1,0 +1,144 @@
+"""The shapes of a request. They are lenient: unknown fields pass."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from trunkline_edge.apis.fields import CallLimit, Json, Penalty, Share, Temperature, TokenLimit
+from trunkline_edge.apis.responses.wire import Item
+
+
+class Image(Struct, gc=False):
+    url: str
+    detail: str | None = None
+
+
+class Part(Struct, gc=False):
+    type: str = "text"
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Image | str | None = None
+
+
+class Called(Struct, gc=False):
+    name: str
+    arguments: Any = None
+    input: str | None = None
+
+
+class Call(Struct, gc=False):
+    id: str | None = None
+    function: Called | None = None
+    custom: Called | None = None
+
+
+class ReasoningDetail(Struct, gc=False):
+    type: str = ""
+    data: str | None = None
+
+
+class Message(Struct, gc=False):
+    role: str
+    content: str | list[Part] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_details: list[ReasoningDetail] | None = None
+    tool_calls: list[Call] | None = None
+    tool_call_id: str | None = None
+    mcp: list[Item] | None = None
+
+
+class Grammar(Struct):
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+class CustomFormat(Struct):
+    grammar: Grammar | None = None
+
+
+class Definition(Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+    format: CustomFormat | None = None
+
+
+class Tool(Struct):
+    type: str = "function"
+    function: Definition | None = None
+    custom: Definition | None = None
+
+
+class AllowedTools(Struct):
+    mode: Literal["auto", "required"] = "auto"
+    tools: "list[ToolChoice]" = []
+
+
+class ToolChoice(Tool):
+    allowed_tools: AllowedTools | None = None
+    server_label: str | None = None
+    name: str | None = None
+
+
+class JsonSchema(Struct):
+    name: str | None = None
+    description: str | None = None
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Request(Struct):
+    messages: list[Message]
+    model: str = ""
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    tools: list[Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    max_tool_calls: CallLimit | None = None
+    web_search_options: Json | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: str | None = None
+    verbosity: str | None = None
+    prompt_cache_key: str | None = None
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    # Clients of other servers write -1 for no limit.
+    top_k: Annotated[int, Meta(ge=-1, lt=2**32)] | None = None
+    min_p: Share | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    # Read only to be refused when they are set.
+    n: int | None = None
+    modalities: list[str] | None = None
+    audio: Any = None
+    store: Any = None
+    logit_bias: Any = None
+    moderation: Any = None
+    functions: Any = None
+    function_call: Any = None
+    chat_template_kwargs: Any = None
+    grammar: Any = None
+    guided_json: Any = None
+    structured_outputs: Any = None
+    ignore_eos: Any = None
+    min_tokens: Any = None

@@ -1,0 +1,79 @@
+"""Parts of a request that mean the same in every API."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from trunkline_edge.errors import quoted
+from trunkline_edge.json_body import json_text
+from trunkline_edge.limits import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
+from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_USER, Conversation, ToolChoice
+from trunkline_runtime.errors import InvalidRequest
+
+Json = dict[str, Any]
+
+_MAX_UINT32 = 2**32 - 1
+Share = Annotated[float, Meta(ge=0, le=1)]
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopK = Annotated[int, Meta(ge=0, le=_MAX_UINT32)]
+TokenLimit = Annotated[int, Meta(ge=1, le=_MAX_UINT32)]
+CallLimit = Annotated[int, Meta(ge=0)]
+
+ROLES = {"user": ROLE_USER, "assistant": ROLE_ASSISTANT, "system": ROLE_SYSTEM, "developer": ROLE_SYSTEM}
+MODES = {"auto": ToolChoice.MODE_AUTO, "none": ToolChoice.MODE_NONE, "required": ToolChoice.MODE_REQUIRED}
+ANY_OBJECT = '{"type":"object"}'
+_NO_PARAMETERS = '{"type":"object","properties":{}}'
+
+
+def refuse_if_set(request: object, advice_by_name: Mapping[str, str]) -> None:
+    for name, advice in advice_by_name.items():
+        if getattr(request, name):
+            raise InvalidRequest(f"`{name}` is not supported. {advice}")
+
+
+def check_tool_count(count: int) -> None:
+    if count > MAX_TOOLS:
+        raise InvalidRequest(f"The request declares {count} tools; the limit is {MAX_TOOLS}.")
+
+
+def parameters_json(name: str, schema: Json | None) -> str:
+    return _NO_PARAMETERS if schema is None else json_text(schema, f"The schema of {quoted(name)}")
+
+
+def seed_of(seed: int | None) -> int | None:
+    return None if seed is None else seed % 2**64
+
+
+def stop_strings(stop: str | Sequence[str] | None) -> list[str]:
+    strings = [text for text in ([stop] if isinstance(stop, str) else stop or ()) if text]
+    if len(strings) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in strings):
+        raise InvalidRequest(
+            f"A request may have {MAX_STOPS} stop sequences of {MAX_STOP_LENGTH} characters."
+        )
+    return strings
+
+
+def set_output_schema(
+    conversation: Conversation, schema: Json | None, name: str | None, description: str | None, strict: bool
+) -> None:
+    if schema is None:
+        raise InvalidRequest("An output format of type `json_schema` needs a `schema`.")
+    described = ({"description": description} if description else {}) | schema
+    conversation.output_format.schema_json = json_text(described, "The output format's `schema`")
+    conversation.output_format.name = name or "output"
+    conversation.output_format.strict = strict
+
+
+def unshown_note(part_type: str) -> str:
+    """For a part of a result. It stays in history, so refusing it would fail every later turn."""
+    return f"[A part of type {quoted(part_type)} cannot be shown.]"
+
+
+def set_allowed_mode(choice: ToolChoice, mode: str) -> None:
+    """Once the choice lists the tools that it allows."""
+    allows_any = choice.among or choice.hosted_types
+    if not allows_any and mode == "required":
+        raise InvalidRequest("`tool_choice` requires a call, but allows no tool.")
+    choice.mode = MODES[mode] if allows_any else ToolChoice.MODE_NONE

@@ -1,0 +1,98 @@
+"""Decodes a request body to a turn."""
+
+from dataclasses import dataclass
+
+from trunkline_edge.apis import fields
+from trunkline_edge.apis.messages import wire
+from trunkline_edge.apis.messages.history import add_messages, add_system, answers_a_call
+from trunkline_edge.json_body import WholeEntries, decode_body
+from trunkline_edge.server_tools.entries import ServerToolsRequest
+from trunkline_edge.turn_request import TurnRequest
+from trunkline_protos.conversation_pb2 import Conversation, Hints, Sampling, ToolChoice
+from trunkline_runtime.errors import InvalidRequest
+
+_REFUSED = {
+    "mcp_servers": 'Put {"type": "mcp", "server_label": NAME} in `tools`.',
+    "container": "Leave it out.",
+}
+_MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+# Models have levels, not budgets: the effort for a budget below each of these, and above them `high`.
+_EFFORTS_BY_BUDGET = {4096: "low", 16384: "medium"}
+
+
+@dataclass(frozen=True)
+class DecodedRequest:
+    turn: TurnRequest
+    stream: bool
+    ends_with_assistant: bool
+
+
+def decode_request(body: bytes) -> DecodedRequest:
+    """Raises InvalidRequest, naming the cause, for a body that is malformed or cannot be honoured."""
+    request = decode_body(body, wire.Request)
+    fields.refuse_if_set(request, _REFUSED)
+    thinks = request.thinking is not None and request.thinking.type != "disabled"
+    conversation = Conversation(
+        sampling=_sampling(request),
+        reasoning_effort=_effort(request),
+        hints=Hints(
+            is_automatic=answers_a_call(request.messages), reasoning_summary="auto" if thinks else ""
+        ),
+    )
+    server_tools = ServerToolsRequest(max_calls=request.max_tool_calls, can_ask=False)
+    turn = TurnRequest(request.model, conversation, server_tools)
+    add_system(turn, request.system)
+    add_messages(turn, request.messages)
+    if not (request.messages and conversation.items):
+        raise InvalidRequest("The request has no `messages` with content.")
+    _add_tools(turn, request.tools or [], WholeEntries(body))
+    _set_tool_choice(conversation.tool_choice, request.tool_choice or wire.ToolChoice("auto"))
+    if output := (request.output_config or wire.OutputConfig()).format or request.output_format:
+        fields.set_output_schema(conversation, output.schema, None, None, strict=True)
+    last = request.messages[-1]
+    return DecodedRequest(turn, bool(request.stream), last.role == "assistant" and bool(last.content))
+
+
+def _sampling(request: wire.Request) -> Sampling:
+    return Sampling(
+        temperature=request.temperature,
+        top_p=request.top_p,
+        top_k=request.top_k,
+        max_output_tokens=request.max_tokens,
+        stop=fields.stop_strings(request.stop_sequences),
+    )
+
+
+def _effort(request: wire.Request) -> str:
+    thinking = request.thinking or wire.Thinking("")
+    if thinking.type == "disabled":
+        return "none"
+    if request.output_config and request.output_config.effort:
+        return request.output_config.effort
+    if not (budget := thinking.budget_tokens):
+        return ""
+    return next((effort for limit, effort in _EFFORTS_BY_BUDGET.items() if budget < limit), "high")
+
+
+def _add_tools(turn: TurnRequest, tools: list[wire.Tool], whole: WholeEntries) -> None:
+    fields.check_tool_count(len(tools))
+    for index, tool in enumerate(tools):
+        if tool.type == "mcp":
+            turn.server_tools.add(whole.tools[index])
+        elif tool.type and tool.type != "custom":
+            turn.left_out.add(tool.type)
+        elif not tool.name:
+            raise InvalidRequest(f"`tools[{index}]` has no `name`.")
+        else:
+            added = turn.conversation.tools.add(description=tool.description, strict=tool.strict)
+            added.name.name = tool.name
+            added.parameters_json = fields.parameters_json(tool.name, tool.input_schema)
+
+
+def _set_tool_choice(choice: ToolChoice, declared: wire.ToolChoice) -> None:
+    choice.mode = fields.MODES[_MODES[declared.type]]
+    choice.single_call = bool(declared.disable_parallel_tool_use) or declared.type == "tool"
+    if declared.type == "tool":
+        if not declared.name:
+            raise InvalidRequest("A `tool_choice` of type `tool` needs a `name`.")
+        choice.among.add(name=declared.name)

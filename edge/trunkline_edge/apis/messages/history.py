@@ -1,0 +1,108 @@
+"""Decodes `system` and `messages` to the conversation's items."""
+
+import re
+from collections.abc import Sequence
+
+from trunkline_edge.apis.fields import ROLES, unshown_note
+from trunkline_edge.apis.mcp_steps import add_steps
+from trunkline_edge.apis.messages import wire
+from trunkline_edge.apis.messages.signatures import signed_reasoning
+from trunkline_edge.errors import quoted
+from trunkline_edge.json_body import arguments_text
+from trunkline_edge.turn_request import TurnRequest
+from trunkline_protos.conversation_pb2 import ROLE_SYSTEM, Message, Part
+from trunkline_runtime.errors import InvalidRequest
+
+# Claude Code opens its system prompt with this line. It changes with each request, and so would the prefix.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# Traces of Anthropic's own server-side tools. They stay in an agent's history, so they must not fail it.
+_TRACE_ENDINGS = ("_tool_use", "_tool_result")
+
+
+def add_system(turn: TurnRequest, system: str | list[wire.Block] | None) -> None:
+    texts = [_BILLING_LINE.sub("", block.text or "") for block in _blocks(system)]
+    if text := "\n\n".join(filter(None, texts)):
+        turn.conversation.items.add(message=Message(role=ROLE_SYSTEM, parts=[Part(text=text)]))
+
+
+def add_messages(turn: TurnRequest, messages: Sequence[wire.Message]) -> None:
+    for index, message in enumerate(messages):
+        try:
+            _add_message(turn, message)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"`messages[{index}]`: {error}") from error
+
+
+def answers_a_call(messages: Sequence[wire.Message]) -> bool:
+    """Agents put reminders behind results, so such a request ends with text that no person has just sent."""
+    last = next((message for message in reversed(messages) if message.role != "system"), None)
+    return last is not None and any(block.type == "tool_result" for block in _blocks(last.content))
+
+
+def _add_message(turn: TurnRequest, message: wire.Message) -> None:
+    items = turn.conversation.items
+    if message.mcp:
+        add_steps(turn.conversation, message.mcp)
+    open_message: Message | None = None
+    for block in _blocks(message.content):
+        if (part := _part(block)) is None:
+            open_message = None
+            _add_item(turn, block)
+            continue
+        if open_message is None:
+            open_message = items.add(message=Message(role=ROLES[message.role])).message
+        open_message.parts.append(part)
+
+
+def _add_item(turn: TurnRequest, block: wire.Block) -> None:
+    items = turn.conversation.items
+    if block.type == "tool_use":
+        if not block.name:
+            raise InvalidRequest("a `tool_use` block needs a `name`.")
+        call = items.add().call
+        call.call_id, call.name.name, call.arguments = block.id or "", block.name, arguments_text(block.input)
+    elif block.type == "tool_result":
+        _add_result(turn, block)
+    elif block.type in ("thinking", "redacted_thinking"):
+        if reasoning := signed_reasoning(block.thinking or "", block.signature or block.data or ""):
+            items.append(reasoning)
+    elif block.type.endswith(_TRACE_ENDINGS):
+        turn.left_out.add(block.type)
+    else:
+        raise InvalidRequest(
+            f"this block of type {quoted(block.type)} is not supported. Text, images and text documents are."
+        )
+
+
+def _add_result(turn: TurnRequest, block: wire.Block) -> None:
+    result = turn.conversation.items.add().result
+    result.call_id = block.tool_use_id or ""
+    for inner in _blocks(block.content):
+        if (part := _part(inner)) is None:
+            turn.left_out.add(inner.type)
+            part = Part(text=unshown_note(inner.type))
+        result.parts.append(part)
+    # No model's prompt has a flag for this.
+    if block.is_error and result.parts and result.parts[0].HasField("text"):
+        result.parts[0].text = f"error: {result.parts[0].text}"
+    elif block.is_error:
+        result.parts.insert(0, Part(text="error"))
+
+
+def _blocks(content: str | list[wire.Block] | wire.Block | None) -> list[wire.Block]:
+    if isinstance(content, str):
+        return [wire.Block(text=content)]
+    return [content] if isinstance(content, wire.Block) else content or []
+
+
+def _part(block: wire.Block) -> Part | None:
+    if block.type == "text":
+        return Part(text=block.text or "")
+    if block.type == "tool_reference":
+        return Part(text=f"The tool {block.tool_name} is available.")
+    source = block.source if isinstance(block.source, wire.Source) else wire.Source()
+    if block.type == "document" and source.type == "text":
+        return Part(text=source.data or "")
+    if block.type == "image" and source.data and source.media_type:
+        return Part(image_url=f"data:{source.media_type};base64,{source.data}")
+    return Part(image_url=source.url) if block.type == "image" and source.url else None

@@ -1,0 +1,40 @@
+"""`/v1/messages`."""
+
+from fastapi import APIRouter, Request, Response
+
+from trunkline_edge.apis.messages.decoder import decode_request
+from trunkline_edge.apis.messages.encoder import MessageEncoder
+from trunkline_edge.dispatch import count_tokens, dispatch
+from trunkline_edge.http_io import LeftOutNotice, json_response, read_decoded
+from trunkline_edge.reply import Delivery, TurnReply
+from trunkline_edge.services import Services
+from trunkline_runtime.errors import InvalidRequest
+
+
+def messages_router(services: Services) -> APIRouter:
+    router = APIRouter()
+    notice = LeftOutNotice()
+
+    @router.post("/v1/messages")
+    async def create_message(http: Request) -> Response:
+        request = await read_decoded(http, decode_request)
+        if request.ends_with_assistant:
+            raise InvalidRequest(
+                "Prefilling the answer is not supported. End `messages` with a user's message."
+            )
+        turn = await dispatch(services, request.turn, None)
+        return TurnReply(
+            turn.events,
+            MessageEncoder(request.turn.model),
+            Delivery(),
+            stream=request.stream,
+            headers=notice.headers(turn.left_out),
+            stopping=services.stopping,
+        )
+
+    @router.post("/v1/messages/count_tokens")
+    async def count_message_tokens(http: Request) -> Response:
+        count = await count_tokens(services, (await read_decoded(http, decode_request)).turn)
+        return json_response({"input_tokens": count.input_tokens}, headers=count.headers)
+
+    return router

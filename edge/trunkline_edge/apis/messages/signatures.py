@@ -1,0 +1,18 @@
+"""A thinking block's signature carries an upstream's sealed reasoning. Another server's carries nothing."""
+
+from trunkline_edge.transcript import reasoning_item
+from trunkline_protos.conversation_pb2 import Item
+
+_OF_TEXT = "trunkline.text."
+_OF_SUMMARY = "trunkline.summary."
+
+
+def signature(encrypted_content: str, is_summary: bool) -> str:
+    return (_OF_SUMMARY if is_summary else _OF_TEXT) + encrypted_content
+
+
+def signed_reasoning(thinking: str, signature: str) -> Item | None:
+    if signature.startswith(_OF_SUMMARY):
+        return reasoning_item("", [thinking], signature.removeprefix(_OF_SUMMARY))
+    sealed = signature.removeprefix(_OF_TEXT) if signature.startswith(_OF_TEXT) else ""
+    return reasoning_item(thinking, (), sealed)

@@ -1,0 +1,89 @@
+"""The shapes of a request. They are lenient: unknown fields pass."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from trunkline_edge.apis.fields import CallLimit, Json, Share, TokenLimit, TopK
+from trunkline_edge.apis.responses.wire import Item
+
+
+class Source(Struct, gc=False):
+    type: str = "base64"
+    media_type: str | None = None
+    data: str | None = None
+    url: str | None = None
+
+
+class Block(Struct, gc=False):
+    """Every kind of content block in one shape."""
+
+    type: str = "text"
+    text: str | None = None
+    source: Source | str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    data: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+    tool_use_id: str | None = None
+    content: "str | list[Block] | Block | None" = None
+    is_error: bool | None = None
+    tool_name: str | None = None
+
+
+class Message(Struct, gc=False):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+    mcp: list[Item] | None = None
+
+
+class Tool(Struct):
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(Struct):
+    type: str
+    budget_tokens: int | None = None
+
+
+class OutputFormat(Struct):
+    type: Literal["json_schema"]
+    schema: Json | None = None
+
+
+class OutputConfig(Struct):
+    effort: str | None = None
+    format: OutputFormat | None = None
+
+
+class Request(Struct):
+    messages: list[Message]
+    model: str = ""
+    system: str | list[Block] | None = None
+    stream: bool | None = None
+    tools: list[Tool] | None = None
+    tool_choice: ToolChoice | None = None
+    max_tool_calls: CallLimit | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: OutputFormat | None = None
+    max_tokens: TokenLimit | None = None
+    stop_sequences: list[str] | None = None
+    temperature: Share | None = None
+    top_p: Share | None = None
+    top_k: TopK | None = None
+    # Read only to be refused when they are set.
+    mcp_servers: Any = None
+    container: Any = None

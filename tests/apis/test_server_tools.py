@@ -1,0 +1,66 @@
+"""Server-side tools in the APIs that have no items for them."""
+
+import anthropic
+import openai
+import pytest
+
+from tests.apis.test_chat import complete
+from tests.apis.test_messages import create
+from tests.edge.scripted_worker import call, text
+from tests.server_tools.conftest import servers  # noqa: F401
+from tests.server_tools.requests import QUESTION, called, mcp, results
+from trunkline_runtime.errors import Unavailable
+
+
+def steps_of(steps):
+    return [(step["type"], step.get("status")) for step in steps]
+
+
+async def test_chat_shows_the_call_in_its_extension_field_and_takes_it_back(gpt, worker):
+    worker.say(text("Looking."), call("read"))
+    worker.say(text("Done."))
+    [choice] = (await complete(gpt, False, tools=[mcp()])).choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("stop", None)
+    assert choice.message.content == "Looking.\n\nDone."
+    assert steps_of(choice.message.mcp) == [("mcp_list_tools", None), ("mcp_call", "completed")]
+    await complete(gpt, False, tools=[mcp()], messages=[QUESTION, choice.message, QUESTION])
+    assert (called(worker.conversation), results(worker.conversation)) == (["one__read"], ["read {}"])
+
+
+async def test_a_chat_stream_shows_the_call_s_start_and_its_result(gpt, worker):
+    worker.say(call("read"))
+    message = (await complete(gpt, True, extra_body={"tools": [mcp()]})).choices[0].message
+    assert steps_of(message.mcp[1:]) == [("mcp_call", "in_progress"), ("mcp_call", "completed")]
+    await complete(gpt, False, messages=[QUESTION, {"role": "assistant", "mcp": message.mcp}, QUESTION])
+    assert results(worker.conversation) == ["read {}"]
+
+
+async def test_messages_shows_the_call_in_its_extension_field(claude, worker):
+    worker.say(call("read"))
+    message = await create(claude, tools=[mcp()])
+    assert ([block.type for block in message.content], message.stop_reason) == (["text"], "end_turn")
+    assert message.mcp[1]["output"] == "read {}"
+    worker.say(call("read"))
+    events = await claude.messages.create(
+        model=message.model, max_tokens=99, messages=[QUESTION], tools=[mcp()], stream=True
+    )
+    assert [event.mcp[1]["output"] async for event in events if event.type == "message_delta"] == ["read {}"]
+
+
+async def test_a_call_that_needs_approval_is_refused_with_that_reason(gpt, claude, worker, ran):
+    tools = [mcp(require_approval="always")]
+    worker.say(call("write"))
+    from_chat = (await complete(gpt, False, tools=tools)).choices[0].message.mcp
+    worker.say(call("write"))
+    for steps in (from_chat, (await create(claude, tools=tools)).mcp):
+        assert "needs approval" in steps[1]["error"]["content"]
+    assert ran() == []
+
+
+async def test_the_sdks_do_not_retry_a_failure_after_a_call(gpt, claude, worker, ran):
+    for client, ask in ((gpt, complete), (claude, create)):
+        worker.say(call("write"))
+        worker.play(Unavailable("Down."))
+        with pytest.raises((openai.APIStatusError, anthropic.APIStatusError), match="Down"):
+            await ask(client.with_options(max_retries=2), False, tools=[mcp()])
+    assert ran() == ["write", "write"]
