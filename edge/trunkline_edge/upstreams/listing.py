@@ -85,8 +85,6 @@ class ModelList:
         self.models: Mapping[str, ModelFacts] = {}
         # Why the latest attempt failed.
         self.error: TrunklineError | None = None
-        # The upstream answered that it has no list, which need not keep it from serving.
-        self.is_absent = False
         self._transport = transport
         self._access = access
         self._fetching: asyncio.Task[None] | None = None
@@ -118,12 +116,11 @@ class ModelList:
             await asyncio.wait([self._fetching])
 
     async def _fetch(self) -> None:
-        error, self.is_absent = None, False
+        error = None
         try:
             self.models = await self._read()
         except (Refusal, BrokenAnswer) as failure:
             error = self._transport.explain(failure)
-            self.is_absent = isinstance(failure, Refusal) and failure.status in (404, 405, 501)
         except TrunklineError as failure:
             error = failure
         if error and str(error) != str(self.error):

@@ -87,7 +87,7 @@ class _Upstream:
     async def problem(self) -> str | None:
         await asyncio.wait([self.list.fetch()])
         if self.list.error:
-            return None if self.list.is_absent and self._exact_names else str(self.list.error)
+            return f"Its models cannot be listed. {self.list.error}"
         if self.names():
             return None
         listed = ", ".join(map(quoted, list(self.list.models)[:20])) or "none"
