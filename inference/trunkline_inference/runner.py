@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import itertools
 import queue
@@ -9,15 +10,17 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 
-from trunkline_inference.backend import Backend
+from trunkline_inference.backend import Backend, abilities_of
+from trunkline_inference.disk_cache import DiskCache
 from trunkline_inference.generation import Generation
 from trunkline_inference.scheduler import Scheduler
 from trunkline_inference.turns import Turn, Turns
 from trunkline_protos.conversation_pb2 import Accepted, Event
-from trunkline_protos.inference_pb2 import GenerateRequest
+from trunkline_protos.inference_pb2 import GenerateRequest, StatsResponse
 from trunkline_runtime.errors import Overloaded, TrunklineError, Unavailable
 
 # Deltas are gathered this long. Each delivery wakes three processes, which take the cores from the engine.
@@ -64,16 +67,21 @@ class _Stream:
 
 
 class Runner:
-    def __init__(self, backend: Backend, turns: Turns, limits: Limits | None = None) -> None:
+    def __init__(
+        self, backend: Backend, turns: Turns, limits: Limits | None = None, disk_folder: Path | None = None
+    ) -> None:
         limits = limits or Limits()
+        self._disk = None
+        if disk_folder and limits.max_disk_bytes != 0 and (storage := abilities_of(backend).storage):
+            self._disk = DiskCache(disk_folder, storage.fingerprint, limits.max_disk_bytes)
         self._turns = turns
         self._max_requests = limits.max_requests
         self._loop = asyncio.get_running_loop()
         self._streams: set[_Stream] = set()
         self._stopped: Unavailable | None = None
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        # Only the scheduler's thread touches these.
-        self._scheduler = Scheduler(backend, limits.max_parked_bytes)
+        # Only the scheduler's thread changes these.
+        self._scheduler = Scheduler(backend, limits.max_parked_bytes, self._disk)
         self._active: dict[Generation, tuple[Turn, _Stream]] = {}
         self._unreported: dict[Generation, None] = {}
         self._silent: set[Generation] = set()  # those that have had no event yet
@@ -88,7 +96,7 @@ class Runner:
         stream = _Stream()
         self._streams.add(stream)
         try:
-            turn = await asyncio.to_thread(self._turns.prepare, request)
+            turn = await asyncio.to_thread(self._prepare, request)
             self._commands.put(functools.partial(self._submit, turn, stream))
             try:
                 yield (events := [Event(accepted=Accepted())])
@@ -98,6 +106,15 @@ class Runner:
                 self._commands.put(functools.partial(self._cancel, turn.generation))
         finally:
             self._streams.remove(stream)
+
+    async def count_tokens(self, request: GenerateRequest) -> int:
+        await asyncio.to_thread(self._refresh, request)
+        return await asyncio.to_thread(self._turns.count_tokens, request)
+
+    def stats(self) -> StatsResponse:
+        scheduler = self._scheduler
+        totals = dataclasses.asdict(scheduler.totals)
+        return StatsResponse(**totals, running=scheduler.num_running, waiting=scheduler.num_waiting)
 
     @contextlib.asynccontextmanager
     async def scheduling(self) -> AsyncIterator[asyncio.Future[None]]:
@@ -109,6 +126,14 @@ class Runner:
             finally:
                 self._commands.put(None)
                 await running
+
+    def _prepare(self, request: GenerateRequest) -> Turn:
+        self._refresh(request)
+        return self._turns.prepare(request)
+
+    def _refresh(self, request: GenerateRequest) -> None:
+        if self._disk:
+            self._disk.refresh(request.conversation.tenant, self._turns.records.restore)
 
     def _run(self) -> None:
         reason = "The worker is stopping."
@@ -122,6 +147,8 @@ class Runner:
         finally:
             self._loop.call_soon_threadsafe(self._fail_all, Unavailable(reason))
         self._scheduler.clear()
+        if self._disk:
+            self._disk.close()
 
     def _obey_commands(self) -> bool:
         while not (self._scheduler.has_work and self._commands.empty()):

@@ -50,12 +50,12 @@ def _pick(logits: Logits, choice: Choice) -> int:
     if settings.temperature == 0:
         return best
     if settings.top_k and settings.top_k < len(logits):
-        kept = _largest(logits, settings.top_k)
+        kept = largest(logits, settings.top_k)
         return int(kept[_draw(logits[kept], choice)])
     return _draw(logits, choice)
 
 
-def _largest(values: NDArray[np.floating], count: int) -> _Indices:
+def largest(values: NDArray[np.floating], count: int) -> _Indices:
     """The indices of the `count` largest values, in rising order."""
     if count * _FEW <= _GROUPS <= len(values):
         # That many groups each hold a value of at least `floor`, and few other values reach it.
@@ -93,4 +93,4 @@ def _likely_tokens(weights: NDArray[np.float64], settings: SamplingSettings) -> 
     candidates = np.flatnonzero(weights >= min(max(floor, negligible), 1))
     running_total = np.cumsum(np.sort(weights[candidates])[::-1])
     count = int(np.searchsorted(running_total[:-1], settings.top_p * total)) + 1
-    return candidates[_largest(weights[candidates], count)]
+    return candidates[largest(weights[candidates], count)]

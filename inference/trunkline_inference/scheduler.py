@@ -1,73 +1,61 @@
 """Continuous batching: each step decodes every running stream, checks drafts, and reads some new prompts.
 
-Drafts change nothing but the time. Each position is sampled as it would be alone, with its own mask and
-noise, and a draft token only saves a pass when it is the token that was sampled.
+Drafts change nothing but the time. Each position is sampled as it would be alone, with its own mask, penalty
+and noise, and a draft token only saves a pass when it is the token that was sampled.
 """
 
-import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from trunkline_inference.backend import Backend, CacheFull, Choice, Span
-from trunkline_inference.drafts.sizing import Calibration, Guess, sized
+from trunkline_inference.backend import Backend, CacheFull, Choice, abilities_of
+from trunkline_inference.disk_cache import DiskCache
+from trunkline_inference.drafting import Drafting
 from trunkline_inference.generation import Generation
-from trunkline_inference.prefix_cache import MIN_WORTHWHILE_TOKENS, Entry, PrefixCache, common_length
+from trunkline_inference.passes import Part, Running, plan_pass
+from trunkline_inference.prefix_cache import Match, PrefixCache
+from trunkline_inference.prefixes import MIN_WORTHWHILE_TOKENS, common_length
+from trunkline_inference.recall import Recall
 from trunkline_protos.conversation_pb2 import Finish
 from trunkline_runtime.errors import TrunklineError, Unavailable
 
 MAX_RUNNING = 64
-# While streams are running, prefill may make a step this long, or this many times as long as without it.
-_STALL_SECONDS = 0.1
-_STALL_FACTOR = 8
-_MIN_PREFILL_ROWS = 16
-
-
-@dataclass(eq=False)
-class _Running:
-    generation: Generation
-    entry: Entry
-    # Where a backend that cannot rewind is to keep checkpoints.
-    stops: set[int]
-    calibration: Calibration = field(default_factory=Calibration)
-
-    @property
-    def num_unread(self) -> int:
-        return len(self.generation.tokens) - self.entry.length
 
 
 @dataclass
-class _Part:
-    """One sequence's share of a pass: some of its unread tokens and, behind the last of them, a draft."""
-
-    running: _Running
-    num_tokens: int
-    draft: list[int] = field(default_factory=list)
-
-    @property
-    def samples(self) -> bool:
-        return self.num_tokens == self.running.num_unread
-
-    def span(self) -> Span:
-        entry = self.running.entry
-        tokens = entry.tokens[entry.length : entry.length + self.num_tokens].tolist() + self.draft
-        return Span(entry.slot, tokens, len(self.draft) + 1 if self.samples else 0)
+class Totals:
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
-    """One thread makes all calls."""
+    """One thread makes all calls. Any may read `totals`, `num_running` and `num_waiting`."""
 
-    def __init__(self, backend: Backend, max_parked_bytes: int = 0) -> None:
+    def __init__(self, backend: Backend, max_parked_bytes: int = 0, disk: DiskCache | None = None) -> None:
         self._backend = backend
-        self.cache = PrefixCache(backend, max_parked_bytes)
+        self.cache = PrefixCache(backend, max_parked_bytes, disk)
+        self.totals = Totals()
+        self._recall = Recall(backend, self.cache, disk)
+        self._drafting = Drafting(backend, self.cache)
+        self._read_logits = abilities_of(backend).read_logits
         self._max_running = min(MAX_RUNNING, backend.max_logits, max(backend.max_rows // 2, 1))
         self._waiting: list[Generation] = []
-        self._running: list[_Running] = []  # the oldest first
+        self._running: list[Running] = []  # the oldest first
         # Set when the cache had no room; only a turn that ends can change that.
         self._cache_full = False
 
     @property
     def has_work(self) -> bool:
         return bool(self._waiting or self._running)
+
+    @property
+    def num_running(self) -> int:
+        return len(self._running)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiting)
 
     def submit(self, generation: Generation) -> None:
         self._waiting.append(generation)
@@ -76,62 +64,92 @@ class Scheduler:
         """Stops the work, and keeps what is computed for a retry. Harmless once the turn has ended."""
         if generation in self._waiting:
             self._waiting.remove(generation)
+            self._recall.cancel(generation)
             self._cache_full = False
         for running in [running for running in self._running if running.generation is generation]:
             self._release(running)
 
     def clear(self) -> None:
-        """Drops every turn, and leaves the backend empty."""
-        self._waiting.clear()
-        self._running.clear()
+        """Drops every turn, moves what is computed to the disk cache, and leaves the backend empty."""
+        for generation in [*self._waiting, *(running.generation for running in self._running)]:
+            self.cancel(generation)
+        self.cache.save()
         self.cache.clear()
 
     def step(self) -> list[Generation]:
         """Runs one forward pass, and gives the generations that grew or ended."""
         changed = self._admit()
         self._make_room()
-        if not (parts := self._plan()):
+        if not (parts := plan_pass(self._backend, self._running)):
+            self._recall.wait()
             return changed
-        changed += [part.running.generation for part in parts if part.samples]
+        self._drafting.add(parts)
         self._backend.forward([part.span() for part in parts])
         # The device is busy with the pass while the masks are computed.
         choices = [self._choices(part) if part.samples else [] for part in parts]
-        for part, picked in zip(parts, self._backend.pick(choices), strict=True):
-            self._apply(part, picked)
+        picks = self._backend.pick(choices)
+        for index, (part, picked) in enumerate(zip(parts, picks, strict=True)):
+            self._accept(part.running.generation, index, picked)
+        for part, picked in zip(parts, picks, strict=True):
+            self._advance(part, picked)
+        # Only now, since this may park or free slots, and every draft must be settled by then.
+        for part, picked in zip(parts, picks, strict=True):
+            self._settle(part.running)
+            if picked or part.running.generation.outcome is not None:
+                changed.append(part.running.generation)
         return changed
 
     def _admit(self) -> list[Generation]:
-        refused = []
+        ended = []
         for generation in list(self._waiting):
             if self._cache_full or len(self._running) == self._max_running:
                 break
             try:
-                if self._start(generation):
-                    self._waiting.remove(generation)
+                match = self._recall.match(generation)
+                if match is None or self._is_being_read(generation, match.shared):
+                    continue
+                self._start(generation, match)
             except CacheFull:
-                self._cache_full = bool(self._running)
-                if not self._running:
-                    generation.outcome = Unavailable("The worker's cache cannot hold this conversation.")
-                    self._waiting.remove(generation)
-                    refused.append(generation)
-        return refused
+                if self._running:
+                    self._cache_full = True
+                    break
+                generation.outcome = Unavailable("The worker's cache cannot hold this conversation.")
+            self._waiting.remove(generation)
+            if generation.outcome is not None:
+                ended.append(generation)
+        return ended
 
-    def _start(self, generation: Generation) -> bool:
-        """False while another turn is reading a prefix that this one needs too."""
-        source, shared = self.cache.match(generation.tenant, generation.tokens)
+    def _is_being_read(self, generation: Generation, shared: int) -> bool:
+        """Whether another turn is reading a prefix that this one needs too, and should wait for."""
         for other in self._running:
-            if other.entry.tenant == generation.tenant and other.num_unread > 1:
-                coming = common_length(other.entry.tokens, generation.tokens, len(generation.tokens) - 1)
-                if coming - shared >= (1 if coming in other.stops else MIN_WORTHWHILE_TOKENS):
-                    other.stops.add(coming)
-                    return False
-        entry = self.cache.acquire(generation.tenant, generation.tokens, source, shared)
-        if not generation.num_output_tokens:
+            if other.entry.tenant == generation.tenant and not other.is_decoding:
+                limit = min(
+                    len(generation.tokens) - 1, len(other.entry.tokens) - other.generation.prefill_only
+                )
+                coming = common_length(other.entry.tokens, generation.tokens, limit)
+                if coming - shared >= (1 if coming in other.awaited else MIN_WORTHWHILE_TOKENS):
+                    if not self._backend.rewinds:
+                        other.stops[coming] = True
+                    other.awaited.add(coming)
+                    return True
+        return False
+
+    def _start(self, generation: Generation, match: Match) -> None:
+        entry = self.cache.acquire(generation, match)
+        if generation.num_cached_tokens is None:
             generation.num_cached_tokens = entry.length
-        # Where this prompt parts from another, more are likely to.
-        stops = {generation.stable_length, shared if shared - entry.length >= MIN_WORTHWHILE_TOKENS else 0}
-        self._running.append(_Running(generation, entry, stops))
-        return True
+            generation.parted_at = match.shared if match.parts else None
+            self.totals.input_tokens += generation.num_input_tokens
+            self.totals.cached_tokens += entry.length
+        # The end of the last turn's output, where this one resumes, and the end of this prompt.
+        wanted = {entry.length: False, generation.stable_length: False}
+        wanted |= dict.fromkeys(generation.landmarks, True)
+        if match.shared - entry.length >= MIN_WORTHWHILE_TOKENS:
+            wanted[match.shared] = True  # where this prompt parts from another, more are likely to
+        self._running.append(
+            running := Running(generation, entry, self.cache.worth_checkpoints(entry, wanted))
+        )
+        self._settle(running)
 
     def _make_room(self) -> None:
         """When the cache is full, the youngest turn goes back to the queue, to resume later."""
@@ -146,89 +164,43 @@ class Scheduler:
                     self._waiting.insert(0, youngest.generation)
                     self._cache_full = bool(self._running)
 
-    def _plan(self) -> list[_Part]:
-        parts = [_Part(running, 1) for running in self._running if running.num_unread == 1]
-        prefilling = sorted((r for r in self._running if r.num_unread > 1), key=lambda r: r.num_unread)
-        rows = self._prefill_rows(len(parts)) if prefilling else 0
-        # Equal shares, and what a short prompt leaves goes to the longer ones: none waits for another.
-        for index, running in enumerate(prefilling):
-            if share := min(rows, max(rows // (len(prefilling) - index), 1), self._next_stop(running)):
-                parts.append(_Part(running, share))
-                rows -= share
-        if self._backend.rewinds and any(part.samples for part in parts):
-            self._add_drafts(parts)
-        return parts
-
-    def _prefill_rows(self, num_decoding: int) -> int:
-        rows = self._backend.max_rows
-        if num_decoding:
-            rows -= max(num_decoding, min(self._backend.max_logits, rows // 4))
-            allowed = max(_STALL_SECONDS, _STALL_FACTOR * self._backend.cost(num_decoding))
-            while rows >= 2 * _MIN_PREFILL_ROWS and self._backend.cost(num_decoding + rows) > allowed:
-                rows //= 2
-        return rows
-
-    def _next_stop(self, running: _Running) -> int:
-        """How many tokens may be read in one go."""
-        stops = () if self._backend.rewinds else (stop - running.entry.length for stop in running.stops)
-        return min([running.num_unread, *(distance for distance in stops if distance > 0)])
-
-    def _add_drafts(self, parts: list[_Part]) -> None:
-        sampling = [part for part in parts if part.samples]
-        rows = sum(part.num_tokens for part in parts)
-        spare = min(self._backend.max_rows - rows, self._backend.max_logits - len(parts))
-        guesses = [self._guesses(part.running) for part in sampling]
-        for part, draft in zip(sampling, sized(guesses, rows, spare, self._backend.cost), strict=True):
-            running = part.running
-            try:
-                self.cache.reserve(running.entry, len(running.generation.tokens) + len(draft))
-            except CacheFull:
-                continue
-            part.draft = draft
-
-    def _guesses(self, running: _Running) -> Iterator[Guess]:
-        guesses = running.calibration.corrected(running.generation.writing.guesses())
-        return itertools.islice(guesses, self._room(running.generation) - 1)
-
-    def _room(self, generation: Generation) -> int:
-        """How many more tokens the turn may have."""
-        room = self._backend.context - len(generation.tokens)
-        limit = generation.max_output_tokens
-        return room if limit is None else min(room, limit - generation.num_output_tokens)
-
-    def _choices(self, part: _Part) -> list[Choice]:
+    def _choices(self, part: Part) -> list[Choice]:
         generation = part.running.generation
         try:
             masks = generation.writing.masks(part.draft)
         except TrunklineError as error:
             generation.outcome, masks = error, [None] * (len(part.draft) + 1)
-        numbered = enumerate(masks, generation.num_output_tokens)
-        return [Choice(generation.settings, mask, generation.noise(index)) for index, mask in numbered]
+        return generation.choices(part.draft, masks)
 
-    def _apply(self, part: _Part, picked: list[int]) -> None:
-        running = part.running
-        generation, entry = running.generation, running.entry
-        for token in picked:
-            if generation.outcome is None:
-                generation.outcome = self._accept(generation, token)
+    def _accept(self, generation: Generation, span_index: int, picked: list[int]) -> None:
+        for position, token in enumerate(picked):
+            if generation.outcome is not None:
+                return
+            if generation.watch_logits and self._read_logits:
+                generation.watch_logits(token, self._read_logits(span_index, position))
+            generation.accept(token, self._backend.context)
+            self.totals.output_tokens += 1
+
+    def _advance(self, part: Part, picked: list[int]) -> None:
+        running, entry = part.running, part.running.entry
+        running.has_sampled |= bool(picked)
         entry.length += part.num_tokens
         if part.draft:
-            entry.length = self._backend.truncate(entry.slot, max(entry.length, len(generation.tokens) - 1))
-            running.calibration.record(len(part.draft), len(picked) - 1)
+            self.cache.truncate(entry, max(entry.length, len(running.generation.tokens) - 1))
+            self._drafting.record(part, len(picked) - 1)
+            self.totals.drafted_tokens += len(part.draft)
+            self.totals.accepted_tokens += len(picked) - 1
+
+    def _settle(self, running: Running) -> None:
+        generation, entry = running.generation, running.entry
         if entry.length in running.stops:
-            self._backend.checkpoint(entry.slot)
+            self.cache.checkpoint(entry, running.stops.pop(entry.length))
+        if generation.prefill_only and running.num_unread == 1:
+            generation.outcome = Finish.REASON_STOP
         if generation.outcome is not None:
             self._release(running)
 
-    def _accept(self, generation: Generation, token: int) -> "Finish.Reason.ValueType | None":
-        generation.tokens.append(token)
-        if not generation.writing.accept(token):
-            return Finish.REASON_STOP
-        if generation.num_output_tokens == generation.max_output_tokens:
-            return Finish.REASON_MAX_OUTPUT_TOKENS
-        return None if self._room(generation) else Finish.REASON_CONTEXT_FULL
-
-    def _release(self, running: _Running) -> None:
+    def _release(self, running: Running) -> None:
         self._running.remove(running)
         self.cache.release(running.entry)
         self._cache_full = False

@@ -15,14 +15,18 @@ from trunkline_inference.runner import Limits, Runner
 from trunkline_inference.turns import Turns
 from trunkline_protos import inference_pb2, inference_pb2_grpc
 from trunkline_protos.inference_pb2 import (
+    CountTokensResponse,
     DescribeRequest,
     DescribeResponse,
     FeedRequest,
     GenerateRequest,
+    StatsRequest,
+    StatsResponse,
 )
 from trunkline_runtime import rpc
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+DISK_CACHE_FOLDER = "conversations"
 
 
 class _Servicer(inference_pb2_grpc.InferenceServicer):
@@ -35,6 +39,17 @@ class _Servicer(inference_pb2_grpc.InferenceServicer):
         self, request: DescribeRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> DescribeResponse:
         return self._description
+
+    async def Stats(
+        self, request: StatsRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> StatsResponse:
+        return self._runner.stats()
+
+    async def CountTokens(
+        self, request: GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> CountTokensResponse:
+        async with rpc.statuses_from_errors(context):
+            return CountTokensResponse(input_tokens=await self._runner.count_tokens(request))
 
     async def Generate(  # type: ignore[override]
         self, request: GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -64,8 +79,10 @@ async def running(
         reasons=turns.format.template.reasons,
         engine=model.engine,
         device=model.device,
+        efforts=turns.format.template.efforts,
+        instructions=model.instructions,
     )
-    runner = Runner(model.backend, turns, limits)
+    runner = Runner(model.backend, turns, limits, state_dir / DISK_CACHE_FOLDER)
     register = functools.partial(
         inference_pb2_grpc.add_InferenceServicer_to_server, _Servicer(description, runner)
     )

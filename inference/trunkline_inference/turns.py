@@ -1,20 +1,33 @@
 """From a request to work for the scheduler, and from its tokens back to events."""
 
-import dataclasses
 import logging
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from trunkline_inference.backend import SamplingSettings
 from trunkline_inference.generation import Generation
 from trunkline_inference.loaded_model import LoadedModel
+from trunkline_inference.logprobs import LogprobLog
+from trunkline_inference.prefixes import common_length
 from trunkline_inference.prompt.encoder import EncodedPrompt, PromptEncoder
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_inference.replies import Replies
 from trunkline_inference.reply import Reply
 from trunkline_inference.syntax.tool_lookup import ToolLookup
-from trunkline_protos.conversation_pb2 import Event, Finish, Sampling, Usage
+from trunkline_inference.turn_records import TurnRecords
+from trunkline_inference.turn_settings import TurnSettings
+from trunkline_protos.conversation_pb2 import (
+    ROLE_SYSTEM,
+    ROLE_USER,
+    Conversation,
+    Event,
+    Finish,
+    Message,
+    Part,
+    Role,
+    Usage,
+)
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_runtime.errors import ContextOverflow, TrunklineError
 
@@ -26,6 +39,7 @@ class Turn:
     prompt: EncodedPrompt
     reply: Reply
     generation: Generation
+    take_events: Callable[[], list[Event]]
 
 
 class Turns:
@@ -37,53 +51,104 @@ class Turns:
         )
         self.format = ChatFormat(template, vocabulary.markers)
         self._encoder = PromptEncoder(model.tokenizer, self.format)
+        self.records = TurnRecords(self._encoder, model.backend.context)
         self._replies = Replies(model.tokenizer, self.format)
+        self._settings = TurnSettings(model)
         self._longest_piece = max(map(len, vocabulary.pieces))
         log.info("Call syntax: %s.", self.format.description)
 
+    def count_tokens(self, request: GenerateRequest) -> int:
+        conversation = request.conversation
+        tools = callable_tools(conversation, request.spellings)
+        prompt = self.format.prompt(conversation, tools)
+        return len(self._encoder.encode(conversation.tenant, prompt, tools).tokens)
+
     def prepare(self, request: GenerateRequest) -> Turn:
         """Does all the slow work of a request, on any thread."""
-        conversation = request.conversation
+        conversation, sampling = request.conversation, request.conversation.sampling
+        settings = self._settings.given(sampling)
         tools = callable_tools(conversation, request.spellings)
         prompt = self.format.prompt(conversation, tools)
         encoded = self._encode(conversation.tenant, prompt, tools)
         reply = self._replies.start(conversation, prompt, encoded, tools)
-        sampling = conversation.sampling
+        tokens, stable_length, landmarks = encoded.tokens[:], encoded.stable_length, encoded.user_starts
+        if request.prefill_only:
+            encoded, stable_length, landmarks = self._opening(conversation, encoded, tools)
+            tokens = encoded.tokens[: stable_length + 1]
+        scores = None
+        if sampling.HasField("top_logprobs"):
+            scores = LogprobLog(self._vocabulary.pieces, sampling.top_logprobs, reply.parser.take_events)
         generation = Generation(
             conversation.tenant,
-            encoded.tokens[:],
-            encoded.stable_length,
-            _settings(sampling, self._model.sampling),
+            tokens,
+            stable_length,
+            settings,
             sampling.seed if sampling.HasField("seed") else secrets.randbits(64),
             sampling.max_output_tokens or None,
             reply,
+            landmarks=[length for length in landmarks if length <= stable_length],
+            prefill_only=request.prefill_only,
+            watch_logits=scores.watch if scores else None,
+            records=self.records.of(encoded.conversation_id),
         )
-        return Turn(encoded, reply, generation)
+        return Turn(encoded, reply, generation, scores.take_events if scores else reply.parser.take_events)
 
     def progress(self, turn: Turn) -> list[Event] | TrunklineError:
         """What is new since the last time. Call it between the scheduler's steps."""
-        generation, parser = turn.generation, turn.reply.parser
+        generation = turn.generation
         reason = generation.outcome
         if reason is None:
-            return parser.take_events()
+            return turn.take_events()
         if isinstance(reason, TrunklineError):
             return reason
-        reason = parser.end(reason)
-        if reason == Finish.REASON_STOP:
-            self._remember(turn)
+        if not generation.prefill_only:
+            reason = turn.reply.parser.end(reason)
+            if reason == Finish.REASON_STOP:
+                self._remember(turn)
         usage = Usage(
-            input_tokens=generation.num_prompt_tokens,
+            input_tokens=generation.num_input_tokens,
             cached_tokens=generation.num_cached_tokens,
             output_tokens=generation.num_output_tokens,
             reasoning_tokens=turn.reply.num_reasoning_tokens,
         )
-        return [*parser.take_events(), Event(finish=Finish(reason=reason, usage=usage))]
+        cache_break = "" if generation.parted_at is None else turn.prompt.locate(generation.parted_at)
+        finish = Finish(reason=reason, usage=usage, cache_break=cache_break)
+        return [*turn.take_events(), Event(finish=finish)]
+
+    def _opening(
+        self, conversation: Conversation, own: EncodedPrompt, tools: ToolLookup
+    ) -> tuple[EncodedPrompt, int, list[int]]:
+        """A prompt, how much of it a longer conversation may share, and where others would part from it.
+
+        Only the template knows, so it is shown some ways in which the conversation could go on.
+        """
+
+        def followed_by(role: "Role.ValueType", text: str) -> EncodedPrompt:
+            longer = Conversation()
+            longer.CopyFrom(conversation)
+            longer.items.add(message=Message(role=role, parts=[Part(text=text)]))
+            return self._encoder.encode(conversation.tenant, self.format.prompt(longer, tools), tools)
+
+        def shared(first: EncodedPrompt, second: EncodedPrompt) -> int:
+            # The last token that both have may merge with some other text.
+            return max(common_length(first.tokens, second.tokens, len(own.tokens)) - 1, 0)
+
+        asked = followed_by(ROLE_USER, "a")
+        last = conversation.items[-1] if conversation.items else None
+        if last and (
+            last.HasField("result") or (last.HasField("message") and last.message.role == ROLE_USER)
+        ):
+            prompt, length, other = own, own.stable_length, asked
+        else:
+            prompt, length = asked, shared(asked, followed_by(ROLE_USER, "1"))
+            other = followed_by(ROLE_SYSTEM, "1")
+        return prompt, length, [*prompt.user_starts, shared(prompt, other)]
 
     def _remember(self, turn: Turn) -> None:
         generation = turn.generation
         output = generation.tokens[generation.num_prompt_tokens :]
         self._replies.remember(generation.tenant, turn.prompt, turn.reply, output)
-        self._encoder.remember(
+        self.records.remember(
             turn.prompt, output[:-1] if output[-1] in self._vocabulary.end_tokens else output
         )
 
@@ -99,9 +164,3 @@ class Turns:
         raise ContextOverflow(
             f"The prompt has {size} tokens, and the model's context holds {context}, the answer included."
         )
-
-
-def _settings(asked: Sampling, defaults: SamplingSettings) -> SamplingSettings:
-    known = {field.name for field in dataclasses.fields(defaults)}
-    given = {field.name: value for field, value in asked.ListFields() if field.name in known}
-    return dataclasses.replace(defaults, **given)

@@ -9,12 +9,13 @@ from pathlib import Path
 import grpc
 import pytest
 
-from tests.support.conversations import function, json_call, request, user
+from tests.support.conversations import assistant, function, json_call, request, system, user
+from tests.support.fake_backends import CheckpointBackend, PagedBackend
 from tests.support.scripted_model import scripted_model, template_source
 from trunkline_inference import service
 from trunkline_inference.runner import Limits
 from trunkline_protos.conversation_pb2 import Finish
-from trunkline_protos.inference_pb2 import DescribeRequest, FeedRequest
+from trunkline_protos.inference_pb2 import DescribeRequest, FeedRequest, StatsRequest
 from trunkline_protos.inference_pb2_grpc import InferenceStub
 from trunkline_runtime import rpc
 from trunkline_runtime.errors import ContextOverflow, InvalidRequest, Overloaded, Unavailable
@@ -130,3 +131,50 @@ async def test_on_a_feed_each_step_is_one_message_and_closing_it_stops_its_turns
             await events_of(stub.Feed(FeedRequest(feed_id="id")))
         feed.cancel()
         assert [await call.code() for call in calls] == [grpc.StatusCode.UNAVAILABLE] * 3
+
+
+async def test_stats_add_up_the_turns_and_a_count_needs_no_room():
+    model = scripted_model(lambda _: "abc " * 30, SOURCE, context=400)
+    async with worker(model) as stub:
+        asked = request([user("hi")])
+        usages = [(await events_of(stub.Generate(asked)))[-1].finish.usage for _ in range(2)]
+        stats = await stub.Stats(StatsRequest())
+        assert (await stub.CountTokens(asked)).input_tokens == usages[0].input_tokens
+        too_long = await stub.CountTokens(request([user("hi" + "x" * 9000)]))
+    assert too_long.input_tokens == usages[0].input_tokens + 9000
+    for name in ("input_tokens", "cached_tokens", "output_tokens"):
+        assert getattr(stats, name) == sum(getattr(usage, name) for usage in usages) > 0
+    assert (
+        0 < stats.accepted_tokens == stats.output_tokens - len(model.backend.passes) <= stats.drafted_tokens
+    )
+    assert (stats.running, stats.waiting) == (0, 0)
+
+
+INSTRUCTIONS = system("Work with care. " * 20)
+
+
+@pytest.mark.parametrize("backend", [PagedBackend, CheckpointBackend])
+@pytest.mark.parametrize(
+    ("early", "added"),
+    [
+        ([], [user("Go.")]),
+        ([INSTRUCTIONS], [user("\nGo.")]),
+        ([INSTRUCTIONS], [system("More."), user("Go.")]),
+        ([INSTRUCTIONS, user("Here. " * 40)], [user("Go.")]),
+        ([INSTRUCTIONS, user("Here. " * 40)], [assistant("Yes."), user("Go.")]),
+    ],
+)
+async def test_a_prefill_writes_nothing_and_the_longer_conversation_finds_it(backend, early, added):
+    model, tools = scripted_model(lambda _: "Done.", SOURCE, backend=backend), [function("ls")]
+    warming = request(early, tools)
+    warming.prefill_only = True
+    async with worker(model) as stub:
+        accepted, warmed = await events_of(stub.Generate(warming))
+        again = (await events_of(stub.Generate(warming)))[-1].finish.usage
+        assert model.backend.num_rows == warmed.finish.usage.input_tokens == again.cached_tokens
+        finish = (await events_of(stub.Generate(request(early + added, tools))))[-1].finish
+    assert accepted.HasField("accepted") and warmed.finish.usage.output_tokens == 0
+    shared = "".join(part.text for item in early for part in item.message.parts)
+    assert finish.usage.cached_tokens >= max(len(model.tokenizer.encode(shared)), 50)
+    if added[0].message.role != INSTRUCTIONS.message.role:
+        assert finish.usage.cached_tokens >= again.input_tokens - 12 and not finish.cache_break

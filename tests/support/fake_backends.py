@@ -3,9 +3,12 @@ so a slip in the scheduler's bookkeeping changes the output.
 """
 
 import itertools
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
 
-from trunkline_inference.backend import CacheFull
+import numpy as np
+
+from trunkline_inference.backend import Abilities, CacheFull
 from trunkline_inference.pages import PageTable
 from trunkline_inference.sampling import pick_token
 
@@ -22,6 +25,7 @@ class FakeBackend:
         self.row_seconds = row_seconds
         self.passes = []
         self._num_rejected = 0
+        self.abilities = Abilities(penalizes=True, read_logits=self._read_logits)
 
     @property
     def num_rows(self):
@@ -42,6 +46,11 @@ class FakeBackend:
 
     def pick(self, choices):
         return [self._pick(span, row) for span, row in zip(self.passes[-1], choices, strict=True)]
+
+    def _read_logits(self, span_index, position):
+        span = self.passes[-1][span_index]
+        held = self.held(span.slot)
+        return self.model(held[: len(held) - span.num_logits + 1 + position])
 
     def _pick(self, span, choices):
         assert len(choices) == span.num_logits
@@ -117,10 +126,15 @@ class CheckpointBackend(FakeBackend):
     """Like a recurrent model: a few slots that share nothing, and return only to a checkpoint."""
 
     rewinds = False
-    MAX_CHECKPOINTS = 3
+    fingerprint = "fake"
 
-    def __init__(self, model, context=4096, capacity=None, max_slots=6, **limits):
+    def __init__(
+        self, model, context=4096, capacity=None, max_slots=6, max_checkpoints=4, rollback=None, **limits
+    ):
         super().__init__(model, context, **limits)
+        self.max_checkpoints = max_checkpoints
+        self.abilities = replace(self.abilities, checkpoints=self, storage=self, rollback=rollback)
+        self._undoable = {}  # by slot, the lengths that its last draft lets it return to
         self._capacity = capacity or 4 * context
         self._max_slots = max_slots
         self._slots = {}
@@ -139,6 +153,16 @@ class CheckpointBackend(FakeBackend):
         state.tokens += tokens
         assert len(state.tokens) <= state.room
 
+    def forward(self, spans):
+        assert not self._undoable
+        for span in spans:
+            if (drafted := span.num_logits - 1) > 0:
+                assert drafted <= self.abilities.rollback.max_draft
+                start = len(self.held(span.slot))
+                is_exact = drafted <= self.abilities.rollback.exact_draft
+                self._undoable[span.slot] = range(start, start + (len(span.tokens) if is_exact else 1))
+        super().forward(spans)
+
     def open(self):
         return self._place(next(self._ids), _State())
 
@@ -147,12 +171,23 @@ class CheckpointBackend(FakeBackend):
         return self._place(next(self._ids), state), len(state.tokens)
 
     def truncate(self, slot, length):
-        self._slots[slot] = self._cut(self._slots[slot], length)
+        self._slots[slot] = self._cut(self._slots[slot], length, self._undoable.pop(slot, ()))
         return len(self.held(slot))
 
     def checkpoint(self, slot):
         state = self._slots[slot]
-        state.checkpoints = [*state.checkpoints, len(state.tokens)][-self.MAX_CHECKPOINTS :]
+        state.checkpoints = sorted({*state.checkpoints, len(state.tokens)})
+        assert len(state.checkpoints) <= self.max_checkpoints
+
+    def drop_checkpoint(self, slot, length):
+        self._slots[slot].checkpoints.remove(length)
+
+    def dump(self, slot):
+        return [np.frombuffer(json.dumps(vars(self._parked[slot])).encode(), np.uint8)]
+
+    def load(self, parts):
+        self._parked[slot := next(self._ids)] = _State(**json.loads(parts[0].tobytes()))
+        return slot
 
     def reserve(self, slot, length):
         state = self._slots[slot]
@@ -171,8 +206,8 @@ class CheckpointBackend(FakeBackend):
         del (self._parked if slot in self._parked else self._slots)[slot]
 
     @staticmethod
-    def _cut(state, length):
-        kept = max(stop for stop in (0, len(state.tokens), *state.checkpoints) if stop <= length)
+    def _cut(state, length, undoable=()):
+        kept = max(stop for stop in (0, len(state.tokens), *state.checkpoints, *undoable) if stop <= length)
         return _State(state.tokens[:kept], [stop for stop in state.checkpoints if stop <= kept], kept)
 
     def _place(self, slot, state):
@@ -185,3 +220,26 @@ class CheckpointBackend(FakeBackend):
     def _check_room(self, more):
         if sum(state.room for state in self._slots.values()) + more > self._capacity:
             raise CacheFull
+
+
+class FakeHead:
+    """Gives a backend a draft head. `next_token(tokens)` is its guess."""
+
+    max_draft = 3
+
+    def __init__(self, backend, next_token, seconds=0.0002):
+        self._backend = backend
+        self._next_token = next_token
+        self._seconds = seconds
+        self.num_steps = 0
+        backend.abilities = replace(backend.abilities, draft_head=self)
+
+    def cost(self, num_slots):
+        return self._seconds
+
+    def guess(self, next_tokens, length):
+        self.num_steps += length
+        texts = [[*self._backend.held(slot), token] for slot, token in next_tokens]
+        for text in texts * length:
+            text.append(self._next_token(text))
+        return [text[-length:] for text in texts]

@@ -1,0 +1,134 @@
+"""Adds drafts to a pass where they are expected to save time: the reply's guesses, or the model's head's."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from trunkline_inference.backend import Backend, CacheFull, DraftHead, Rollback, abilities_of
+from trunkline_inference.drafts.sizing import Guess, sized
+from trunkline_inference.passes import Part, Running
+from trunkline_inference.prefix_cache import PrefixCache
+
+# A span that would have to be read again gets no draft past this length, so misses cannot pile up.
+_MAX_TOKENS_AT_RISK = 64
+
+
+class _HeadRecord:
+    """How often the head is right. The past fades, so a head that did not pay is tried again now and then."""
+
+    _MEMORY = 0.995  # for each pass
+    _PRIOR_CHANCE = 0.85
+    _PRIOR_WEIGHT = 4.0
+
+    def __init__(self) -> None:
+        self._accepted = self._tested = 0.0
+
+    def next_chance(self) -> float:
+        self._accepted *= self._MEMORY
+        self._tested *= self._MEMORY
+        prior = self._PRIOR_CHANCE * self._PRIOR_WEIGHT
+        return (self._accepted + prior) / (self._tested + self._PRIOR_WEIGHT)
+
+    def record(self, num_drafted: int, num_accepted: int) -> None:
+        self._accepted += num_accepted
+        self._tested += min(num_accepted + 1, num_drafted)
+
+
+class Drafting:
+    def __init__(self, backend: Backend, cache: PrefixCache) -> None:
+        abilities = abilities_of(backend)
+        self._backend = backend
+        self._cache = cache
+        self._rollback = (
+            Rollback(backend.max_logits, backend.max_logits) if backend.rewinds else abilities.rollback
+        )
+        self._head = abilities.draft_head
+        self._head_record = _HeadRecord()
+
+    def add(self, parts: Sequence[Part]) -> None:
+        sampling = [part for part in parts if part.samples]
+        if not (self._rollback and sampling):
+            return
+        self._add_guesses(parts, sampling, self._rollback)
+        if self._head:
+            self._add_from_head(parts, self._head, min(self._head.max_draft, self._rollback.exact_draft))
+
+    def record(self, part: Part, num_accepted: int) -> None:
+        source = self._head_record if part.is_from_head else part.running.calibration
+        source.record(len(part.draft), num_accepted)
+
+    def _add_guesses(self, parts: Sequence[Part], sampling: Sequence[Part], rollback: Rollback) -> None:
+        rows, spare = self._rows(parts)
+        chances: list[list[float]] = [[] for _ in sampling]
+        guesses = [
+            self._guesses(part.running, rollback.max_draft, noted)
+            for part, noted in zip(sampling, chances, strict=True)
+        ]
+        drafts = sized(guesses, rows, spare, self._backend.cost)
+        for part, draft, noted in zip(sampling, drafts, chances, strict=True):
+            if len(draft) > rollback.exact_draft:
+                del draft[self._worth_the_risk(part, noted[: len(draft)], rows, len(sampling), rollback) :]
+            if draft and self._reserve(part.running, len(draft)):
+                part.draft = draft
+
+    def _guesses(self, running: Running, limit: int, chances: list[float]) -> Iterator[Guess]:
+        guesses = running.calibration.corrected(running.generation.writing.guesses())
+        for guess in itertools.islice(guesses, min(limit, self._room(running))):
+            chances.append(guess[1])
+            yield guess
+
+    def _worth_the_risk(
+        self, part: Part, chances: Sequence[float], rows: int, num_sampling: int, rollback: Rollback
+    ) -> int:
+        """The length of draft that saves most time, where a miss means reading the right part again."""
+        if part.num_tokens > _MAX_TOKENS_AT_RISK:
+            return rollback.exact_draft
+        cost = self._backend.cost
+        token_seconds = cost(rows) / num_sampling
+        row_seconds = (cost(rows + len(chances)) - cost(rows)) / len(chances)
+        gains, reached, gain, loss = [0.0], 1.0, 0.0, rollback.snapshot_seconds
+        for num_right, chance in enumerate(chances):
+            miss_seconds = rollback.snapshot_seconds + (part.num_tokens + num_right) * row_seconds
+            loss += reached * (1 - chance) * miss_seconds
+            reached *= chance
+            gain += reached * token_seconds - row_seconds
+            gains.append(gain if num_right < rollback.exact_draft else gain - loss)
+        return gains.index(max(gains))
+
+    def _add_from_head(self, parts: Sequence[Part], head: DraftHead, limit: int) -> None:
+        bare = [part for part in parts if part.running.num_unread == 1 and not part.draft]
+        length = self._head_length(parts, len(bare), head, limit) if bare else 0
+        if not length:
+            return
+        bare = [p for p in bare if self._room(p.running) >= length and self._reserve(p.running, length)]
+        next_tokens = [(part.running.entry.slot, part.running.generation.tokens[-1]) for part in bare]
+        for part, draft in zip(bare, head.guess(next_tokens, length) if bare else [], strict=True):
+            part.draft, part.is_from_head = draft, True
+
+    def _head_length(self, parts: Sequence[Part], num_bare: int, head: DraftHead, limit: int) -> int:
+        """The one that gives the pass the most expected tokens per second."""
+        rows, spare = self._rows(parts)
+        chance = self._head_record.next_chance()
+        # The other drafts are taken to be right, which errs towards asking the head less.
+        certain = sum(1 + len(part.draft) for part in parts if part.samples)
+
+        def rate(length: int) -> float:
+            expected = certain + num_bare * sum(chance**depth for depth in range(1, length + 1))
+            return expected / (self._backend.cost(rows + num_bare * length) + length * head.cost(num_bare))
+
+        return max(range(max(min(limit, spare // num_bare), 0) + 1), key=rate)
+
+    def _rows(self, parts: Sequence[Part]) -> tuple[int, int]:
+        """How many the pass has, and how many more drafts may take."""
+        drafted = sum(len(part.draft) for part in parts)
+        rows = sum(part.num_tokens for part in parts) + drafted
+        return rows, min(self._backend.max_rows - rows, self._backend.max_logits - len(parts) - drafted)
+
+    def _room(self, running: Running) -> int:
+        return running.generation.room(self._backend.context) - 1
+
+    def _reserve(self, running: Running, length: int) -> bool:
+        try:
+            self._cache.reserve(running.entry, len(running.generation.tokens) + length)
+        except CacheFull:
+            return False
+        return True
