@@ -13,6 +13,7 @@ from tests.upstreams.mock_upstream import CHAT, GITHUB_TOKEN, RESPONSES
 from tests.upstreams.replies import Turn, error, whole
 from trunkline_cli import copilot
 from trunkline_edge.upstreams import github
+from trunkline_edge.upstreams.copilot import listed_name
 from trunkline_protos.conversation_pb2 import Hints
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError
@@ -27,6 +28,12 @@ async def test_each_model_is_asked_at_an_endpoint_that_it_supports(edge, mock):
     assert [seen.path for seen in mock.requests] == [CHAT, RESPONSES, CHAT, RESPONSES, RESPONSES]
     assert mock.refusals.pop().startswith("unsupported_api_for_model")
     assert "neither" in (await edge.refusal(400, model="co-messages"))["message"]
+
+
+def test_a_claude_model_is_found_under_anthropics_name_for_it():
+    names = ["claude-sonnet-4-5-20250514", "claude-sonnet-4-20250514", "claude-opus-9-1"]
+    found = [listed_name(name, {"claude-sonnet-4.5", "claude-sonnet-4"}) for name in names]
+    assert found == ["claude-sonnet-4.5", "claude-sonnet-4", "claude-opus-9-1"]
 
 
 async def test_effort_and_output_are_held_to_what_the_list_says(edge, mock):

@@ -60,6 +60,13 @@ async def test_a_lasting_limit_fails_at_once_with_its_reason_and_reset_time(edge
     assert len(mock.requests) == 4
 
 
+async def test_a_spent_quota_with_no_wait_names_its_reset_date(edge, mock):
+    reply = error(402, "Spent.", "quota_exceeded")
+    reply.headers["x-quota-snapshot-premium_interactions"] = "ent=300&rem=0&rst=2027-02-01"
+    mock.will(reply)
+    assert "resets on 2027-02-01" in (await edge.refusal(429, model="co-chat"))["message"]
+
+
 async def test_a_moderate_wait_is_left_to_the_client(edge, mock):
     mock.will(error(429, "Slow down", retry_after="30"))
     answer = await edge.post(model="chat-1")

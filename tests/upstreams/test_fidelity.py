@@ -218,6 +218,13 @@ async def test_a_request_is_fitted_to_a_refusal_which_then_does_not_recur(
     assert [is_fitted(seen.body) for seen in mock.requests] == [False, True, True]
 
 
+async def test_one_refused_effort_does_not_cost_later_requests_theirs(edge, mock):
+    mock.will(error(400, "Invalid reasoning_effort."), Turn("One."), Turn("Two."))
+    for effort in ("none", "high"):
+        await edge.respond(model="chat-1", reasoning={"effort": effort})
+    assert [seen.body.get("reasoning_effort") for seen in mock.requests] == ["none", None, "high"]
+
+
 async def test_a_damaged_image_does_not_blind_the_model(edge, mock):
     mock.will(error(400, "You uploaded an unsupported image. Please make sure your image is valid."))
     assert "unsupported image" in (await edge.refusal(400, model="chat-1", input=SCREENSHOT))["message"]

@@ -71,6 +71,7 @@ def unindexed(kind, **fields):
 
 UNUSUAL = {
     "plain JSON": ("chat-1", plain_chat()),
+    "a byte order mark": ("chat-1", Raw([b"\xef\xbb\xbf", *CHAT_START, DONE])),
     "no finish reason": ("chat-1", Raw([*CHAT_START, DONE])),
     "no [DONE], usage or last blank line": (
         "chat-1",

@@ -1,8 +1,10 @@
 """Copilot's short-lived tokens, and the headers that it reads."""
 
 import asyncio
+import re
 import time
 import uuid
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import msgspec
@@ -90,6 +92,14 @@ class CopilotAccess:
         if is_downgrade or not is_plain_url(url):
             raise not_set_up("GitHub named an address for Copilot that is not safe to use. Set `base_url`.")
         return url
+
+
+def listed_name(name: str, listed: Container[str]) -> str:
+    """Anthropic's clients ask for claude-sonnet-4-5-20250514, which Copilot lists as claude-sonnet-4.5."""
+    if name in listed or not name.startswith("claude-"):
+        return name
+    respelled = re.sub(r"(?<=-\d)-(?=\d\b)", ".", re.sub(r"-\d{8}$", "", name))
+    return respelled if respelled in listed else name
 
 
 def turn_headers(conversation: Conversation, has_images: bool) -> dict[str, str]:

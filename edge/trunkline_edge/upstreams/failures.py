@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import parse_qs
 
 import msgspec
 
@@ -97,6 +98,10 @@ def read_refusal(status: int, headers: Mapping[str, str], body: bytes) -> Refusa
     refusal = refusal_of(error, status)
     if (wait_seconds := _wait_seconds(headers.get("retry-after", ""))) is not None:
         refusal.wait_seconds = wait_seconds
+    elif status == 402 and (snapshot := headers.get("x-quota-snapshot-premium_interactions")):  # Copilot
+        refusal.message += "".join(
+            f" The quota resets on {day}." for day in parse_qs(snapshot).get("rst", ())
+        )
     return refusal
 
 

@@ -14,6 +14,7 @@ from trunkline_edge.upstreams.transport import Transport, joined_url
 from trunkline_runtime.errors import TrunklineError
 
 FRESH_SECONDS = 300
+RETRY_SECONDS = 30
 # Codex gives up on its catalog after five.
 WAIT_SECONDS = 3
 
@@ -99,7 +100,8 @@ class ModelList:
 
     async def update(self, *, insist: bool) -> None:
         """Waits briefly, and only while there is no list. `insist` repeats a failed attempt at once."""
-        is_old = self._fetching is None or time.monotonic() - self._began_at > FRESH_SECONDS
+        age = time.monotonic() - self._began_at
+        is_old = self._fetching is None or age > (RETRY_SECONDS if self.error else FRESH_SECONDS)
         if is_old or (insist and self.error):
             self.fetch()
         if self._fetching and not self._fetching.done() and not self.models and (insist or not self.error):

@@ -11,7 +11,7 @@ from pathlib import Path
 from trunkline_edge.errors import UnknownModel, quoted
 from trunkline_edge.seams import Model
 from trunkline_edge.upstreams.access import Access, KeyAccess
-from trunkline_edge.upstreams.copilot import CopilotAccess
+from trunkline_edge.upstreams.copilot import CopilotAccess, listed_name
 from trunkline_edge.upstreams.github import GitHubAccount
 from trunkline_edge.upstreams.listing import ModelFacts, ModelList
 from trunkline_edge.upstreams.model import Lessons, UpstreamModel
@@ -54,10 +54,13 @@ class _Upstream:
                 f"The upstream `{self.name}` serves {quoted(name)} "
                 "at neither /responses nor /chat/completions."
             )
-        return UpstreamModel(name, facts, self._transport, self._access, self._lessons)
+        return UpstreamModel(self._own_name(name), facts, self._transport, self._access, self._lessons)
+
+    def _own_name(self, name: str) -> str:
+        return listed_name(name, self.list.models) if self._is_copilot else name
 
     def _facts(self, name: str) -> ModelFacts:
-        facts = self.list.facts(name)
+        facts = self.list.facts(self._own_name(name))
         return facts if facts.context else replace(facts, context=self._config.context)
 
     def _is_spoken(self, facts: ModelFacts) -> bool:

@@ -61,15 +61,20 @@ class Quirks:
     # Gemini, which refuses calls that another model wrote unless they carry a stand-in signature.
     needs_signatures: bool = False
     refused_hints: frozenset[str] = frozenset()
+    # Those that it refused without naming others. It then gets none.
+    refused_efforts: frozenset[str] = frozenset()
 
     def effort(self, wanted: str) -> str | None:
         """The nearest that the model takes, and of two the higher."""
-        if not wanted or self.efforts is None or wanted in self.efforts:
-            return wanted or None
-        if wanted not in _EFFORTS:
-            return None
-        known = [effort for effort in reversed(_EFFORTS) if effort in self.efforts]
-        return min(known, key=lambda e: abs(_EFFORTS.index(e) - _EFFORTS.index(wanted)), default=None)
+        nearest = wanted if self.efforts is None or wanted in self.efforts else _nearest(wanted, self.efforts)
+        return None if nearest in self.refused_efforts else nearest or None
+
+
+def _nearest(wanted: str, efforts: Container[str]) -> str | None:
+    if wanted not in _EFFORTS:
+        return None
+    known = [effort for effort in reversed(_EFFORTS) if effort in efforts]
+    return min(known, key=lambda effort: abs(_EFFORTS.index(effort) - _EFFORTS.index(wanted)), default=None)
 
 
 def first_guess(config: UpstreamConfig, name: str, facts: ModelFacts) -> Quirks:
@@ -86,11 +91,19 @@ def adapted(quirks: Quirks, refusal: Refusal, sent: Container[str], effort: str 
     """What the refusal teaches, if anything. `sent` holds the request's field names, `effort` its effort."""
     if refusal.says(_WRONG_ENDPOINT):
         return replace(quirks, endpoint="chat/completions" if quirks.endpoint == "responses" else "responses")
-    if effort and refusal.says(_EFFORT):
-        named = set(re.findall(r"[a-z]+", refusal.message)) - {effort}
-        return replace(quirks, efforts=tuple(other for other in _EFFORTS if other in named))
+    if effort in _EFFORTS and refusal.says(_EFFORT):
+        named = set(re.findall(r"\w+", refusal.message)) - {effort}
+        if others := tuple(other for other in _EFFORTS if other in named):
+            return replace(quirks, efforts=others)
+        return replace(quirks, refused_efforts=quirks.refused_efforts | {effort})
     if refusal.says(_COMPLETION_TOKENS) and refusal.says(_UNKNOWN_FIELD):
         return replace(quirks, completion_tokens=not quirks.completion_tokens)
-    hints = {hint for hint in _HINTS if hint in sent and refusal.says(_wording(rf"['\"`.: ]{hint}\b"))}
+    hints = {hint for hint in _HINTS if hint in sent and _names_field(refusal, hint)}
     switched = {name: getattr(quirks, name) or refusal.says(words) for name, words in _SWITCHES.items()}
     return replace(quirks, refused_hints=quirks.refused_hints | hints, **switched)  # type: ignore[arg-type]
+
+
+def _names_field(refusal: Refusal, name: str) -> bool:
+    # A name such as `include` is also a plain word, so it counts only where it is set off.
+    before = r"\b" if "_" in name else r"(['\"`.]|: )"
+    return name in refusal.labels.split() or refusal.says(_wording(rf"{before}{name}\b"))

@@ -226,7 +226,8 @@ class ResponsesReader(Reader):
             self._enter(progress)
         if self._open is progress:
             self._open = None
-            self._emit(Event(item_end=ItemEnd(encrypted_content=item.encrypted_content, phase=item.phase)))
+            end = ItemEnd(encrypted_content=item.encrypted_content or "", phase=item.phase or "")
+            self._emit(Event(item_end=end))
 
     def _hold(self, item: _Item, progress: _Progress) -> None:
         if self._num_calls + len(self._held) >= MAX_CALLS:
@@ -238,7 +239,7 @@ class ResponsesReader(Reader):
             arguments = arguments_text(item.arguments) or streamed
         # No namespace was offered, but a model may split a flat name again.
         name = ".".join(filter(None, (item.namespace, item.name or begun.name)))
-        call = WrittenCall(name=name, arguments=arguments, call_id=item.call_id or begun.call_id)
+        call = WrittenCall(name=name, arguments=arguments, call_id=item.call_id or begun.call_id or "")
         self._held.append((item, call))
 
     def _end(self, response: _Response, implied_status: str) -> None:

@@ -1,6 +1,7 @@
 """HTTP to one upstream: its proxy, its time limits, bounded bodies, and the secrets that must not show."""
 
 import asyncio
+import codecs
 import contextlib
 import importlib.metadata
 import ipaddress
@@ -8,7 +9,7 @@ import re
 import urllib.request
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from urllib.parse import urlsplit, urlunsplit
 
 import aiohttp
@@ -49,10 +50,9 @@ def decode(data: bytes, decoder: msgspec.json.Decoder[_T]) -> _T:
     with contextlib.suppress(ValueError, RecursionError):
         return decoder.decode(data)
     try:
-        value: _T = decode_body(data, decoder.type)
+        return decode_body(data, cast(type[_T], decoder.type))
     except InvalidRequest as error:
         raise BrokenAnswer(f"sent data that is not what its API defines ({error.__cause__})") from None
-    return value
 
 
 def joined_url(base_url: str, path: str) -> str:
@@ -224,7 +224,7 @@ class Answer:
         if chunk.lstrip().startswith((b"{", b"[")):
             yield [await _whole_body(self._response, chunk)]
             return
-        has_events = False
+        chunk, has_events = chunk.removeprefix(codecs.BOM_UTF8) or b"\n", False
         while chunk:
             if (size := size + len(chunk)) > MAX_STREAM_BYTES:
                 raise BrokenAnswer(f"sent a stream of more than {megabytes(MAX_STREAM_BYTES)}")
