@@ -1,10 +1,12 @@
 import asyncio
 import logging
 
+import pytest
 from msgspec.structs import replace
 
 from tests.edge.client import DEADLINE, error_of, running_edge
 from trunkline_edge import http_io, server, workers
+from trunkline_edge.guards import KeyGuard, OriginGuard
 from trunkline_edge.limits import MAX_BODY_BYTES
 
 
@@ -45,6 +47,46 @@ async def test_a_configured_page_may_call_with_the_key(config, broker, worker, m
         for wrong in [{}, {"authorization": "Bearer sesam"}, {"authorization": "Bearer é".encode()}]:
             await edge.refusal(401, headers=wrong)
         error_of(await edge.http.get("/v1/models"), 401)
+
+
+async def test_only_the_pages_files_and_health_need_no_key(config, broker, worker, monkeypatch):
+    monkeypatch.setenv("TRUNKLINE_API_KEY", "sesame")
+    async with running_edge(config, broker, [worker.address]) as edge:
+        await edge.until_health(200)
+        for path in ("/", "/assets/main.js"):
+            answer = await edge.http.get(path)
+            assert answer.headers["content-security-policy"].startswith("default-src 'none'")
+            unchanged = await edge.http.get(path, headers={"if-none-match": answer.headers["etag"]})
+            assert (answer.status_code, unchanged.status_code) == (200, 304)
+        for path in ("/assets/../routes.py", "/assets/../monitor", "/assets/%2e%2e/mcp", "/assets/"):
+            assert await status_of_raw(edge, f"GET {path} HTTP/1.1") == 404
+        error_of(await edge.http.post("/mcp/files/reconnect"), 401)
+        for path in ("/mcp", "/monitor", "/v1/models"):
+            error_of(await edge.http.get(path, headers={"x-api-key": "sesam"}), 401)
+            headers = {"x-api-key": "sesame", "authorization": "Bearer other"}
+            assert (await edge.http.get(path, headers=headers)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("headers", "extensions", "first_message"),
+    [
+        ({"x-api-key": "sesame", "origin": "http://localhost"}, {}, ("websocket.accept", None)),
+        ({}, {}, ("websocket.close", None)),
+        ({}, {"websocket.http.response": {}}, ("websocket.http.response.start", 401)),
+        ({"x-api-key": "sesame", "origin": "https://other.example"}, {}, ("websocket.close", None)),
+        ({"host": "other.example"}, {"websocket.http.response": {}}, ("websocket.http.response.start", 403)),
+    ],
+)
+async def test_a_websocket_handshake_meets_both_guards(headers, extensions, first_message):
+    async def accept(_scope, _receive, send):
+        await send({"type": "websocket.accept"})
+
+    raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+    scope = {"type": "websocket", "path": "/", "headers": raw, "extensions": extensions}
+    sent = asyncio.Queue()
+    await OriginGuard(KeyGuard(accept, "sesame"), [], [])(scope, None, sent.put)
+    message = sent.get_nowait()
+    assert (message["type"], message.get("status")) == first_message
 
 
 def test_off_loopback_a_key_is_made_and_only_its_place_is_logged(state, caplog):

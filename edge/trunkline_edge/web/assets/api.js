@@ -6,7 +6,12 @@ import { preferences } from "./preferences.js";
 const READ_TIMEOUT_MS = 10_000;
 
 /** The edge answered with an error status. */
-export class Refusal extends Error {}
+export class Refusal extends Error {
+  constructor(message, code) {
+    super(message);
+    this.code = code;
+  }
+}
 
 /** Asks for the key and sends again for as long as the edge refuses it, which it does before any work. */
 export async function request(path, { body, signal, timeout, method = "GET" } = {}) {
@@ -21,9 +26,9 @@ export async function request(path, { body, signal, timeout, method = "GET" } = 
     });
     if (answer.ok) return answer;
     const error = (await answer.json().catch(() => null))?.error;
-    // An upstream's 401 is not about our key, and only the edge's own has this header.
+    // An upstream's 401 is not about our key. Only the edge's own has this header.
     if (answer.status !== 401 || !answer.headers.has("www-authenticate")) {
-      throw new Refusal(error?.message ?? `The server answered with status ${answer.status}.`);
+      throw new Refusal(error?.message ?? `The server answered with status ${answer.status}.`, error?.code);
     }
     if (key === preferences.get("key")) await askForKey(key !== "");
   }

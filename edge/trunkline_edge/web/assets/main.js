@@ -16,7 +16,9 @@ const narrow = matchMedia("(max-width: 800px)");
 
 const conversations = new Conversations();
 const models = new Polled("v1/models", ({ data }) => (data.length ? 15_000 : 1500));
-const servers = new Polled("mcp", (value) => (value.servers.some(({ state }) => state !== "ready") ? 1000 : 4000));
+const servers = new Polled("mcp", (value) =>
+  value.servers.some(({ state }) => state !== "ready") ? 1000 : 4000,
+);
 const monitor = new MonitorView();
 new ChatView(new Chat(conversations, models, servers));
 new ServersView(servers);
@@ -70,7 +72,8 @@ function wireFrame() {
   byId("open-sidebar").onclick = () => toggleSidebar(true);
   byId("close-sidebar").onclick = byId("scrim").onclick = () => toggleSidebar(false);
   byId("sidebar").onkeydown = ({ key }) => void (key === "Escape" && narrow.matches && toggleSidebar(false));
-  byId("sidebar").onclick = ({ target }) => void (narrow.matches && target.closest("a") && showSidebar(false));
+  byId("sidebar").onclick = ({ target }) =>
+    void (narrow.matches && target.closest("a") && showSidebar(false));
   narrow.onchange = () => showSidebar(!narrow.matches);
   byId("search").oninput = drawFrame;
   byId("settings").onclick = editSettings;
@@ -80,7 +83,10 @@ function wireFrame() {
       : matchMedia("(prefers-color-scheme: dark)").matches;
     preferences.set("theme", isDark ? "light" : "dark");
   };
-  preferences.addEventListener("change", () => (document.documentElement.dataset.theme = preferences.get("theme")));
+  preferences.addEventListener(
+    "change",
+    () => (document.documentElement.dataset.theme = preferences.get("theme")),
+  );
 }
 
 wireFrame();
@@ -88,7 +94,8 @@ showSidebar(!narrow.matches);
 conversations.addEventListener("change", paced(drawFrame));
 // A new conversation gets its address with its first message.
 conversations.addEventListener("began", ({ detail: id }) => {
-  if (address().view === "chat" && id === conversations.current.id) history.replaceState(null, "", `#chat/${id}`);
+  if (address().view === "chat" && id === conversations.current.id)
+    history.replaceState(null, "", `#chat/${id}`);
 });
 addEventListener("hashchange", route);
 route();

@@ -47,7 +47,11 @@ export function emptyState(iconName, title, ...content) {
 }
 
 export function table(label, headings, rows) {
-  const head = h("tr", null, headings.map((heading) => h("th", { scope: "col" }, heading)));
+  const head = h(
+    "tr",
+    null,
+    headings.map((heading) => h("th", { scope: "col" }, heading)),
+  );
   const whole = h("table", null, h("thead", null, head), h("tbody", null, rows));
   return h("div", { class: "card table", role: "region", "aria-label": label, tabindex: 0 }, whole);
 }

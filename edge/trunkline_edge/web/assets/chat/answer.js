@@ -14,9 +14,9 @@ export function isOpen(item) {
 }
 
 /** Ends an exchange. Items that were still open stay in it, as incomplete. */
-export function close(exchange, status, error = "") {
+export function close(exchange, status, { message: error = "", code = "" } = {}) {
   const output = exchange.output.map((item) => (isOpen(item) ? { ...item, status: "incomplete" } : item));
-  Object.assign(exchange, { status, error, output });
+  Object.assign(exchange, { status, error, code, output });
 }
 
 export class Answer {
@@ -33,7 +33,7 @@ export class Answer {
     const exchange = this.#exchange;
     this.#keepTime(event);
     if (ENDINGS.includes(event.type)) return this.#end(event.response);
-    if (event.type === "error") return close(exchange, "failed", event.message);
+    if (event.type === "error") return close(exchange, "failed", event);
     const index = event.output_index;
     const item = changed(exchange.output[index], event);
     if (!item) return;
@@ -59,14 +59,15 @@ export class Answer {
     exchange.usage = usage;
     exchange.seconds = (Date.now() - exchange.started) / 1000;
     exchange.modelSeconds = this.#modelMs / 1000;
-    close(exchange, status, error?.message ?? details?.reason);
+    close(exchange, status, error ?? { message: details?.reason });
   }
 }
 
 function changed(item, event) {
   if (event.item) return event.item;
   if (!item) return null;
-  if (ARGUMENT_DELTAS.includes(event.type)) return { ...item, arguments: (item.arguments ?? "") + event.delta };
+  if (ARGUMENT_DELTAS.includes(event.type))
+    return { ...item, arguments: (item.arguments ?? "") + event.delta };
   if (event.type === "response.mcp_call_arguments.done") return { ...item, arguments: event.arguments };
   if (!TEXT_DELTAS.has(event.type)) return null;
   const [list, indexName, type] = TEXT_DELTAS.get(event.type);

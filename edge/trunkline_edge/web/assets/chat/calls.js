@@ -40,9 +40,11 @@ function laidOut(json) {
   let depth = 0;
   const newLine = () => `\n${"  ".repeat(Math.max(0, Math.min(depth, 12)))}`;
   return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"?|\{\}|\[\]|[{}[\],:]|\s+/g, (token) => {
-    if (token === "{" || token === "[") return depth++, token + newLine();
-    if (token === "}" || token === "]") return depth--, newLine() + token;
-    return token === "," ? token + newLine() : token === ":" ? ": " : token.trim() && token;
+    if (token === "{" || token === "[") depth++;
+    if (token === "}" || token === "]") depth--;
+    if (token === "{" || token === "[" || token === ",") return token + newLine();
+    if (token === "}" || token === "]") return newLine() + token;
+    return token === ":" ? ": " : token.trim() && token;
   });
 }
 
@@ -76,18 +78,28 @@ function images(item) {
 function stateOf(item) {
   if (isOpen(item)) return { tone: "busy", state: "Running", iconName: "spinner" };
   if (item.status === "incomplete") return { tone: "busy", state: "Interrupted" };
-  return item.error || item.status === "failed" ? { tone: "bad", state: "Failed" } : { tone: "good", state: "Done" };
+  return item.error || item.status === "failed"
+    ? { tone: "bad", state: "Failed" }
+    : { tone: "good", state: "Done" };
 }
 
 export function serverCall(item, time) {
   return memo(item, [time?.ended], () =>
     block(
-      { ...stateOf(item), name: item.name, server: item.server_label, time },
+      {
+        iconName: item.approval_request_id ? "shield" : "tool",
+        ...stateOf(item),
+        name: item.name,
+        server: item.server_label,
+        time,
+      },
       argumentsOf(item),
       item.output && section("Result", item.output),
       images(item),
       item.error && section("Error", errorText(item.error)),
-      item.status === "incomplete" && remark("This call began, and its result never came. It may have run."),
+      item.status === "incomplete" &&
+        !item.error &&
+        remark("This call began, and its result never came. It may have run."),
     ),
   );
 }

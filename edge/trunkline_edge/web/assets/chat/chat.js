@@ -44,7 +44,10 @@ export class Chat {
 
   alwaysAllow(server) {
     setAlwaysAllowed(server, true);
-    return this.decide(this.undecided.filter((request) => request.server_label === server), true);
+    return this.decide(
+      this.undecided.filter((request) => request.server_label === server),
+      true,
+    );
   }
 
   get undecided() {

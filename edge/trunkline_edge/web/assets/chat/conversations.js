@@ -48,8 +48,13 @@ export class Conversations extends EventTarget {
     if (exchanges.at(-1)?.status === "running") return false;
     const start = { id, number: exchanges.length, started: Date.now(), status: "running" };
     const exchange = { ...start, ...fields, output: [], times: [] };
-    const run = new Run(exchange, () => this.#changed(), (head, changed) => this.#save(head, changed));
+    const run = new Run(
+      exchange,
+      () => this.#changed(),
+      (head, changed) => this.#save(head, changed),
+    );
     exchanges.push(exchange);
+    if (this.current.id === id) this.current = conversation;
     this.#runs.set(id, { conversation, run });
     this.problem = "";
     try {
@@ -61,7 +66,7 @@ export class Conversations extends EventTarget {
       await this.open(this.current.id);
       return false;
     }
-    this.#save({ ...exchange, output: undefined }, []);
+    this.#save({ ...start, ...fields, times: [] }, []);
     this.#listChanged();
     this.dispatchEvent(new CustomEvent("began", { detail: id }));
     run.send(body).then(() => this.#ended(exchange));
@@ -69,7 +74,8 @@ export class Conversations extends EventTarget {
   }
 
   #ended(exchange) {
-    if (this.#runs.get(exchange.id)?.conversation.exchanges.at(-1) === exchange) this.#runs.delete(exchange.id);
+    if (this.#runs.get(exchange.id)?.conversation.exchanges.at(-1) === exchange)
+      this.#runs.delete(exchange.id);
     this.#changed();
     this.dispatchEvent(new CustomEvent("ended", { detail: exchange }));
   }
@@ -108,7 +114,9 @@ export class Conversations extends EventTarget {
   }
 
   async #load(id) {
-    const exchanges = this.#runs.get(id)?.conversation.exchanges ?? (await this.#store.exchanges(id));
+    const running = () => this.#runs.get(id)?.conversation.exchanges;
+    const stored = running() ?? (await this.#store.exchanges(id));
+    const exchanges = running() ?? stored;
     for (const exchange of exchanges.slice(0, -1)) {
       if (exchange.status === "running") close(exchange, "interrupted");
     }
@@ -148,7 +156,10 @@ export class Conversations extends EventTarget {
   }
 
   #inTurn(work) {
-    this.#queue = this.#queue.then(work).then(() => this.#changed(), (error) => this.#report(error));
+    this.#queue = this.#queue.then(work).then(
+      () => this.#changed(),
+      (error) => this.#report(error),
+    );
     return this.#queue;
   }
 

@@ -4,7 +4,12 @@
 // came back. Exchanges are only ever appended, so nothing can erase the record of a call.
 
 const PROSE = ["message", "reasoning", "mcp_list_tools"];
+const TOO_LONG = ["context_length_exceeded", "request_too_large"];
 const OUTPUT_TYPES = { function_call: "function_call_output", custom_tool_call: "custom_tool_call_output" };
+
+export function isQuestion(item) {
+  return item.role === "user";
+}
 
 export function isCall(item) {
   return !PROSE.includes(item.type);
@@ -20,10 +25,26 @@ export function keptOutput(exchange, next) {
   return exchange.output.slice(0, exchange.output.findLastIndex(isCall) + 1);
 }
 
-export function replayed(exchanges) {
-  return exchanges.flatMap((exchange, index) =>
-    exchange.input.concat(keptOutput(exchange, exchanges[index + 1])),
+/** Whether a message of the user's was refused for its size, before the model wrote anything. */
+export function wasTooLong({ code, input, output }) {
+  return (
+    TOO_LONG.includes(code) &&
+    input.some(isQuestion) &&
+    output.every((item) => item.type === "mcp_list_tools")
   );
+}
+
+/** A message that was too long would fail every later request, so only its retries hold it. */
+export function replayed(exchanges) {
+  return exchanges.flatMap((exchange, index) => {
+    const isAbandoned = wasTooLong(exchange) && wasNeverAnswered(exchanges.slice(index + 1));
+    const input = isAbandoned ? exchange.input.filter((item) => !isQuestion(item)) : exchange.input;
+    return input.concat(keptOutput(exchange, exchanges[index + 1]));
+  });
+}
+
+function wasNeverAnswered(later) {
+  return later.find(({ isRetry, code }) => !isRetry || !TOO_LONG.includes(code))?.isRetry === false;
 }
 
 export function approvalRequests(exchange) {
@@ -47,7 +68,7 @@ export function answersTo(exchange, decisions) {
 
 /** Whether a tool may have run since the user last wrote. A stream that broke may have hidden a call. */
 export function mayHaveRunTools(exchanges) {
-  const asked = exchanges.findLastIndex((exchange) => exchange.input.some((item) => item.role === "user"));
+  const asked = exchanges.findLastIndex((exchange) => exchange.input.some(isQuestion));
   return exchanges
     .slice(asked)
     .some(({ status, output }) => ["stopped", "interrupted"].includes(status) || output.some(isCall));

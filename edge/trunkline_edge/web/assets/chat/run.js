@@ -31,7 +31,7 @@ export class Run {
     try {
       await this.#follow(await request("v1/responses", { method: "POST", body, signal }));
     } catch (error) {
-      if (error instanceof Refusal) refusal = error.message;
+      if (error instanceof Refusal) refusal = error;
     }
     if (refusal) close(exchange, "failed", refusal);
     else if (exchange.status === "running") close(exchange, signal.aborted ? "stopped" : "interrupted");

@@ -13,10 +13,15 @@ function periodOf(updated) {
 
 export function conversationList(conversations, search, shownId) {
   const found = conversations.list.filter(({ title }) => title.toLowerCase().includes(search.toLowerCase()));
-  if (!found.length) return h("p", null, search ? "No title matches." : "Your chats are kept in this browser.");
+  if (!found.length)
+    return h("p", null, search ? "No title matches." : "Your chats are kept in this browser.");
   return [...Map.groupBy(found, ({ updated }) => periodOf(updated))].map(([period, entries]) => [
     h("h2", null, period),
-    h("ul", null, entries.map((entry) => row(entry, conversations, entry.id === shownId))),
+    h(
+      "ul",
+      null,
+      entries.map((entry) => row(entry, conversations, entry.id === shownId)),
+    ),
   ]);
 }
 

@@ -48,7 +48,9 @@ export class Store {
 
   exchanges(id) {
     return this.#transact("readonly", async ({ exchanges, items }) => {
-      const [heads, rows] = await Promise.all([exchanges, items].map((all) => result(all.getAll(within(id)))));
+      const [heads, rows] = await Promise.all(
+        [exchanges, items].map((all) => result(all.getAll(within(id)))),
+      );
       const loaded = heads.map((head) => ({ ...head, output: [] }));
       for (const { number, index, item } of rows) loaded[number].output[index] = item;
       return loaded;

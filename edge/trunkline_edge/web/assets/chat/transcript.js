@@ -6,7 +6,7 @@ import { MarkdownStream } from "../markdown/stream.js";
 import { copyButton, icon, iconButton, notice } from "../widgets.js";
 import { isOpen } from "./answer.js";
 import { approval, clientCall, otherItem, serverCall } from "./calls.js";
-import { approvalRequests, isClientCall, keptOutput, textOf } from "./history.js";
+import { approvalRequests, isClientCall, isQuestion, keptOutput, textOf, wasTooLong } from "./history.js";
 
 // A rate over less time than this would measure how deltas are batched.
 const MIN_RATE_SECONDS = 0.2;
@@ -18,24 +18,34 @@ const streams = new WeakMap();
 
 export function transcript(exchanges, chat) {
   return exchanges.map((exchange, index) => {
-    const next = exchanges[index + 1];
-    const build = () => exchangeView(exchange, next, chat);
-    return next ? memo(exchange, [exchange.output, exchange.status, next], build) : build();
+    const [previous, next] = [exchanges[index - 1], exchanges[index + 1]];
+    const build = () => exchangeView({ exchange, previous, next, chat });
+    if (!next) return build();
+    return memo(exchange, [exchange.output, exchange.status, next, next.output.length], build);
   });
 }
 
-function exchangeView(exchange, next, chat) {
+function exchangeView(place) {
+  const { exchange, next, chat } = place;
   const output = keptOutput(exchange, next);
+  const views = exchange.output.map((item, index) => itemView(item, index, place));
+  const hasEarlierAnswer = exchange.output.slice(output.length).some((item) => item.type === "message");
   const isRunning = exchange.status === "running";
   const isWriting = output.some((item, index) => !exchange.times[index]?.ended);
   const isReplaced = next?.isRetry;
   return h(
     "article",
     { class: "exchange", key: `${exchange.id}/${exchange.number}`, "aria-busy": String(isRunning) },
-    exchange.input.filter((item) => item.role === "user").map(question),
-    exchange.lacksTools && !isReplaced && notice("busy", "Sent without tools: the servers could not be listed."),
-    output.map((item, index) => itemView(item, index, exchange, next, chat)),
-    isRunning && !isWriting && h("div", { class: "dots", role: "img", "aria-label": "Waiting" }, h("i"), h("i"), h("i")),
+    exchange.input.filter(isQuestion).map(question),
+    exchange.lacksTools &&
+      !isReplaced &&
+      notice("busy", "Sent without tools: the servers could not be listed."),
+    views.slice(0, output.length),
+    hasEarlierAnswer &&
+      fold("retry", "Earlier answer", h("div", { class: "stack" }, views.slice(output.length))),
+    isRunning &&
+      !isWriting &&
+      h("div", { class: "dots", role: "img", "aria-label": "Waiting" }, h("i"), h("i"), h("i")),
     !isRunning && !isReplaced && [ending(exchange), footer(exchange, next, chat)],
   );
 }
@@ -46,15 +56,25 @@ function question(item) {
   return h("div", { class: "question" }, who, copyButton("Copy message", textOf(item)), bubble);
 }
 
-function itemView(item, index, exchange, next, chat) {
+function itemView(item, index, place) {
+  const { exchange, previous } = place;
   const time = exchange.times[index];
   if (item.type === "message") return markdown(item, index, exchange);
   if (item.type === "reasoning") return reasoning(item, time, markdown(item, index, exchange));
-  if (item.type === "mcp_list_tools") return listing(item, !time?.ended && exchange.status === "running");
+  if (item.type === "mcp_list_tools") return listing(item, time, exchange, previous);
   if (item.type === "mcp_call") return serverCall(item, time);
-  if (item.type !== "mcp_approval_request") return (isClientCall(item) ? clientCall : otherItem)(item, time);
+  if (item.type === "mcp_approval_request") return approvalView(item, place);
+  return isClientCall(item) ? clientCall(item, time) : otherItem(item, time);
+}
+
+function approvalView(item, { exchange, next, chat }) {
   if (!next) return approval(item, chat.decisions.get(item.id), exchange.status === "running" ? null : chat);
-  return approval(item, next.input.some((given) => given.approval_request_id === item.id && given.approve));
+  // The call's own block takes its place.
+  if (next.output.some((later) => later.approval_request_id === item.id)) return null;
+  return approval(
+    item,
+    next.input.some((given) => given.approval_request_id === item.id && given.approve),
+  );
 }
 
 function markdown(item, index, exchange) {
@@ -64,20 +84,30 @@ function markdown(item, index, exchange) {
 }
 
 function reasoning(item, time, body) {
-  const took = time?.ended ? ` for ${duration((time.ended - time.started) / 1000)}` : "";
+  const seconds = (time.ended - time.started) / 1000;
+  const took = seconds >= 1 ? ` for ${duration(seconds)}` : "";
   const label = isOpen(item) ? h("span", { class: "pulse" }, "Thinking…") : `Thought${took}`;
   const content = body.children.length ? body : h("p", null, "The model does not show this reasoning.");
-  return h("details", { class: "thought" }, h("summary", null, icon("spark"), label, icon("chevron")), content);
+  return fold("spark", label, content);
 }
 
-function listing(item, isWaiting) {
+function fold(iconName, label, content) {
+  return h("details", { class: "fold" }, h("summary", null, icon(iconName), label, icon("chevron")), content);
+}
+
+/** A server that gave as many tools as the time before goes without saying. */
+function listing(item, time, exchange, previous) {
   const name = item.server_label;
   if (item.error) return notice("bad", h("strong", null, `${name} gave no tools. `), String(item.error));
-  const text = isWaiting ? `Waiting for ${name}…` : `${name}: ${counted(item.tools?.length ?? 0, "tool")}`;
-  return h("div", { class: "listing" }, icon(isWaiting ? "spinner" : "plug"), text);
+  const line = (iconName, text) => h("div", { class: "listing" }, icon(iconName), text);
+  if (!time.ended) return exchange.status === "running" && line("spinner", `Waiting for ${name}…`);
+  const isSame = (earlier) => earlier.server_label === name && earlier.tools?.length === item.tools.length;
+  return !previous?.output.some(isSame) && line("plug", `${name}: ${counted(item.tools.length, "tool")}`);
 }
 
-function ending({ status, error }) {
+function ending(exchange) {
+  const { status, error } = exchange;
+  if (wasTooLong(exchange)) return notice("bad", `${error} Your next message takes the place of this one.`);
   if (status === "failed") return notice("bad", error || "The answer failed.");
   if (status === "incomplete") return notice("busy", CUT_OFF.get(error) ?? "The answer is incomplete.");
   if (status === "interrupted") return notice("busy", "The connection ended before the answer did.");
@@ -86,13 +116,18 @@ function ending({ status, error }) {
 
 function footer(exchange, next, chat) {
   if (approvalRequests(exchange).length && exchange.status === "completed") return null;
-  const text = exchange.output.filter((item) => item.type === "message").map(textOf).join("\n\n");
+  const text = exchange.output
+    .filter((item) => item.type === "message")
+    .map(textOf)
+    .join("\n\n");
   const tokens = exchange.usage?.output_tokens;
   const figures = [
     exchange.model,
     tokens > 0 && counted(tokens, "token"),
     exchange.seconds > 0 && duration(exchange.seconds),
-    tokens > 0 && exchange.modelSeconds >= MIN_RATE_SECONDS && `${rate(tokens / exchange.modelSeconds)} tokens/s`,
+    tokens > 0 &&
+      exchange.modelSeconds >= MIN_RATE_SECONDS &&
+      `${rate(tokens / exchange.modelSeconds)} tokens/s`,
   ];
   return h(
     "footer",

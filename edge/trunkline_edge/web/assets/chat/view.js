@@ -104,8 +104,13 @@ export class ChatView {
   #announce(exchange) {
     if (exchange.id !== this.#shownId || exchange.status !== "completed") return;
     const waiting = approvalRequests(exchange).map((request) => request.name);
-    const answer = exchange.output.filter((item) => item.type === "message").map(textOf).join(" ");
-    announce(waiting.length ? `Approval needed for ${waiting.join(", ")}.` : answer.slice(0, ANNOUNCED_LENGTH));
+    const answer = exchange.output
+      .filter((item) => item.type === "message")
+      .map(textOf)
+      .join(" ");
+    announce(
+      waiting.length ? `Approval needed for ${waiting.join(", ")}.` : answer.slice(0, ANNOUNCED_LENGTH),
+    );
   }
 
   #draw() {
@@ -123,7 +128,9 @@ export class ChatView {
     patch(byId("transcript"), current.exchanges.length ? transcript(current.exchanges, chat) : welcome(chat));
     patch(byId("problems"), problems(chat));
     patch(byId("switches"), chat.servers.value?.servers.map(serverSwitch));
-    const options = chat.modelNames.map((name) => h("option", { value: name, selected: name === chat.model }, name));
+    const options = chat.modelNames.map((name) =>
+      h("option", { value: name, selected: name === chat.model }, name),
+    );
     patch(byId("model"), options.length ? options : h("option", { key: "none" }, "No model"));
     byId("stop").hidden = !isBusy;
     byId("send").hidden = isBusy;
@@ -134,13 +141,14 @@ export class ChatView {
 
 function welcome({ servers }) {
   const text = servers.value?.servers.length
-    ? "Ask anything. Each tool call is shown, with its arguments and its result."
-    : ["Ask anything, or ", h("a", { href: "#servers" }, "add an MCP server"), " to give the model tools."];
+    ? "Each tool call is shown, with its arguments and its result."
+    : [h("a", { href: "#servers" }, "Add an MCP server"), " to give the model tools."];
   return emptyState("logo", "What shall we work on?", h("p", null, text));
 }
 
 function problems({ conversations, models, servers, model }) {
-  const fetching = models.problem || (servers.problem && `The MCP servers cannot be listed. ${servers.problem}`);
+  const fetching =
+    models.problem || (servers.problem && `The MCP servers cannot be listed. ${servers.problem}`);
   return [
     conversations.problem && notice("bad", conversations.problem),
     fetching && notice("busy", `${fetching} Trying again…`),
@@ -159,5 +167,12 @@ function serverSwitch({ name, state, reason }) {
     onclick: () => setOn(name, !isOn(name)),
   };
   const stateMark = state !== "ready" && h("span", { class: `state ${TONES[state]}` }, state);
-  return h("button", props, h("span", { class: "toggle" }), name, isAlwaysAllowed(name) && icon("bolt"), stateMark);
+  return h(
+    "button",
+    props,
+    h("span", { class: "toggle" }),
+    name,
+    isAlwaysAllowed(name) && icon("bolt"),
+    stateMark,
+  );
 }

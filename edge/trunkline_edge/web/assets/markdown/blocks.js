@@ -16,7 +16,7 @@ const TASK = /^\[([ xX])\] /;
 export function readBlocks(lines, depth = 0) {
   const readers = depth < MAX_DEPTH ? [fence, heading, rule, quote, list, table, paragraph] : [paragraph];
   const blocks = [];
-  for (let start = 0; start < lines.length; ) {
+  for (let start = 0; start < lines.length;) {
     if (isBlank(lines[start])) {
       start++;
       continue;
@@ -129,7 +129,11 @@ function table(lines, start) {
   if (!columns) return null;
   const end = endOfRun(lines, start + 2, (line) => line.includes("|"));
   const row = (line, tag) =>
-    h("tr", null, cellsOf(line).map((cell, index) => h(tag, { class: columns[index] }, inline(cell))));
+    h(
+      "tr",
+      null,
+      cellsOf(line).map((cell, index) => h(tag, { class: columns[index] }, inline(cell))),
+    );
   const body = lines.slice(start + 2, end).map((line) => row(line, "td"));
   const whole = h("table", null, h("thead", null, row(lines[start], "th")), h("tbody", null, body));
   return { node: h("div", { class: "card table" }, whole), end };

@@ -36,7 +36,7 @@ class InlineReader {
   }
 
   read() {
-    for (let token; (token = this.#match(TOKEN)); ) {
+    for (let token; (token = this.#match(TOKEN));) {
       this.#nodes.push(this.#text.slice(this.#at, token.index));
       this.#at = token.index + token[0].length;
       this.#take(token[0]);

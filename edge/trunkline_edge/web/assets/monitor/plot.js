@@ -33,10 +33,16 @@ export function plot(measure, lines, { from, to }, width) {
     h("text", { x: x(from), y: HEIGHT - 4 }, `${Math.round((to - from) / 60)} min ago`),
     h("text", { x: x(to), y: HEIGHT - 4, "text-anchor": "end" }, "now"),
   ];
-  const marks = shown.map((line, index) => h("g", { class: seriesClass(index) }, marksOf(line, measure, x, y)));
+  const marks = shown.map((line, index) =>
+    h("g", { class: seriesClass(index) }, marksOf(line, measure, x, y)),
+  );
   const hasData = isContinuous ? highest > 0 : values.length > 0;
   const mean = values.reduce((one, other) => one + other, 0) / values.length;
-  const headline = !hasData ? "No data yet" : isContinuous ? `peak ${format(highest)}` : `mean ${format(mean)}`;
+  const headline = !hasData
+    ? "No data yet"
+    : isContinuous
+      ? `peak ${format(highest)}`
+      : `mean ${format(mean)}`;
   const props = { viewBox: `0 0 ${width} ${HEIGHT}`, role: "img", "aria-label": `${title}: ${headline}` };
   const caption = h("figcaption", null, h("h2", null, title), h("span", { class: "muted" }, headline));
   return h("figure", { class: "card plot" }, caption, h("svg", props, grid, times, marks));

@@ -10,7 +10,9 @@ function steps(samples, worker) {
     const [before, after] = [own[index].workers[worker], sample.workers[worker]];
     const grown = (name) => after[name] - before[name];
     const step = { from: own[index].now, to: sample.now, tokens: grown("output_tokens") };
-    return step.tokens < 0 ? [] : { ...step, drafted: grown("drafted_tokens"), accepted: grown("accepted_tokens") };
+    return step.tokens < 0
+      ? []
+      : { ...step, drafted: grown("drafted_tokens"), accepted: grown("accepted_tokens") };
   });
 }
 
@@ -35,7 +37,10 @@ export function tokensPerSecond({ samples, requests, from, to }, worker) {
   return Array.from({ length: BUCKETS }, (_, index) => {
     const start = (Math.ceil(from / width) + index - 1) * width;
     const end = start + width;
-    return [end, (within(measured, start, end) + within(estimated, start, Math.min(end, firstSample))) / width];
+    return [
+      end,
+      (within(measured, start, end) + within(estimated, start, Math.min(end, firstSample))) / width,
+    ];
   });
 }
 

@@ -27,7 +27,10 @@ function cells(...values) {
 function totalsOf(requests) {
   const sum = (name) => requests.reduce((total, request) => total + request[name], 0);
   const totals = ["input_tokens", "cached_tokens", "output_tokens"].map((name) => [name, sum(name)]);
-  return { ...Object.fromEntries(totals), running: requests.filter(({ seconds }) => seconds === null).length };
+  return {
+    ...Object.fromEntries(totals),
+    running: requests.filter(({ seconds }) => seconds === null).length,
+  };
 }
 
 export function workerTable(names, { workers, requests }) {
@@ -45,11 +48,16 @@ export function workerTable(names, { workers, requests }) {
     );
     return h("tr", null, h("td", null, h("span", { class: `swatch ${seriesClass(index)}` }), name), figures);
   });
-  return table("Workers", ["Worker", "Running", "Waiting", "Input", "Output", "Cached", "Drafts accepted"], rows);
+  return table(
+    "Workers",
+    ["Worker", "Running", "Waiting", "Input", "Output", "Cached", "Drafts accepted"],
+    rows,
+  );
 }
 
 function repairNote({ written_name: written, name, has_new_arguments: hasNewArguments }) {
-  const names = written === name ? h("code", null, name) : [h("code", null, written), " → ", h("code", null, name)];
+  const names =
+    written === name ? h("code", null, name) : [h("code", null, written), " → ", h("code", null, name)];
   return ["Repaired ", names, hasNewArguments && (written === name ? "’s arguments" : " and its arguments")];
 }
 
@@ -61,7 +69,11 @@ function notes(request) {
     ...request.left_out.map((name) => ["Left out ", h("code", null, name)]),
     request.cache_break && [`Cache stopped matching at ${request.cache_break}`],
   ];
-  return h("td", { class: "notes" }, all.filter(Boolean).map((note) => h("div", null, note)));
+  return h(
+    "td",
+    { class: "notes" },
+    all.filter(Boolean).map((note) => h("div", null, note)),
+  );
 }
 
 export function requestTable({ requests, now }) {
@@ -79,6 +91,16 @@ export function requestTable({ requests, now }) {
     );
     return h("tr", null, figures, notes(request));
   });
-  const headings = ["Time", "Worker", "Outcome", "Input", "Cached", "Output", "First token", "Total", "Notes"];
+  const headings = [
+    "Time",
+    "Worker",
+    "Outcome",
+    "Input",
+    "Cached",
+    "Output",
+    "First token",
+    "Total",
+    "Notes",
+  ];
   return table("Recent requests", headings, rows);
 }

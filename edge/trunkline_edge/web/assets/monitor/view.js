@@ -38,7 +38,10 @@ export class MonitorView {
   #take() {
     if (!this.#figures.problem) {
       const { now, workers, requests } = this.#figures.value;
-      this.#samples = [...this.#samples.filter((sample) => sample.now > now - KEPT_SECONDS), { now, workers }];
+      this.#samples = [
+        ...this.#samples.filter((sample) => sample.now > now - KEPT_SECONDS),
+        { now, workers },
+      ];
       for (const name of [...Object.keys(workers), ...requests.map((request) => request.worker)]) {
         if (name) this.#names.add(name);
       }
@@ -57,7 +60,10 @@ export class MonitorView {
     const columns = getComputedStyle(byId("plots")).gridTemplateColumns.split(" ");
     const width = Math.max(200, Number.parseFloat(columns[0]) - 34);
     const linesOf = (measure) => names.map((name) => ({ name, points: measure.points(data, name) }));
-    patch(byId("plots"), MEASURES.map((measure) => plot(measure, linesOf(measure), span, width)));
+    patch(
+      byId("plots"),
+      MEASURES.map((measure) => plot(measure, linesOf(measure), span, width)),
+    );
     patch(byId("workers"), names.length > 0 && workerTable(names, value));
     const none = emptyState("chart", "No requests yet", h("p", null, "Every client's requests appear here."));
     patch(byId("requests"), value.requests.length ? requestTable(value) : none);

@@ -32,17 +32,29 @@ export class ServersView {
   #draw() {
     const { value, problem } = this.#servers;
     const notices = [problem && `${problem} Trying again…`, this.#problem].filter(Boolean);
-    const cards = value?.servers.map((server) => card(server, () => this.#reconnect(server.name)));
+    const cards = value?.servers.map((server) =>
+      card(server, value.servers.length === 1, () => this.#reconnect(server.name)),
+    );
     patch(
       byId("servers-content"),
-      h("div", { class: "stack" }, notices.map((text) => notice("bad", text))),
+      h(
+        "div",
+        { class: "stack" },
+        notices.map((text) => notice("bad", text)),
+      ),
       h("div", { class: "stack" }, cards?.length === 0 ? noServers() : cards),
     );
   }
 }
 
 function noServers() {
-  const text = h("p", null, "Add one to ", h("code", null, "trunkline.toml"), ", then start Trunkline again.");
+  const text = h(
+    "p",
+    null,
+    "Add one to ",
+    h("code", null, "trunkline.toml"),
+    ", then start Trunkline again.",
+  );
   return emptyState("plug", "No MCP servers yet", text, codeBlock(EXAMPLE, "toml"));
 }
 
@@ -51,7 +63,7 @@ function toggle(label, isChecked, set) {
   return h("button", { ...props, onclick: () => set(!isChecked) }, h("span", { class: "toggle" }), label);
 }
 
-function card({ name, state, reason, transport, tools }, reconnect) {
+function card({ name, state, reason, transport, tools }, isAlone, reconnect) {
   const header = h(
     "header",
     null,
@@ -66,14 +78,16 @@ function card({ name, state, reason, transport, tools }, reconnect) {
     toggle("Use in chats", isOn(name), (isWanted) => setOn(name, isWanted)),
     toggle("Always allow its calls", isAlwaysAllowed(name), (isAllowed) => setAlwaysAllowed(name, isAllowed)),
   );
-  const summary = h("summary", null, counted(tools.length, "tool"), icon("chevron"));
+  const names = h("span", { class: "tool-description" }, tools.map((tool) => tool.name).join(", "));
+  const summary = h("summary", null, counted(tools.length, "tool"), icon("chevron"), names);
   return h(
     "section",
     { class: "card server", key: name, "aria-label": name },
     header,
     choices,
     reason && notice("bad", reason),
-    tools.length > 0 && h("details", { open: true }, summary, h("ul", { class: "tools" }, tools.map(toolRow))),
+    tools.length > 0 &&
+      h("details", { open: isAlone }, summary, h("ul", { class: "tools" }, tools.map(toolRow))),
   );
 }
 
@@ -84,5 +98,9 @@ function toolRow({ name, description, input_schema: schema, read_only: isReadOnl
     h("span", { class: "tool-name" }, h("code", null, name), isReadOnly && badge("plain", "read-only")),
     h("span", { class: "tool-description" }, description),
   );
-  return h("li", { key: name }, h("details", null, summary, codeBlock(JSON.stringify(schema, null, 2), "json")));
+  return h(
+    "li",
+    { key: name },
+    h("details", null, summary, codeBlock(JSON.stringify(schema, null, 2), "json")),
+  );
 }

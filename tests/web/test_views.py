@@ -1,0 +1,66 @@
+import re
+
+import pytest
+from playwright.async_api import expect
+
+from tests.edge.client import function, running_edge
+from tests.edge.scripted_worker import ACCEPTED, call, finish
+
+pytestmark = pytest.mark.asyncio(loop_scope="session")
+
+
+async def test_a_failed_fetch_of_the_servers_is_retried_and_tools_come_back(tab):
+    await tab.page.route("**/mcp", lambda route: route.abort())
+    await tab.open()
+    await expect(tab.page.locator("#problems")).to_contain_text("cannot be listed")
+    await tab.ask("One.")
+    await tab.answered("Sent without tools")
+    await tab.page.unroute("**/mcp")
+    await expect(tab.page.get_by_role("switch", name="filesystem")).to_be_checked()
+    await tab.ask("Two.")
+    await tab.shows("filesystem: 14 tools")
+
+    await tab.link("Servers").click()
+    await expect(tab.server("filesystem")).to_contain_text(re.compile("ready.*14 tools.*list_directory"))
+    await expect(tab.server("missing")).to_contain_text(re.compile("failed.*no-such-program"))
+    async with tab.page.expect_response("**/mcp/missing/reconnect") as reconnecting:
+        await tab.server("missing").get_by_role("button", name="Reconnect").click()
+    assert (await reconnecting.value).status == 200
+
+
+async def test_the_monitor_plots_a_worker_and_explains_a_request_on_a_phone(tab, stack):
+    ending = finish(input_tokens=400, cached_tokens=100)
+    ending.finish.cache_break = "the tools"
+    stack.worker.play(ACCEPTED, call("functions.clock"), ending)
+    await stack.edge.respond(input="A secret.", tools=[function("clock"), {"type": "web_search"}])
+    assert "secret" not in (await stack.edge.http.get("/monitor")).text
+
+    await tab.page.set_viewport_size({"width": 360, "height": 700})
+    await tab.open()
+    await tab.button("Show the sidebar").click()
+    await tab.link("Monitor").click()
+    newest = tab.page.locator("#requests tbody tr").first
+    for part in ("25%", "functions.clock → clock", "Left out web_search", "stopped matching at the tools"):
+        await expect(newest).to_contain_text(part)
+    totals = stack.worker.totals
+    totals.output_tokens, totals.drafted_tokens, totals.accepted_tokens = 5000, 40, 30
+    await expect(tab.page.get_by_role("img", name="Draft acceptance: mean 75%")).to_be_visible()
+    for title in ("Tokens per second: peak", "Time to first token: mean", "Cache hits: mean"):
+        await expect(tab.page.get_by_role("img", name=title)).to_be_visible()
+    assert await tab.page.locator("#monitor").evaluate("view => view.scrollWidth") == 360
+
+
+async def test_the_page_loads_without_the_key_and_asks_for_it(tab, stack, monkeypatch):
+    monkeypatch.setenv("TRUNKLINE_API_KEY", "sesame")
+    async with running_edge(stack.config, stack.broker, [stack.worker.address]) as edge:
+        await edge.until_health(200)
+        await tab.page.goto(f"http://127.0.0.1:{edge.port}/")
+        for key in ("wrong", "sesame"):
+            await tab.page.get_by_label("API key", exact=True).fill(key)
+            await tab.button("Connect").click()
+            if key == "wrong":
+                await expect(tab.page.get_by_text("The server refused that key.")).to_be_visible()
+        await expect(tab.page.get_by_label("Model")).to_have_value("scripted")
+        await tab.ask("Hi.")
+        await tab.answered("Hello.")
+        await tab.page.close()
