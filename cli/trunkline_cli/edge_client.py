@@ -2,10 +2,33 @@
 
 import http.client
 import ipaddress
+import os
+import urllib.error
 import urllib.request
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+import msgspec
+
+from trunkline_runtime.config import Config
+from trunkline_runtime.credentials import API_KEY
+from trunkline_runtime.errors import StartupError
+
 TIMEOUT_SECONDS = 10
+
+_Answer = TypeVar("_Answer")
+
+
+class NoEdge(StartupError):
+    pass
+
+
+class _Error(msgspec.Struct):
+    message: str
+
+
+class _Failure(msgspec.Struct):
+    error: _Error
 
 
 def is_loopback(host: str) -> bool:
@@ -19,14 +42,73 @@ def is_local(url: str) -> bool:
     return is_loopback(urlsplit(url).hostname or "")
 
 
-def get(url: str, key: str | None, *, use_proxy: bool) -> bytes:
+def edge_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isascii()
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise StartupError(f"--url needs the form http://HOST:PORT, not {url!r}.")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+def find_key(url: str, config: Config) -> str | None:
+    """This machine's own key goes only to this machine."""
+    return API_KEY.find(config.state_path) if is_local(url) else os.environ.get(API_KEY.variable)
+
+
+def call(
+    url: str,
+    path: str,
+    answer: type[_Answer],
+    config: Config,
+    body: Any = None,
+    timeout: float | None = TIMEOUT_SECONDS,
+) -> _Answer:
+    """GETs, or POSTs a body as JSON. Raises StartupError, and its subclass NoEdge where nothing answers."""
+    url = edge_url(url)
+    data = None if body is None else msgspec.json.encode(body)
+    try:
+        content = get(
+            url + path, find_key(url, config), use_proxy=not is_local(url), data=data, timeout=timeout
+        )
+        return msgspec.json.decode(content, type=answer)
+    except urllib.error.HTTPError as error:
+        if error.code == 401:
+            raise StartupError(f"The edge at {url} needs its API key in {API_KEY.variable}.") from error
+        raise StartupError(f"{url}{path} answered {error.code}: {_reason(error)!r}") from error
+    except OSError as error:
+        raise NoEdge(
+            f"No edge answers at {url} ({getattr(error, 'reason', error)}). "
+            "Start one with `trunkline serve`, or name another with --url."
+        ) from error
+    except msgspec.DecodeError as error:
+        raise StartupError(f"What answers at {url} is no Trunkline edge: it sent no model list.") from error
+
+
+def _reason(error: urllib.error.HTTPError) -> str:
+    try:
+        return msgspec.json.decode(error.read(), type=_Failure).error.message
+    except (msgspec.DecodeError, OSError):
+        return error.reason
+
+
+def get(
+    url: str,
+    key: str | None,
+    *,
+    use_proxy: bool,
+    data: bytes | None = None,
+    timeout: float | None = TIMEOUT_SECONDS,
+) -> bytes:
     """Raises OSError for any failure, and its subclass HTTPError for a status other than success."""
-    request = urllib.request.Request(url)
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"} if data else {})
     if key:
         request.add_unredirected_header("Authorization", f"Bearer {key}")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler(None if use_proxy else {}))
     try:
-        with opener.open(request, timeout=TIMEOUT_SECONDS) as response:
+        with opener.open(request, timeout=timeout) as response:
             return bytes(response.read())
     except http.client.HTTPException as error:
         raise OSError(f"what answers there does not speak HTTP ({type(error).__name__})") from error

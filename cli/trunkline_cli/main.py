@@ -1,5 +1,6 @@
 """The command line. Each command imports its code only when it runs, so that all of them start fast."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,8 @@ import typer
 
 from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, MIN_CONTEXT, load_config
 from trunkline_runtime.errors import TrunklineError
+
+DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 
 app = typer.Typer(
     help="Runs coding agents on your own GPUs, and delivers every tool call.",
@@ -31,6 +34,7 @@ Context = Annotated[
 ]
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Off loopback, clients need the API key.")]
 Port = Annotated[int, typer.Option(min=1, max=65535, metavar="NUMBER", help="The HTTP port.")]
+Url = Annotated[str, typer.Option("--url", metavar="URL", help="The edge.")]
 FromServe = Annotated[str | None, typer.Option(hidden=True)]
 Listen = Annotated[str, typer.Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")]
 
@@ -70,9 +74,7 @@ def serve(
 @app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
 def codex(
     args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to Codex.")] = None,
-    url: Annotated[
-        str, typer.Option("--url", metavar="URL", help="The edge.")
-    ] = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}",
+    url: Url = DEFAULT_URL,
     print_config: Annotated[
         bool, typer.Option("--print-config", help="Show the settings, and run nothing.")
     ] = False,
@@ -97,6 +99,49 @@ def explain(
     from trunkline_cli.explain import explain
 
     explain(request, template, reply, as_json)
+
+
+@app.command()
+def pull(
+    sources: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="SOURCE", help="Or a configured name. By default what serve runs."),
+    ] = None,
+    config: ConfigFile = None,
+) -> None:
+    """Download models without running them."""
+    from trunkline_cli import model_commands
+
+    model_commands.pull(load_config(config), sources or [])
+
+
+@app.command()
+def models(url: Url = DEFAULT_URL, config: ConfigFile = None) -> None:
+    """Show which models are loaded, or with no server, which are on disk."""
+    from trunkline_cli import model_commands
+
+    model_commands.show_models(load_config(config), url)
+
+
+@app.command()
+def unload(
+    name: Annotated[str | None, typer.Argument(metavar="MODEL", help="By default all.")] = None,
+    url: Url = DEFAULT_URL,
+    config: ConfigFile = None,
+) -> None:
+    """Free a model's memory, once its running turns have finished."""
+    from trunkline_cli import model_commands
+
+    model_commands.unload(load_config(config), url, name)
+
+
+@app.command()
+def doctor(config: ConfigFile = None, model: Model = None) -> None:
+    """Check the GPU, engines, configuration, models, MCP servers and upstreams."""
+    from trunkline_cli.doctor import examine
+
+    logging.disable(logging.WARNING)  # the report says it all
+    examine(config, model)
 
 
 login = typer.Typer(help="Sign in to GitHub Copilot or an MCP server.", no_args_is_help=True)

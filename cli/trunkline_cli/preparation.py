@@ -69,11 +69,15 @@ def assess(model: CheckedModel, path: Path, workers: int, config: Config, say: S
     try:
         shape = read_shape(path)
         source = configured_template(settings) or shape.chat_template
-        reasons = ChatTemplate(source, variables=settings.template_variables).reasons if source else False
+        template = ChatTemplate(source, variables=settings.template_variables) if source else None
     except StartupError as error:
         # Its engine has the last word, and a damaged file must not keep the other models from serving.
         say(f"{name} may not load. {error}")
-        shape, reasons = Shape(LEAST_CONTEXT, 0), False
+        shape, template = Shape(LEAST_CONTEXT, 0), None
+    else:
+        # A config.json may stretch its context in ways that only its engine reads.
+        if path.is_file() and (settings.context or 0) > (trained := shape.trained_context):
+            say(f"{name} will not load. Lower `context` to the {trained:,} tokens that it was trained for.")
     with naming_failures(name):
         needs = Needs(plan.engine, plan.loaded_size, shape, settings.cache_bits, settings.context)
         demand = _demand(needs, model.devices, settings, workers, config)
@@ -82,7 +86,8 @@ def assess(model: CheckedModel, path: Path, workers: int, config: Config, say: S
     promise = DescribeResponse(
         model=name,
         context=demand.context,
-        reasons=reasons,
+        reasons=bool(template and template.reasons),
+        efforts=template.efforts if template else (),
         engine=plan.engine.value,
         device=", ".join(device.name for device in demand.seats[0]),
         instructions=configured_instructions(settings),

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import itertools
 from collections.abc import AsyncGenerator, Sequence, Set
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,6 +68,13 @@ class Worker:
             StatsRequest(), metadata=self.link.metadata, timeout=STATS_TIMEOUT_SECONDS
         )
 
+    async def count_tokens(self, request: GenerateRequest) -> int:
+        with errors_from_statuses(self.link.service):
+            return (await self._stub.CountTokens(request, metadata=self.link.metadata)).input_tokens
+
+    async def close(self) -> None:
+        await self.link.channel.close()
+
     async def watch(self) -> None:
         await self.link.watch(self._describe)
 
@@ -114,7 +121,7 @@ def _serialized(request: GenerateRequest) -> bytes:
 
 
 @dataclass(frozen=True)
-class _Replicas:
+class Replicas:
     """The workers of one model. A conversation sticks to one, which holds its prefix, while that is up."""
 
     workers: Sequence[Worker]
@@ -136,6 +143,13 @@ class _Replicas:
             except Unavailable:
                 if has_answered or worker is ranked[-1]:
                     raise
+
+    async def count_tokens(self, request: GenerateRequest) -> int:
+        *preferred, last = self._ranked(request.conversation)
+        for worker in preferred:
+            with suppress(Unavailable):
+                return await worker.count_tokens(request)
+        return await last.count_tokens(request)
 
     def _ranked(self, conversation: Conversation) -> Sequence[Worker]:
         """Rendezvous hashing: a worker that comes or goes moves only its own conversations."""
@@ -193,7 +207,7 @@ class WorkerPool:
 
     def model(self, name: str, affinity: str | None) -> Model:
         if workers := [worker for worker in self._workers if worker.name == name]:
-            return _Replicas(workers, affinity)
+            return Replicas(workers, affinity)
         names = dict.fromkeys(worker.name for worker in self._workers)
         served = f"The models served are: {', '.join(filter(None, names)) or 'none'}."
         if name and None in names:

@@ -10,7 +10,7 @@ import pytest
 
 from tests.cli.processes import TRUNKLINE, free_port, only_message, run, started
 from tests.models.fakes import write_nvidia_smi
-from trunkline_cli.preparation import wanted_models
+from trunkline_cli.wanted import wanted_models
 from trunkline_inference.models.sources import HubSource
 from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import StartupError
@@ -130,8 +130,8 @@ def test_a_model_that_no_engine_runs_is_refused_before_its_weights(env, hub, con
 def test_a_gpu_that_cannot_be_used_stops_it_before_any_download(env, hub, programs):
     write_nvidia_smi(programs, 24000)
     result = serve(env | {"CUDA_VISIBLE_DEVICES": "0", "PATH": str(programs), "CUDA_HOME": str(programs)})
-    assert "engine: ExLlamaV2; device: NVIDIA Card 0" in result.stdout
-    assert "ExLlamaV2 lacks what it needs" in only_message(result)
+    assert "engine: ExLlamaV3; device: NVIDIA Card 0" in result.stdout
+    assert "ExLlamaV3 lacks what it needs" in only_message(result)
     assert hub.requests == []
 
 
@@ -159,16 +159,17 @@ def test_the_configuration_names_models_and_the_command_line_narrows_or_replaces
     config = Config(
         models={
             "a": ModelConfig(source="org/a", context=1024),
-            "b": ModelConfig(source="org/b"),
+            "b": ModelConfig(source="org/b", aliases=("bee",)),
             "remote": ModelConfig(workers="inference:8752"),
         }
     )
 
     def wanted(model=None, context=None):
-        return [(m.name, m.source, m.context) for m in wanted_models(config, model, context, print)]
+        return [(m.name, m.source, m.settings.context) for m in wanted_models(config, model, context, print)]
 
     assert wanted() == [("a", HubSource("org/a"), 1024), ("b", HubSource("org/b"), None)]
     assert wanted("a", 512) == [("a", HubSource("org/a"), 512)]
+    assert wanted("bee") == [("b", HubSource("org/b"), None)]
     assert wanted("org/c") == [("org/c", HubSource("org/c"), None)]
     with pytest.raises(StartupError, match="runs on workers elsewhere"):
         wanted("remote")

@@ -74,6 +74,7 @@ def test_a_branch_with_no_weights_points_to_the_others():
         ({}, "model.safetensors", Format.PLAIN),
         ({"quantization_config": None}, "model.safetensors", Format.PLAIN),
         ({"quantization_config": {"quant_method": "exl2"}}, "output.safetensors", Format.EXL2),
+        ({"quantization_config": {"quant_method": "exl3"}}, "model.safetensors", Format.EXL3),
         ({}, "output-00001-of-00002.safetensors", Format.EXL2),
         ({"quantization_config": {"quant_method": "gptq"}}, "model.safetensors", Format.GPTQ),
         ({}, "quantize_config.json", Format.GPTQ),
@@ -86,7 +87,6 @@ def test_the_files_tell_the_format(config, name, expected):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"quantization_config": {"quant_method": "exl3"}}, "EXL3"),
         ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "MLX"),
     ],

@@ -5,9 +5,8 @@ import pytest
 
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.hardware import Device, Hardware, Kind
-from trunkline_inference.models.placement import Placement
 from trunkline_inference.models.plans import fetch, make_plan
-from trunkline_inference.models.recommended import RECOMMENDED, recommend
+from trunkline_inference.models.recommended import RECOMMENDED, markdown_table, recommend
 from trunkline_inference.models.sizes import GB
 from trunkline_inference.models.sources import HubSource, parse_source
 from trunkline_runtime.errors import StartupError
@@ -54,21 +53,22 @@ def test_a_broken_config_is_named(tmp_path, text):
         make_plan(tmp_path, NO_GPU)
 
 
-def test_each_gpu_worker_gets_its_own_gpu():
-    placement = Placement(TWO_GPUS)
-    assert placement.assign(Engine.EXLLAMAV2, 2) == [BIG, SMALL]
-    assert placement.assign(Engine.LLAMA_CPP, 2) == [CPU, CPU]
-    with pytest.raises(StartupError, match="GPU of its own"):
-        placement.assign(Engine.EXLLAMAV2, 1)
-
-
-def test_weights_must_fit_every_device_and_models_on_the_host_add_up():
-    placement = Placement(TWO_GPUS)
-    with pytest.raises(StartupError, match=r"10\.0 GB.*Small is 8\.0 GB"):
-        placement.reserve([BIG, SMALL], 10 * GB)
-    placement.reserve([CPU, CPU], 10 * GB)
-    with pytest.raises(StartupError, match=r"CPU is 6\.0 GB"):
-        placement.reserve([CPU], 10 * GB)
+@pytest.mark.parametrize(
+    ("config", "engine"),
+    [
+        (
+            {"architectures": ["Qwen3ForCausalLM"], "quantization_config": {"quant_method": "exl3"}},
+            "ExLlamaV3",
+        ),
+        ({"architectures": ["Qwen3_5ForConditionalGeneration"]}, "ExLlamaV3"),
+        (
+            {"architectures": ["Qwen3_5ForCausalLM"], "quantization_config": {"quant_method": "gptq"}},
+            "ExLlamaV2",
+        ),
+    ],
+)
+def test_exl3_and_plain_weights_that_are_too_new_for_exllamav2_go_to_exllamav3(tmp_path, config, engine):
+    assert make_plan(safetensors(tmp_path, **config), TWO_GPUS).engine.value == engine
 
 
 @pytest.mark.parametrize("kind", Kind)
@@ -77,13 +77,11 @@ def test_more_memory_never_gets_a_smaller_model_and_each_leaves_room(kind):
     sizes = [row.download_gb for row in rows]
     assert sizes == sorted(sizes)
     assert all(size + 3 <= gb for gb, size in enumerate(sizes, start=6))
-    assert set(rows) == {row for row in RECOMMENDED if row.kind is kind}
+    assert set(rows) == {row for row in RECOMMENDED if row.kind is kind and not row.note}
     assert recommend(Device(kind, "", None)) == rows[0]
 
 
-@pytest.mark.parametrize("row", RECOMMENDED, ids=lambda row: row.source)
-def test_the_docs_show_each_recommended_model(row):
-    assert isinstance(parse_source(row.source), HubSource)
-    memory = f"{row.min_memory_gb} GB" if row.min_memory_gb else "any"
-    line = f"| {row.kind.value} | {memory} | `{row.source}` | {row.download_gb} GB | {row.engine.value} |"
-    assert line in (Path(__file__).parents[2] / "docs/models.md").read_text()
+def test_the_docs_show_the_table_that_serve_uses():
+    assert all(isinstance(parse_source(row.source), HubSource) for row in RECOMMENDED)
+    docs = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    assert f"\n\n{markdown_table()}\n\n" in docs, "Run python -m trunkline_inference.models.recommended"

@@ -42,7 +42,8 @@ def test_a_missing_file_is_named(tmp_path):
 
 def test_relative_paths_start_at_the_file(load, tmp_path):
     (tmp_path / "model.gguf").touch()
-    config = load('state_dir = "state"\n[models.here]\nsource = "model.gguf"\n')
+    config = load('state_dir = "state"\n[models.here]\nsource = "model.gguf"\ntemplate_file = "t.jinja"')
+    assert config.models["here"].template_file == str(tmp_path / "t.jinja")
     assert config.state_path == tmp_path / "state"
     assert config.models["here"].source == str(tmp_path / "model.gguf")
 
@@ -65,6 +66,14 @@ def test_relative_paths_start_at_the_file(load, tmp_path):
             "[models.coder]: Expected `int | null`, got `str` - at `$.context`",
         ),
         (CODER.replace("65536", "8"), "[models.coder]: Expected `int` >= 256"),
+        (CODER + "top_p = 0", "$.top_p"),
+        (CODER + "temperature = nan", "$.temperature"),
+        (CODER + "gpus = 0", "$.gpus"),
+        (
+            CODER + 'aliases = ["b"]\n[models.b]\nsource = "x"',
+            "The alias 'b' in [models.coder] already names b",
+        ),
+        ("memory_gb = 0", "memory_gb"),
         ('allowed_hosts = "lab"', "allowed_hosts"),
         ('state_dir = "~no-such-user/state"', "`state_dir` starts with a home folder that is unknown"),
         ("\n\nstate_dir = ", "line 3"),

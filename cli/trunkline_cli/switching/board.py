@@ -17,10 +17,11 @@ from trunkline_cli.launches import PreparedModel
 from trunkline_inference.models.placement import Resident, Seat, make_room
 from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_protos.switchboard_pb2 import LocalModel, WatchResponse
-from trunkline_runtime.errors import StartupError
+from trunkline_runtime.errors import Overloaded, StartupError
 
 # A client that retries would otherwise push the working models out again and again.
 FAILURE_SECONDS = 30
+MAX_WAITING = 256
 
 # The workers that listen, by address.
 Listening = dict[str, DescribeResponse]
@@ -91,6 +92,8 @@ class Board:
         model = self._models[name]
         if model.failure and time.monotonic() - model.failed_at < FAILURE_SECONDS:
             raise StartupError(model.failure)
+        if len(self._waiting) >= MAX_WAITING and _status(model).state != LocalModel.STATE_LOADED:
+            raise Overloaded(f"{MAX_WAITING} requests already wait for a model to load.")
         turn = _Turn(model)
         self._waiting.append(turn)
         try:
@@ -257,5 +260,4 @@ def _status(model: _Model) -> LocalModel:
         state=state,
         workers=load.listening if load and not load.is_stopping else (),
         failure=model.failure,
-        aliases=model.prepared.launch.settings.aliases,
     )

@@ -45,12 +45,13 @@ class _Servicer(switchboard_pb2_grpc.SwitchboardServicer):
     async def Hold(  # type: ignore[override]
         self, request: HoldRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> None:
-        try:
-            async with self._board.hold(request.model) as workers:
-                await context.write(HoldResponse(workers=workers))
-                await asyncio.Future()
-        except StartupError as error:
-            await context.write(HoldResponse(failure=str(error)))
+        async with rpc.statuses_from_errors(context):
+            try:
+                async with self._board.hold(request.model) as workers:
+                    await context.write(HoldResponse(workers=workers))
+                    await asyncio.Future()
+            except StartupError as error:
+                await context.write(HoldResponse(failure=str(error)))
 
     async def Unload(
         self, request: UnloadRequest, context: grpc.aio.ServicerContext[Any, Any]

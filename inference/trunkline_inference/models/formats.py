@@ -63,12 +63,7 @@ def select_files(names: Collection[str], quantization: str | None) -> list[str]:
         # Some makers add a second copy of the weights for their own runtime.
         standard = [name for name in weights if name.startswith("model")]
         return [*(standard or weights), *(name for name in _SIDE_FILES if name in names)]
-    ggufs = {
-        _GGUF_ENDING.sub("", name): name
-        for name in sorted(names)
-        if is_gguf(name) and not _GGUF_COMPANION.search(PurePosixPath(name).name)
-    }
-    if ggufs:
+    if ggufs := _ggufs(names):
         return gguf_parts(ggufs[_choose_gguf(ggufs, quantization)], names)
     if quantization:
         raise StartupError(f"It has no GGUF files for `:{quantization}` to pick from. `@` names a branch.")
@@ -78,10 +73,28 @@ def select_files(names: Collection[str], quantization: str | None) -> list[str]:
     )
 
 
+def quantizations(names: Collection[str]) -> list[str]:
+    """What can follow a `:` to pick each of these GGUFs."""
+    return sorted(set(map(_label, _ggufs(names))))
+
+
+def _ggufs(names: Collection[str]) -> dict[str, str]:
+    """One file of each model, by the name that its parts share."""
+    return {
+        _GGUF_ENDING.sub("", name): name
+        for name in sorted(names)
+        if is_gguf(name) and not _GGUF_COMPANION.search(PurePosixPath(name).name)
+    }
+
+
+def _label(stem: str) -> str:
+    return found[1] if (found := _QUANTIZATION.search(stem)) else stem
+
+
 def _choose_gguf(stems: Collection[str], quantization: str | None) -> str:
     if len(stems) == 1 and not quantization:
         return next(iter(stems))
-    labels = {stem: found[1] if (found := _QUANTIZATION.search(stem)) else stem for stem in stems}
+    labels = {stem: _label(stem) for stem in stems}
     wanted = _GGUF_ENDING.sub("", quantization or DEFAULT_QUANTIZATION).lower()
     for spelling in (wanted, f"ud-{wanted}"):
         matches = [stem for stem in stems if spelling in (labels[stem].lower(), stem.lower())]

@@ -1,11 +1,12 @@
 """What the hub's cache holds, whichever program put it there. Nothing here uses the network."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import constants
 
 from trunkline_inference.model_folder import find_chat_template, read_json
-from trunkline_inference.models.formats import CONFIG_FILE, DEFAULT_QUANTIZATION, select_files
+from trunkline_inference.models.formats import CONFIG_FILE, DEFAULT_QUANTIZATION, quantizations, select_files
 from trunkline_inference.models.sources import HubSource
 from trunkline_runtime.errors import StartupError
 
@@ -24,7 +25,7 @@ def whole_model(source: HubSource, *, may_guess: bool = False) -> dict[str, int]
     A repository's only GGUF cannot be told from the only one that was downloaded: taking it is a guess.
     """
     folder = snapshot_folder(source)
-    sizes = {str(p.relative_to(folder)): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
+    sizes = _sizes(folder)
     try:
         names = select_files(sizes, source.quantization)
         if CONFIG_FILE in names and not _has_all_safetensors(folder, names):
@@ -34,6 +35,24 @@ def whole_model(source: HubSource, *, may_guess: bool = False) -> dict[str, int]
     except StartupError:
         return None
     return {name: sizes[name] for name in names}
+
+
+def cached_models() -> Iterator[tuple[HubSource, int]]:
+    """The chat models that are whole, with their sizes."""
+    for refs in sorted(Path(constants.HF_HUB_CACHE).glob("models--*/refs")):
+        repo = refs.parent.name.removeprefix("models--").replace("--", "/")
+        for branch in sorted(_sizes(refs)):
+            revision = None if branch == constants.DEFAULT_REVISION else branch
+            names = _sizes(snapshot_folder(HubSource(repo, None, revision)))
+            for quantization in quantizations(names) or [""]:
+                if files := whole_model(source := HubSource(repo, quantization or None, revision)):
+                    yield source, sum(files.values())
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {
+        str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+    }
 
 
 def _has_all_safetensors(folder: Path, names: list[str]) -> bool:

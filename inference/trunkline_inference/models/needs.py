@@ -17,6 +17,8 @@ _SPARE_CACHE_BYTES = 512 * 2**20
 _MASK_BYTES = 2048
 # A window is kept with its checkpoints, and with room for one pass.
 _WINDOW_COPIES, _PASS_TOKENS = 4, 2048
+# A recurrent state, in 32-bit numbers, is kept with its checkpoints and what undoes a draft.
+_STATE_COPIES = 8
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Needs:
 
     def host_bytes(self, context: int, workers: int) -> int:
         """A model's workers map the same file, so its weights count once."""
-        cache = self._cache_bytes(context) + context * _MASK_BYTES
+        cells = context + _CONTEXT_STEP  # llama.cpp rounds down
+        cache = self._cache_bytes(cells) + cells * _MASK_BYTES
         # llama.cpp gives one context no more than three quarters of what is free.
         worker = _HOST_WORKING_BYTES + cache + max(cache // 3, min(cache, _SPARE_CACHE_BYTES))
         return self.weight_bytes + workers * worker
@@ -52,4 +55,5 @@ class Needs:
         if self.engine is Engine.EXLLAMAV2:  # its pages hold every layer
             kept = context
         bits = 16 if self.cache_bits == 16 else self.cache_bits + 0.5  # with the scales
-        return int((shape.full_values * context + shape.sliding_values * kept) * bits / 8)
+        states = _STATE_COPIES * 4 * shape.state_values
+        return states + int((shape.full_values * context + shape.sliding_values * kept) * bits / 8)

@@ -63,15 +63,19 @@ def check_plan(plan: Plan, devices: Iterable[Device]) -> None:
         engines.check_config(plan.engine, plan.config)
 
 
-def fetch(plan: Plan, state_dir: Path) -> Path:
-    """Downloads and quantizes what is not there yet, and gives the path that the engine loads."""
+def download(plan: Plan) -> Path:
+    """Gets what is not there yet, and gives the model's folder, or a GGUF's first part."""
     if isinstance(plan.source, Path):
         folder = plan.source if plan.source.is_dir() else plan.source.parent
     else:
         folder = hub.download(plan.source, plan.files)
-    if plan.format is Format.GGUF:
-        return folder / next(iter(plan.files))
-    return engines.quantize(folder, state_dir) if plan.needs_quantizing else folder
+    return folder / next(iter(plan.files)) if plan.format is Format.GGUF else folder
+
+
+def fetch(plan: Plan, state_dir: Path) -> Path:
+    """Downloads and quantizes what is not there yet, and gives the path that the engine loads."""
+    path = download(plan)
+    return engines.quantize(path, state_dir) if plan.needs_quantizing else path
 
 
 def local_files(path: Path) -> dict[str, int]:

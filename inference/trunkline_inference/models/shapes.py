@@ -1,5 +1,6 @@
 """What a model's files say about its cache, without loading it. Where they say little, it errs high."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from trunkline_inference.models.formats import CONFIG_FILE
 from trunkline_inference.models.gguf_header import read_metadata
 from trunkline_runtime.errors import StartupError
 
+_STATE_SIZES = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim")
+_MAX_LAYERS = 4096
 _RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")
 
 
@@ -21,6 +24,7 @@ class Shape:
     sliding_values: int = 0
     window: int = 0
     chat_template: str | None = None
+    state_values: int = 0  # in all recurrent layers, for one conversation
 
 
 def read_shape(path: Path) -> Shape:
@@ -46,13 +50,16 @@ def _config_shape(config: Mapping[str, Any], template: str | None) -> Shape:
     num_sliding = kinds.count("sliding_attention")
     num_full = sum(kind not in _RECURRENT_LAYERS for kind in kinds) - num_sliding
     context, window = int(config["max_position_embeddings"]), config.get("sliding_window") or 0
-    return Shape(context, values * num_full, values * num_sliding, window, template)
+    state = math.prod(config.get(key, 0) for key in _STATE_SIZES) * (num_layers - num_full - num_sliding)
+    return Shape(context, values * num_full, values * num_sliding, window, template, state)
 
 
 def _gguf_shape(metadata: Mapping[str, Any]) -> Shape:
     prefix = f"{metadata['general.architecture']}."
     given = {key.removeprefix(prefix).removeprefix("attention."): value for key, value in metadata.items()}
     num_layers = given["block_count"]
+    if num_layers > _MAX_LAYERS:
+        raise ValueError(f"{num_layers} layers")
 
     def by_layer(value: Any) -> list[Any]:
         return value if isinstance(value, list) else [value] * num_layers
@@ -62,12 +69,14 @@ def _gguf_shape(metadata: Mapping[str, Any]) -> Shape:
     key_size, value_size = given.get("key_length", head_size), given.get("value_length", head_size)
     sliding_size = given.get("key_length_swa", key_size) + given.get("value_length_swa", value_size)
     pattern, interval = given.get("sliding_window_pattern"), given.get("full_attention_interval", 1)
-    full = sliding = 0
+    full = sliding = state = 0
     for layer, cached_heads in enumerate(by_layer(given.get("head_count_kv", heads)), start=1):
         # A pattern is a flag for each layer, or a period whose last layer sees all tokens.
         if any(pattern[layer - 1 : layer]) if isinstance(pattern, list) else pattern and layer % pattern:
             sliding += cached_heads * sliding_size
-        elif layer % interval == 0:
+        elif cached_heads and layer % interval == 0:
             full += cached_heads * (key_size + value_size)
+        else:
+            state += given.get("ssm.inner_size", 0) * given.get("ssm.state_size", 0)
     template = metadata.get("tokenizer.chat_template")
-    return Shape(int(given["context_length"]), full, sliding, given.get("sliding_window", 0), template)
+    return Shape(int(given["context_length"]), full, sliding, given.get("sliding_window", 0), template, state)

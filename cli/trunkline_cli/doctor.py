@@ -1,0 +1,188 @@
+"""`trunkline doctor`: checks all that `serve` will need, goes on after a fault, and downloads no weights."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from trunkline_cli import preparation
+from trunkline_cli.wanted import WantedModel, wanted_models
+from trunkline_inference.models import engines, plans
+from trunkline_inference.models.engines import Engine
+from trunkline_inference.models.hardware import Hardware, detect_hardware
+from trunkline_inference.models.recommended import recommend
+from trunkline_inference.models.sizes import format_size
+from trunkline_protos.toolbroker_pb2 import ServerStatus
+from trunkline_runtime.config import Config, load_config
+from trunkline_runtime.errors import StartupError, TrunklineError
+
+_WORKER_SECONDS = 3
+
+
+class _Findings:
+    def __init__(self) -> None:
+        self.num_faults = 0
+
+    def fine(self, subject: str, text: str) -> None:
+        self._print("ok", subject, text)
+
+    def note(self, subject: str, text: str) -> None:
+        self._print("note", subject, text)
+
+    def fault(self, subject: str, text: str) -> None:
+        self.num_faults += 1
+        self._print("FAULT", subject, text)
+
+    @contextlib.contextmanager
+    def checking(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except TrunklineError as error:
+            self.fault(subject, str(error))
+
+    @staticmethod
+    def _print(mark: str, subject: str, text: str) -> None:
+        print(f"{mark:<6}{textwrap.indent(f'{subject}: {text}', ' ' * 6).lstrip()}", flush=True)
+
+
+def examine(config_file: Path | None, model: str | None) -> None:
+    """Raises StartupError at the end if it found a fault."""
+    findings = _Findings()
+    config = _check_config(findings, config_file)
+    hardware = _check_hardware(findings)
+    if hardware:
+        needed = _check_models(findings, config, model, hardware) if config else set()
+        _check_engines(findings, hardware, needed)
+    if config:
+        asyncio.run(_check_peers(findings, config))
+    if not shutil.which("codex"):
+        findings.note("Codex", "not on the PATH. To use it, run `npm install -g @openai/codex`.")
+    if count := findings.num_faults:
+        raise StartupError(f"Found {count} {'fault' if count == 1 else 'faults'}.")
+    print("No faults.")
+
+
+def _check_config(findings: _Findings, path: Path | None) -> Config | None:
+    try:
+        config = load_config(path)
+    except StartupError as error:
+        findings.fault("Configuration", f"{error}\nModels, MCP servers and upstreams are not checked.")
+        return None
+    if path is None and Path("trunkline.toml").exists():
+        findings.note(
+            "Configuration", "./trunkline.toml is not read unless you pass --config trunkline.toml."
+        )
+    else:
+        findings.fine("Configuration", str(path or "none, so the defaults apply"))
+    nearest = next(each for each in (config.state_path, *config.state_path.parents) if os.path.lexists(each))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        findings.fault("State folder", f"{nearest} is no folder that you can write to. Set `state_dir`.")
+    return config
+
+
+def _check_hardware(findings: _Findings) -> Hardware | None:
+    with findings.checking("GPU"):
+        hardware = detect_hardware()
+        for gpu in hardware.gpus:
+            findings.fine("GPU", f"{gpu.name}, {format_size(gpu.memory)} free" if gpu.memory else gpu.name)
+        if not hardware.gpus:
+            findings.note("GPU", f"no NVIDIA GPU is visible, so models run on the {hardware.host.name}.")
+        return hardware
+    return None
+
+
+def _check_models(findings: _Findings, config: Config, named: str | None, hardware: Hardware) -> set[Engine]:
+    """Gives the engines that are needed and whose faults no model has reported."""
+    if not (named or config.models or config.upstreams):
+        choice = recommend(hardware.best)
+        findings.note("Model", f"none is named, so `serve` takes {choice.source} ({choice.download_gb} GB).")
+        return {choice.engine}
+    for name in [named] if named else [name for name, model in config.models.items() if model.source]:
+        with findings.checking(f"Model {name}"):
+            [model] = wanted_models(config, name, None, print)
+            _check_model(findings, model, config, hardware)
+    return set()
+
+
+def _check_model(findings: _Findings, model: WantedModel, config: Config, hardware: Hardware) -> None:
+    subject, doubts = f"Model {model.name}", list[str]()
+    checked = preparation.check(model, hardware, 1, config, lambda _summary: None)
+    plan = checked.plan
+    facts = f"{format_size(plan.size)} of {plan.format.value}, on {plan.engine.value}"
+    if plan.download_size:
+        findings.note(subject, f"{facts}. `trunkline pull` or `serve` downloads it.")
+        return
+    promise = preparation.assess(checked, plans.download(plan), 1, config, doubts.append).promise
+    if doubts:
+        findings.fault(subject, "\n".join(doubts))
+    else:
+        findings.fine(subject, f"{facts} ({promise.device}), with a context of {promise.context:,} tokens")
+
+
+def _check_engines(findings: _Findings, hardware: Hardware, needed: set[Engine]) -> None:
+    for engine in Engine if hardware.gpus else [Engine.LLAMA_CPP]:
+        subject = f"Engine {engine.value}"
+        if absent := engines.missing(engine, hardware.host if engine is Engine.LLAMA_CPP else hardware.best):
+            (findings.fault if engine in needed else findings.note)(subject, "\n".join(absent))
+        else:
+            findings.fine(subject, "ready")
+
+
+async def _check_peers(findings: _Findings, config: Config) -> None:
+    for name, model in config.models.items():
+        if model.workers:
+            with findings.checking(f"Model {name}"):
+                findings.fine(f"Model {name}", await _describe_workers(model.workers, config))
+    if config.mcp_servers:
+        await _check_mcp_servers(findings, config)
+    for name in config.upstreams:
+        await _check_upstream(findings, config, name)
+
+
+async def _describe_workers(address: str, config: Config) -> str:
+    from trunkline_protos.inference_pb2 import DescribeRequest
+    from trunkline_protos.inference_pb2_grpc import InferenceStub
+    from trunkline_runtime import rpc
+
+    metadata = rpc.call_metadata(address, config.state_path)
+    try:
+        async with rpc.connect(address) as channel:
+            with rpc.errors_from_statuses(f"worker at {address}"):
+                worker = await InferenceStub(channel).Describe(
+                    DescribeRequest(), metadata=metadata, timeout=_WORKER_SECONDS
+                )
+    except TrunklineError as error:
+        advice = "Start `trunkline inference` there, with the same service secret."
+        raise StartupError(f"{error}\n{advice}") from error
+    return f"{worker.model} at {address}, on {worker.engine}, with a context of {worker.context:,} tokens"
+
+
+async def _check_mcp_servers(findings: _Findings, config: Config) -> None:
+    from trunkline_toolbroker.servers.registry import check_servers
+
+    with findings.checking("MCP servers"):
+        for server in await check_servers(config):
+            subject = f"MCP server {server.label}"
+            if server.state == ServerStatus.STATE_READY:
+                findings.fine(subject, f"{len(server.tools)} tools over {server.transport}")
+            else:
+                findings.fault(subject, f"{server.reason}\nMend or remove [mcp_servers.{server.label}].")
+
+
+async def _check_upstream(findings: _Findings, config: Config, name: str) -> None:
+    """Alone, since one that lacks its key would keep the others from being asked."""
+    from trunkline_edge.upstreams.pool import connected_upstreams
+
+    subject = f"Upstream {name}"
+    with findings.checking(subject):
+        alone = msgspec.structs.replace(config, upstreams={name: config.upstreams[name]})
+        async with connected_upstreams(alone) as upstreams:
+            if problem := (await upstreams.check())[name]:
+                findings.fault(subject, f"{problem}\nMend or remove [upstreams.{name}].")
+            else:
+                findings.fine(subject, "answers")

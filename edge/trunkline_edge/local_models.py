@@ -1,0 +1,43 @@
+"""`/local-models`: which models are loaded, and unloading them."""
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from trunkline_edge.http_io import json_response, read_body
+from trunkline_edge.worker_pool import WorkerPool
+from trunkline_protos.switchboard_pb2 import LocalModel
+from trunkline_runtime.errors import InvalidRequest
+
+
+class _Unload(msgspec.Struct, forbid_unknown_fields=True):
+    model: str | None = None  # None for all
+
+
+def local_models_router(pool: WorkerPool) -> APIRouter:
+    router = APIRouter(prefix="/local-models")
+
+    @router.get("")
+    async def list_models() -> Response:
+        rows = [
+            {
+                "name": model.description.model,
+                "aliases": pool.aliases(model.description.model),
+                "state": LocalModel.State.Name(model.state).removeprefix("STATE_").lower(),
+                "context": model.description.context,
+                "engine": model.description.engine,
+                "device": model.description.device,
+                "failure": model.failure,
+            }
+            for model in pool.states()
+        ]
+        return json_response({"models": rows})
+
+    @router.post("/unload")
+    async def unload(http: Request) -> Response:
+        try:
+            request = msgspec.json.decode(await read_body(http), type=_Unload)
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise InvalidRequest(f'Send {{"model": NAME}}, or {{}} for all models: {error}') from error
+        return json_response({"unloaded": list(await pool.unload(request.model))})
+
+    return router
