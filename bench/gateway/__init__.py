@@ -1,1 +1,1 @@
-"""What the front costs, model time aside: the three real processes beside LiteLLM's Responses bridge."""
+"""What the front costs, model time aside: Trunkline's real processes beside LiteLLM and SMG."""

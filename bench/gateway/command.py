@@ -3,16 +3,18 @@
 import argparse
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bench.gateway import gateways, measures
 from bench.gateway.gateways import Gateway, ModelFiles
+from bench.gateway.requests import RELAYED_MODEL
+from bench.gateway.upstream_cpu import UpstreamCpu
 from bench.replay.materials import TEMPLATE, TOKENIZER, tokenizer_folder
 from trunkline_runtime.files import read_text
 
-PARTS = ("first_token", "cpu_per_token", "large_request", "memory")
+PARTS = ("upstream_cpu", "first_token", "cpu_per_token", "large_request", "memory")
 STEP_SECONDS = 0.02
 _CONTEXT = 262_144
 
@@ -25,29 +27,50 @@ class Scale:
     tokens_per_stream: int = 250
     large_request_bytes: int = 60_000_000
     turns: int = 1000
+    upstream_requests: int = 50
+    tokens_of_one_stream: int = 800
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=PARTS, action="append", help="run this part; may be repeated")
     parser.add_argument("--turns", type=int, default=Scale.turns, help="for the memory part")
-    parser.add_argument("--no-litellm", action="store_true", help="measure Trunkline alone")
+    parser.add_argument("--no-peers", "--no-litellm", action="store_true", help="measure Trunkline alone")
     parser.add_argument("--template", type=Path, default=TEMPLATE, help="default: Qwen2.5's, in ../shared")
     parser.add_argument("--tokenizer", type=Path, help=f"a model's folder; default: {TOKENIZER}")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    read_text(arguments.template)
-    benchmark = Benchmark(
-        ModelFiles(arguments.tokenizer or tokenizer_folder(), arguments.template),
-        Scale(turns=arguments.turns),
-        not arguments.no_litellm,
-    )
-    return {part: getattr(benchmark, part)() for part in arguments.only or PARTS}
+    scale, has_peer, parts = Scale(turns=arguments.turns), not arguments.no_peers, arguments.only or PARTS
+    figures = {"upstream_cpu": upstream_cpu(scale, has_peer)} if "upstream_cpu" in parts else {}
+    if local_parts := [part for part in parts if part != "upstream_cpu"]:
+        read_text(arguments.template)
+        files = ModelFiles(arguments.tokenizer or tokenizer_folder(), arguments.template)
+        figures |= {part: getattr(Benchmark(files, scale, has_peer), part)() for part in local_parts}
+    return figures
+
+
+def upstream_cpu(scale: Scale, has_peer: bool) -> dict[str, Any]:
+    """Needs no tokenizer or template. upstream_cpu.py gives the method."""
+    with contextlib.ExitStack() as stack:
+        upstream = stack.enter_context(gateways.mock_upstream())
+        ours = stack.enter_context(gateways.trunkline_before(upstream))
+        sides = {"trunkline_chat": ours, "trunkline_responses": replace(ours, model=RELAYED_MODEL)}
+        if has_peer:
+            sides["litellm"] = stack.enter_context(gateways.litellm(upstream))
+            sides["smg"] = stack.enter_context(gateways.smg(upstream))
+        cpu = UpstreamCpu(upstream, sides)
+        return {
+            "trunkline_processes": len(ours.processes),
+            "ms_per_40_KB_request": cpu.per_request(40_000, scale.upstream_requests),
+            "ms_per_400_KB_request": cpu.per_request(400_000, scale.upstream_requests),
+            "us_per_token_1_stream": cpu.per_token(1, scale.tokens_of_one_stream),
+            f"us_per_token_{scale.streams}_streams": cpu.per_token(scale.streams, scale.tokens_per_stream),
+        }
 
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Each part starts its own processes. A ratio is Trunkline's figure over LiteLLM's."""
+    """The parts with a worker. Each starts its own processes. A ratio is our figure over LiteLLM's."""
 
     files: ModelFiles
     scale: Scale
@@ -58,7 +81,9 @@ class Benchmark:
         with contextlib.ExitStack() as stack:
             both = {"trunkline": stack.enter_context(gateways.trunkline(self.files, context, step_seconds))}
             if self.has_peer:
-                both["litellm"] = stack.enter_context(gateways.litellm(step_seconds))
+                upstream = stack.enter_context(gateways.mock_upstream())
+                upstream.set_pace(step_seconds)
+                both["litellm"] = stack.enter_context(gateways.litellm(upstream))
             yield both
 
     def first_token(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import statistics
+import sys
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,14 +14,16 @@ from bench.gateway.gateways import Gateway
 from bench.gateway.requests import Json, Requests
 
 _WARM_UPS = 2
-_FEW_TOKENS = 4
+_IDLE_CPU_SECONDS = 0.002
+FEW_TOKENS = 4
 _TURNS_PER_CONVERSATION = 5
 _CONVERSATIONS_AT_ONCE = 4
 _LARGE_OUTPUT_CHARACTERS = 20_000
 
 
-def _prose(gateway: Gateway, request: Json, num_tokens: int) -> Answer:
-    answer = ask(gateway.port, json.dumps(request | {"max_output_tokens": num_tokens}).encode())
+def prose(gateway: Gateway, request: Json, num_tokens: int) -> Answer:
+    fields = {"model": gateway.model, "max_output_tokens": num_tokens}
+    answer = ask(gateway.port, json.dumps(request | fields).encode())
     if not answer.delta_times or answer.response["usage"]["output_tokens"] != num_tokens:
         raise Refused(f"The answer does not hold the {num_tokens} tokens of text that were asked for.")
     return answer
@@ -34,9 +37,9 @@ def first_token(gateways: Mapping[str, Gateway], num_bytes: int, num_samples: in
     for _ in range(_WARM_UPS + num_samples):
         request = base | {"input": base["input"] + requests.turn()}
         for name, gateway in gateways.items():
-            answers[name].append(_prose(gateway, request, _FEW_TOKENS))
+            answers[name].append(prose(gateway, request, FEW_TOKENS))
             # What a gateway does after its answer must not slow the next one.
-            _until_idle(gateway)
+            idle_cpu_seconds(gateway)
     usage = answers["trunkline"][-1].response["usage"]
     return {
         "input_tokens": usage["input_tokens"],
@@ -49,13 +52,20 @@ def first_token(gateways: Mapping[str, Gateway], num_bytes: int, num_samples: in
 
 
 def _cpu_seconds(gateway: Gateway) -> dict[str, float]:
+    if sys.platform == "linux":
+        # The id of a process's CPU clock. /proc counts in steps of 10 ms, which is several of our requests.
+        return {name: time.clock_gettime(~each.pid << 3 | 2) for name, each in gateway.processes.items()}
     return {name: sum(process.cpu_times()[:2]) for name, process in gateway.processes.items()}
 
 
-def _until_idle(gateway: Gateway) -> None:
-    before = None
-    while before != (before := _cpu_seconds(gateway)):
+def idle_cpu_seconds(gateway: Gateway) -> dict[str, float]:
+    """Each process's CPU time so far, once the gateway has done what it does after its answers."""
+    seconds = _cpu_seconds(gateway)
+    while True:
         time.sleep(0.03)
+        before, seconds = seconds, _cpu_seconds(gateway)
+        if sum(seconds.values()) - sum(before.values()) < _IDLE_CPU_SECONDS:
+            return seconds
 
 
 def cpu_per_token(gateway: Gateway, num_streams: int, num_tokens: int) -> dict[str, Any]:
@@ -66,12 +76,11 @@ def cpu_per_token(gateway: Gateway, num_streams: int, num_tokens: int) -> dict[s
         openings = [requests.opening() for _ in range(num_streams)]
         before = _cpu_seconds(gateway)
         with ThreadPoolExecutor(num_streams) as pool:
-            answers = list(pool.map(lambda request: _prose(gateway, request, length), openings))
-        _until_idle(gateway)
-        return {name: seconds - before[name] for name, seconds in _cpu_seconds(gateway).items()}, answers
+            answers = list(pool.map(lambda request: prose(gateway, request, length), openings))
+        return {name: seconds - before[name] for name, seconds in idle_cpu_seconds(gateway).items()}, answers
 
-    run(_FEW_TOKENS)
-    (short, _), (long, answers) = run(_FEW_TOKENS), run(_FEW_TOKENS + num_tokens)
+    run(FEW_TOKENS)
+    (short, _), (long, answers) = run(FEW_TOKENS), run(FEW_TOKENS + num_tokens)
     num_deltas = sum(len(answer.delta_times) for answer in answers)
     return {
         **{
@@ -79,7 +88,7 @@ def cpu_per_token(gateway: Gateway, num_streams: int, num_tokens: int) -> dict[s
             for name in long
         },
         # Above 1, tokens were merged on their way, which makes them cheaper.
-        "tokens_per_delta": round(num_streams * (_FEW_TOKENS + num_tokens) / num_deltas, 2),
+        "tokens_per_delta": round(num_streams * (FEW_TOKENS + num_tokens) / num_deltas, 2),
     }
 
 
@@ -87,9 +96,9 @@ def longest_pause(gateway: Gateway, num_bytes: int, num_tokens: int) -> dict[str
     """The longest gap in a paced stream, while a request comes that is too large for the model."""
     requests = Requests()
     large = json.dumps(requests.conversation(num_bytes)).encode()
-    _prose(gateway, requests.opening(), _FEW_TOKENS)
+    prose(gateway, requests.opening(), FEW_TOKENS)
     with ThreadPoolExecutor(1) as pool:
-        stream = pool.submit(_prose, gateway, requests.opening(), num_tokens)
+        stream = pool.submit(prose, gateway, requests.opening(), num_tokens)
         time.sleep(0.2)
         started = time.perf_counter()
         try:

@@ -9,6 +9,8 @@ from typing import Any
 Json = dict[str, Any]
 
 MODEL = "instant"
+# The same model, where it is reached through an upstream of kind `responses`.
+RELAYED_MODEL = "instant-relayed"
 CALL_NAME = "exec_command"
 CALL_ARGUMENTS = {"cmd": "sed -n 1,200p src/main.py", "yield_time_ms": 1000}
 INSTRUCTION_CHARACTERS = 20_000

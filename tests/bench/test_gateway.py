@@ -4,13 +4,21 @@ import json
 
 import pytest
 
-from bench.gateway.command import Benchmark, Scale
+from bench.gateway.command import Benchmark, Scale, upstream_cpu
 from bench.gateway.gateways import ModelFiles
 from bench.gateway.requests import Requests
 from tests.support.real_model import real_model_folder
 from tests.support.scripted_model import template_source
 
-TINY = Scale(request_kilobytes=(60,), samples=1, streams=3, tokens_per_stream=10, turns=10)
+TINY = Scale(
+    request_kilobytes=(60,),
+    samples=1,
+    streams=3,
+    tokens_per_stream=10,
+    turns=10,
+    upstream_requests=2,
+    tokens_of_one_stream=20,
+)
 
 
 @pytest.fixture
@@ -34,6 +42,15 @@ def test_the_first_token_is_timed_with_all_but_the_last_turn_cached(benchmark):
 
 def test_cpu_time_is_read_from_each_process(benchmark):
     assert {"edge_us", "toolbroker_us", "worker_us"} < benchmark.cpu_per_token()["trunkline"].keys()
+
+
+def test_cpu_time_before_an_upstream_counts_every_process_on_both_wires():
+    figures = upstream_cpu(TINY, has_peer=False)
+    assert figures["trunkline_processes"] >= 3
+    assert all(
+        figures["ms_per_400_KB_request"][side] > 0 for side in ("trunkline_chat", "trunkline_responses")
+    )
+    assert figures["us_per_token_3_streams"]["tokens_per_delta"]["trunkline_chat"] >= 1
 
 
 def test_memory_is_read_after_each_tenth_of_the_turns(benchmark):
