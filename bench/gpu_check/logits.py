@@ -8,17 +8,20 @@ from typing import Any
 import torch
 
 from trunkline_inference.backend import Span
-from trunkline_inference.backends.exllamav2.backend import ExLlamaV2Backend
+from trunkline_inference.backends.cuda.paged_backend import PagedBackend
 from trunkline_inference.backends.exllamav2.runner import Limits
 
 # By the cache's bits, what quantizing it may add to the largest error of a logit.
 CACHE_TOLERANCES = {8: 0.12, 4: 1.6}
 
+# Given a backend, its reference and its limits: each kind of step, and its error.
+Walk = Callable[[PagedBackend, Any, Any], Iterator[tuple[str, float]]]
+
 
 class Sequences:
     """Feeds random tokens to slots, and remembers them for the reference."""
 
-    def __init__(self, backend: ExLlamaV2Backend, reference: Any) -> None:
+    def __init__(self, backend: PagedBackend, reference: Any) -> None:
         self._backend = backend
         self._reference = reference
         self._random = random.Random(0)
@@ -38,8 +41,16 @@ class Sequences:
         wanted = torch.cat(expected)
         return float((self._backend.logits.cpu() - wanted).abs().max() / wanted.std())
 
+    def take_back(self, counts: Mapping[int, int]) -> None:
+        """That many of each slot's last tokens, and no more."""
+        for slot, count in counts.items():
+            length = len(self.tokens[slot]) - count
+            if (kept := self._backend.truncate(slot, length)) != length:
+                raise AssertionError(f"A slot kept {kept} tokens, not {length}.")
+            del self.tokens[slot][length:]
 
-def logit_errors(backend: ExLlamaV2Backend, reference: Any, limits: Limits) -> Iterator[tuple[str, float]]:
+
+def logit_errors(backend: PagedBackend, reference: Any, limits: Limits) -> Iterator[tuple[str, float]]:
     page, largest = limits.page_size, max(limits.buckets)
     sequences = Sequences(backend, reference)
     first, second, third = backend.open(), backend.open(), backend.open()
@@ -64,13 +75,13 @@ def logit_errors(backend: ExLlamaV2Backend, reference: Any, limits: Limits) -> I
 
 
 def cache_errors(
-    load: Callable[[int], AbstractContextManager[Any]], reference: Any, limits: Limits
+    load: Callable[[int], AbstractContextManager[Any]], reference: Any, limits: Any, walk: Walk = logit_errors
 ) -> dict[int, dict[str, float]]:
     """By the cache's bits, the largest errors along all those ways. `load` takes the bits."""
     errors, logits = {}, {}
     for bits in (16, *CACHE_TOLERANCES):
         with load(bits) as model:
-            steps = logit_errors(model.backend, reference, limits)
+            steps = walk(model.backend, reference, limits)
             found, rows = zip(*((e, model.backend.logits.float().cpu()) for _, e in steps), strict=True)
         logits[bits] = torch.cat(rows)
         errors[bits] = {

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from trunkline_inference.backend import Span
+from trunkline_inference.backends.cuda.gpu import Gpu
 from trunkline_inference.backends.exllamav2.attention import Extent, PagedAttention, Plan
 from trunkline_inference.backends.exllamav2.backend import ExLlamaV2Backend
 from trunkline_inference.backends.exllamav2.cache import PageLayout
-from trunkline_inference.backends.exllamav2.gpu import Gpu
 from trunkline_inference.backends.exllamav2.row_kernels import Rotation, rotate_and_store
 from trunkline_inference.backends.exllamav2.support import Heads
 

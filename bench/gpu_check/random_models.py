@@ -42,11 +42,9 @@ def write_model(folder: Path, config: Config, weights: str, dense_folder: Path |
     stored, dense = random_tensors(_shapes(config), weights, with_dense=bool(dense_folder))
     _, quantization = FORMATS[weights]
     ends = {"bos_token_id": None, "pad_token_id": None, "eos_token_id": write_tokenizer(folder, config)}
-    _save(
-        folder, {**config, **ends} | ({"quantization_config": quantization} if quantization else {}), stored
-    )
+    save(folder, {**config, **ends} | ({"quantization_config": quantization} if quantization else {}), stored)
     if dense_folder:
-        _save(dense_folder, {**config, **ends}, dense)
+        save(dense_folder, {**config, **ends}, dense)
 
 
 def load_reference(dense_folder: Path) -> Any:
@@ -63,12 +61,17 @@ def load_reference(dense_folder: Path) -> Any:
     return model.requires_grad_(False)
 
 
-def _shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """The tensors of transformers' model, as the hub names them: it stacks experts, and the hub does not."""
+def meta_model(config: Config) -> Any:
+    """transformers' model, with shapes and no weights."""
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
+        return transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**json.loads(json.dumps(config)), pad_token_id=None)
         )
+
+
+def _shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The tensors of transformers' model, as the hub names them: it stacks experts, and the hub does not."""
+    model = meta_model(config)
     mixtral = config["model_type"] == "mixtral"
     gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
     for key, tensor in model.named_parameters():
@@ -84,7 +87,7 @@ def _shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
             yield key, tuple(tensor.shape)
 
 
-def _save(folder: Path, config: Config, tensors: dict[str, Tensor]) -> None:
+def save(folder: Path, config: Config, tensors: dict[str, Tensor]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

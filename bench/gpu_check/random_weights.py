@@ -105,7 +105,7 @@ def random_tensors(
     for key, shape in shapes:
         name = key.removesuffix(".weight")
         if len(shape) == 1 or "embed" in name:
-            stored[key] = dense[key] = _plain(key, shape).half().cpu()
+            stored[key] = dense[key] = plain(key, shape).half().cpu()
             continue
         quantized = name.endswith(("_proj", ".w1", ".w2", ".w3")) or (name, weights) == ("lm_head", "EXL2")
         tensors, expand = (FORMATS[weights][0] if quantized else fp16)(*shape)
@@ -115,8 +115,8 @@ def random_tensors(
     return stored, dense
 
 
-def _plain(key: str, shape: tuple[int, ...]) -> Tensor:
-    if "embed" in key:
+def plain(key: str, shape: tuple[int, ...]) -> Tensor:
+    if "embed_tokens" in key:
         # Small, since a tied head would otherwise only ever repeat its input.
         return torch.randn(shape) * shape[1] ** -0.5
-    return torch.randn(shape) * 0.3 + ("norm" in key)
+    return torch.randn(shape) * 0.3 + ("norm" in key or "scalar" in key)

@@ -12,6 +12,10 @@ class Skipped(Exception):
     """A check cannot run here, for the reason given."""
 
 
+class Inapplicable(Skipped):
+    """A check is for hardware or a build that this machine lacks, which leaves the run complete."""
+
+
 class Report:
     """The file is written after each check, so that a run which is cut off leaves what it had."""
 
@@ -31,7 +35,7 @@ class Report:
         try:
             outcome, result = "ok", check()
         except Skipped as reason:
-            outcome, result = "skip", str(reason)
+            outcome, result = "n/a" if isinstance(reason, Inapplicable) else "skip", str(reason)
         except Exception:
             outcome, result = "FAIL", traceback.format_exc(limit=-4)
         seconds = round(time.monotonic() - start)

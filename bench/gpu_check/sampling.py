@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trunkline_inference.backend import Choice, SamplingSettings
-from trunkline_inference.backends.exllamav2.gpu import Gpu
-from trunkline_inference.backends.exllamav2.sampling import Sampler
+from trunkline_inference.backends.cuda.gpu import Gpu
+from trunkline_inference.backends.cuda.sampling import Sampler
 from trunkline_inference.sampling import pick_token
 
 SETTINGS = [

@@ -3,15 +3,15 @@
 import dataclasses
 import random
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from bench.replay.race import STOCK, Race, fresh_output
+from bench.replay.race import OURS, STOCK, Race, fresh_output
 from bench.replay.recordings import RecordedTurn, recorded_turns
-from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.cuda.gpu import Gpu
 from trunkline_inference.model_folder import read_chat_template, read_json
 
 _PROBE_REPEATS = 8
@@ -57,6 +57,29 @@ def measure(race: Race, folder: Path, sizes: Sizes, gpu: Gpu) -> dict[str, Any]:
         "prefill_speedup": round(stock["prefill"].seconds / ours["prefill"].seconds, 3),
         "gb_beyond_weights_and_cache": round(extra_bytes / 1e9, 3),
     }
+
+
+def measure_long(race: Race, folder: Path, sizes: Sizes, gpu: Gpu, tunings: Sequence[Any]) -> dict[str, Any]:
+    """One turn: a cold prompt, and then fresh text at that depth. Each is set against the peer's best."""
+    turn = _turn(race, folder, sizes.prefill_tokens, sizes.decode_tokens)
+    contests = {"long": [[turn]]}
+    with race.ours(len(turn.prompt) + sizes.decode_tokens + 1024) as model:
+        tallies, used_bytes = {OURS: race.time_ours(model, contests)["long"]}, gpu.used_bytes()
+    del model  # with its weights
+    tallies |= {name: each["long"] for name, each in race.time_stock(contests, tunings).items()}
+    rates = {
+        "prefill": {name: len(turn.prompt) / each.first_token_seconds for name, each in tallies.items()},
+        "decode": {
+            name: (sizes.decode_tokens - 1) / (each.seconds - each.first_token_seconds)
+            for name, each in tallies.items()
+        },
+    }
+    figures: dict[str, Any] = {"prompt_tokens": len(turn.prompt), "gib_used": round(used_bytes / 2**30, 2)}
+    for phase, by_engine in rates.items():
+        best = max(rate for name, rate in by_engine.items() if name != OURS)
+        figures[f"{phase}_speedup_vs_best"] = round(by_engine[OURS] / best, 3)
+        figures[f"{phase}_tokens_per_second"] = {name: round(rate, 1) for name, rate in by_engine.items()}
+    return figures
 
 
 def _turn(race: Race, folder: Path, num_letters: int, num_output_tokens: int) -> RecordedTurn:

@@ -1,6 +1,7 @@
 """`scripts/bench replay`."""
 
 import argparse
+import dataclasses
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,10 +10,13 @@ from typing import Any
 from bench.replay.materials import TEMPLATE, TOKENIZER, tokenizer_folder
 from bench.replay.passes import count_passes
 from bench.replay.recordings import Recording, load_recordings
-from trunkline_inference.backends.exllamav2 import prerequisites
+from trunkline_inference.backends.exllamav2 import prerequisites as exllamav2
+from trunkline_inference.backends.exllamav3 import prerequisites as exllamav3
 from trunkline_inference.folder_tokenizer import load_tokenizer
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.files import read_text
+
+PREREQUISITES = {"exllamav2": exllamav2, "exllamav3": exllamav3}
 
 
 def positive(text: str) -> int:
@@ -24,7 +28,8 @@ def positive(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("workloads", metavar="WORKLOAD", nargs="+", type=Path, help="a recorded run")
     parser.add_argument("--count-passes", action="store_true", help="count passes; needs no weights or GPU")
-    parser.add_argument("--model", metavar="FOLDER", type=Path, help="default: random, of Qwen3-8B's shape")
+    parser.add_argument("--engine", choices=PREREQUISITES, default="exllamav2", help="default: exllamav2")
+    parser.add_argument("--model", metavar="FOLDER", type=Path, help="default: random weights")
     parser.add_argument("--turns", metavar="N", type=positive, help="play only each run's first N turns")
     parser.add_argument("--ngrams", metavar="N", type=positive, help="try only the peer's first N settings")
     parser.add_argument("--template", type=Path, default=TEMPLATE, help="default: Qwen2.5's, in ../shared")
@@ -32,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
-    if not arguments.count_passes and (absent := prerequisites.missing()):
+    if not arguments.count_passes and (absent := PREREQUISITES[arguments.engine].missing()):
         raise StartupError(
             f"A timed replay needs an NVIDIA GPU. {' '.join(absent)} With --count-passes it needs none."
         )
@@ -49,14 +54,16 @@ def _timed(
 ) -> dict[str, Any]:
     # These need torch, and counting passes does not.
     from bench.replay import race, staging
-    from trunkline_inference.backends.exllamav2.gpu import Gpu
+    from bench.replay.engines import CONTENDERS
+    from trunkline_inference.backends.cuda.gpu import Gpu
 
+    contender = CONTENDERS[arguments.engine]
     with tempfile.TemporaryDirectory() as directory:
         weights, staged = arguments.model or Path(directory, "random"), Path(directory, "staged")
         if not arguments.model:
             with Gpu().device:
-                staging.write_random_qwen3(weights, staging.QWEN3_8B)
+                contender.write(weights, contender.config)
         staging.stage(staged, weights, tokenizer, template)
-        rules = race.Rules(ngrams=race.Rules.ngrams[: arguments.ngrams])
+        rules = dataclasses.replace(contender.rules, tunings=contender.rules.tunings[: arguments.ngrams])
         figures = race.Race(staged, Gpu, rules).replay(recordings)
-    return figures | {"model": str(arguments.model or "random 4-bit GPTQ of Qwen3-8B's shape")}
+    return figures | {"model": str(arguments.model or contender.model)}

@@ -29,8 +29,19 @@ class Tally:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     seconds: float = 0.0
+    first_token_seconds: float = 0.0
+    _started: float = 0.0
     # By agent and turn, the tokens that the engine ended up with.
     outputs: list[list[list[int]]] = field(default_factory=list)
+
+    def start(self) -> None:
+        self._started = time.perf_counter()
+
+    def note_sample(self) -> None:
+        self.first_token_seconds = self.first_token_seconds or time.perf_counter() - self._started
+
+    def stop(self) -> None:
+        self.seconds = time.perf_counter() - self._started
 
     def add_turn(self, agent: int, output: list[int], prompt_tokens: int, cached_tokens: int) -> None:
         self.outputs[agent].append(output)
@@ -39,7 +50,8 @@ class Tally:
         self.cached_tokens += cached_tokens
 
     def figures(self) -> dict[str, float]:
-        return {name: round(value, 4) for name, value in vars(self).items() if name != "outputs"}
+        hidden = ("outputs", "_started")
+        return {name: round(value, 4) for name, value in vars(self).items() if name not in hidden}
 
 
 class _Forced:
@@ -62,6 +74,8 @@ class _Forced:
 
     def pick(self, choices: Sequence[Sequence[Choice]]) -> list[list[int]]:
         self._backend.pick(choices)
+        if any(choices):
+            self._tally.note_sample()
         picks = [
             self._recorded(span, row[0]) if row else []
             for span, row in zip(self._spans, choices, strict=True)
@@ -121,7 +135,7 @@ async def _replay(model: LoadedModel, playlists: Sequence[Playlist]) -> Tally:
             tally.add_turn(agent, turns.take_output(tenant), usage.input_tokens, usage.cached_tokens)
 
     async with runner.scheduling():
-        started = time.perf_counter()
+        tally.start()
         await asyncio.gather(*(play(agent, playlist) for agent, playlist in enumerate(playlists)))
-        tally.seconds = time.perf_counter() - started
+        tally.stop()
     return tally

@@ -17,7 +17,7 @@ from bench.replay.recordings import Playlist, RecordedTurn, Recording, playlists
 from bench.replay.stock import Ngram, StockEngine
 from bench.replay.stock_attention import PAGE_SIZE
 from trunkline_inference.backend import SamplingSettings
-from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.cuda.gpu import Gpu
 from trunkline_inference.backends.exllamav2.loading import load_onto
 from trunkline_inference.backends.exllamav2.runner import Limits
 from trunkline_inference.folder_tokenizer import load_tokenizer
@@ -33,12 +33,30 @@ _SPEEDUPS = ("speedup_vs_default", "speedup_vs_best")
 
 @dataclass(frozen=True)
 class Rules:
-    limits: Limits = field(default_factory=Limits)
+    """By default, for ExLlamaV2."""
+
+    limits: Any = field(default_factory=Limits)
     agent_counts: Sequence[int] = (1, 8)
     # With 3 tokens, eight agents just keep to the stock kernels' 32 rows. The library's own choice is 4.
-    ngrams: Sequence[Ngram] = (Ngram(3, 4), Ngram(7, 4), Ngram(4, 4), Ngram(15, 4), Ngram(7, 3))
+    tunings: Sequence[Any] = (Ngram(3, 4), Ngram(7, 4), Ngram(4, 4), Ngram(15, 4), Ngram(7, 3))
     # The stock layers capture their own graphs on the 205th step of a size.
     warm_up_tokens: int = 220
+    load_onto: Callable[[Sequence[Gpu], Path, int | None, Any, int], LoadedModel] = load_onto
+    peer: Callable[[Path, SamplingSettings, int, Gpu], Any] = StockEngine
+    # Both sides keep within this much of a larger card.
+    memory_bytes: int | None = None
+
+
+class _SmallerCard:
+    def __init__(self, gpu: Gpu, memory_bytes: int) -> None:
+        self._gpu = gpu
+        self._memory_bytes = memory_bytes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._gpu, name)
+
+    def free_bytes(self) -> int:
+        return min(self._gpu.free_bytes(), self._memory_bytes - self._gpu.used_bytes())
 
 
 class Race:
@@ -53,7 +71,7 @@ class Race:
     @contextlib.contextmanager
     def ours(self, context: int | None = None, cache_bits: int = 16) -> Iterator[LoadedModel]:
         gc.collect()
-        model = load_onto(self._new_gpu(), self._folder, context, self._rules.limits, cache_bits)
+        model = self._rules.load_onto([self._card()], self._folder, context, self._rules.limits, cache_bits)
         with contextlib.closing(model.backend):
             yield dataclasses.replace(model, sampling=SAMPLING)
 
@@ -61,16 +79,16 @@ class Race:
         return self._time(OURS, functools.partial(forced_worker.replay, model), contests)
 
     def time_stock(
-        self, contests: Mapping[str, Sequence[Playlist]], ngrams: Sequence[Ngram] = ()
+        self, contests: Mapping[str, Sequence[Playlist]], tunings: Sequence[Any] = ()
     ) -> dict[str, dict[str, Tally]]:
         """By setting, and then by contest."""
         gc.collect()
         useful = max(sum(map(self._cache_tokens, each)) for each in contests.values())
-        with contextlib.closing(StockEngine(self._folder, SAMPLING, useful, self._new_gpu())) as engine:
-            settings = {STOCK: None} | {str(ngram): ngram for ngram in ngrams}
+        with contextlib.closing(self._rules.peer(self._folder, SAMPLING, useful, self._card())) as engine:
+            settings = {STOCK: None} | {str(tuning): tuning for tuning in tunings}
             return {
-                name: self._time(name, functools.partial(engine.replay, ngram=ngram), contests)
-                for name, ngram in settings.items()
+                name: self._time(name, functools.partial(engine.replay, tuning=tuning), contests)
+                for name, tuning in settings.items()
             }
 
     def replay(self, recordings: Sequence[Recording]) -> dict[str, Any]:
@@ -79,13 +97,17 @@ class Race:
         with self.ours(longest) as model:
             runs, device = {OURS: self.time_ours(model, contests)}, model.device
         del model  # with its weights
-        runs |= self.time_stock(contests, self._rules.ngrams)
+        runs |= self.time_stock(contests, self._rules.tunings)
         by_count = {
             str(len(contest)): _compared({engine: tallies[name] for engine, tallies in runs.items()})
             for name, contest in contests.items()
         }
         lowest = {key: min(each[key] for each in by_count.values()) for key in _SPEEDUPS}
         return {**lowest, "gpu": device, "turns_per_agent": sum(map(len, recordings)), "agents": by_count}
+
+    def _card(self) -> Any:
+        limit = self._rules.memory_bytes
+        return _SmallerCard(self._new_gpu(), limit) if limit else self._new_gpu()
 
     def _time(
         self,

@@ -43,15 +43,16 @@ def write_random_qwen3(folder: Path, config: Config) -> None:
 
 def stage(folder: Path, weights: Path, tokenizer: Path, template: str) -> None:
     config, files = read_json(weights / "config.json"), list(weights.glob("*.safetensors"))
-    if "vocab_size" not in config or not files:
+    text = config.get("text_config", config)
+    if "vocab_size" not in text or not files:
         raise StartupError(f"{weights} is no model folder with a config.json and safetensors.")
     folder.mkdir(parents=True)
-    for file in files:
+    for file in [*files, *weights.glob("*processor_config.json")]:
         (folder / file.name).symlink_to(file.resolve())
     ends = sorted(load_tokenizer(tokenizer).vocabulary.end_tokens)
     contents = {
         "config.json": config | {"bos_token_id": None, "pad_token_id": None, "eos_token_id": ends},
-        "tokenizer.json": _padded(read_json(tokenizer / "tokenizer.json"), config["vocab_size"]),
+        "tokenizer.json": _padded(read_json(tokenizer / "tokenizer.json"), text["vocab_size"]),
         "tokenizer_config.json": read_json(tokenizer / "tokenizer_config.json") | {"chat_template": template},
     }
     for name, content in contents.items():

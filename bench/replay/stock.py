@@ -2,7 +2,6 @@
 tokens. Its drafter reads only what a job has accepted, so it cannot see the recording.
 """
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +13,9 @@ from bench.replay.forced_worker import Tally
 from bench.replay.recordings import Playlist, RecordedTurn
 from bench.replay.stock_attention import PAGE_SIZE, AttentionWithCache
 from trunkline_inference.backend import SamplingSettings
-from trunkline_inference.backends.exllamav2 import extension
+from trunkline_inference.backends.cuda.gpu import Gpu
 from trunkline_inference.backends.exllamav2.cache import PageLayout
-from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.exllamav2.extension import EXTENSION
 from trunkline_inference.backends.exllamav2.support import read_architecture
 from trunkline_inference.model_folder import read_json
 
@@ -36,7 +35,7 @@ class Ngram:
 class StockEngine:
     def __init__(self, folder: Path, sampling: SamplingSettings, useful_tokens: int, gpu: Gpu) -> None:
         """Like ours, its cache gets all free memory, up to what the runs can use."""
-        extension.activate()
+        EXTENSION.activate()
         import exllamav2
         import exllamav2.generator
 
@@ -77,16 +76,18 @@ class StockEngine:
             torch.tensor([prompt]), num_tokens, gen_settings=settings, stop_conditions=stops
         )
 
-    def replay(self, playlists: Sequence[Playlist], ngram: Ngram | None = None) -> Tally:
+    def replay(self, playlists: Sequence[Playlist], tuning: Ngram | None = None) -> Tally:
         """Plays the lists at once, from a cold cache. It is handed tokens, and has no grammar."""
-        generator, tally = self.new_generator(ngram), Tally(outputs=[[] for _ in playlists])
+        generator, tally = self.new_generator(tuning), Tally(outputs=[[] for _ in playlists])
         agents = [self._jobs(generator, agent, playlist) for agent, playlist in enumerate(playlists)]
         self._gpu.synchronize()
-        started = time.perf_counter()
+        tally.start()
         generator.enqueue([next(jobs) for jobs in agents])
         while generator.num_remaining_jobs():
             samples = [result for result in generator.iterate() if result["stage"] == "streaming"]
             tally.passes += bool(samples)
+            if samples:
+                tally.note_sample()
             tally.rows += len({sample["serial"] for sample in samples}) * (generator.num_draft_tokens + 1)
             for end in (sample for sample in samples if sample["eos"]):
                 job = end["job"]
@@ -96,7 +97,7 @@ class StockEngine:
                 del job.receive_logits  # a cycle, which would leave the job's trie to the garbage collector
                 if following := next(agents[job.identifier], None):
                     generator.enqueue(following)
-        tally.seconds = time.perf_counter() - started
+        tally.stop()
         return tally
 
     def close(self) -> None:

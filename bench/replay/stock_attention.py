@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from trunkline_inference.backends.cuda.gpu import Gpu
 from trunkline_inference.backends.exllamav2.attention import Extent, PagedAttention, Plan
-from trunkline_inference.backends.exllamav2.gpu import Gpu
 from trunkline_inference.backends.exllamav2.inputs import Inputs
 from trunkline_inference.backends.exllamav2.support import Architecture
 

@@ -40,10 +40,30 @@ class PageTable:
     def pages(self, slot: int) -> Sequence[int]:
         """The pages that hold the slot's tokens, in order."""
         state = self._slots[slot]
-        return state.pages[: self._pages_for(state.length)]
+        return state.pages[: self.pages_for(state.length)]
+
+    def reserved_pages(self, slot: int) -> Sequence[int]:
+        """Those, and the pages for the rest of its room."""
+        return self._slots[slot].pages
+
+    def has_room(self, slot: int) -> bool:
+        """Whether it has reserved more than it holds."""
+        return self._slots[slot].room > self._slots[slot].length
+
+    def parked_length(self, slot: int) -> int:
+        return self._parked_lengths[slot]
+
+    def pages_for(self, length: int) -> int:
+        return -(-length // self.page_size)
 
     def open(self) -> int:
         return self._add(_Slot())
+
+    def open_parked(self, length: int) -> int:
+        """Gives a parked slot for that many tokens, which the caller holds."""
+        slot = next(self._ids)
+        self._parked_lengths[slot] = length
+        return slot
 
     def fork(self, source: int, length: int) -> tuple[int, int]:
         """Shares the whole pages. A partial one is copied now, as the source may still write to it."""
@@ -61,7 +81,7 @@ class PageTable:
     def truncate(self, slot: int, length: int) -> int:
         state = self._slots[slot]
         state.length = state.room = min(length, state.length)
-        num_kept = self._pages_for(state.length)
+        num_kept = self.pages_for(state.length)
         self._release(state.pages[num_kept:])
         del state.pages[num_kept:]
         return state.length
@@ -73,7 +93,7 @@ class PageTable:
         # Truncation can leave a slot's end inside a shared page.
         last, rest = divmod(state.length, self.page_size)
         must_copy = rest > 0 and self._references[state.pages[last]] > 1
-        fresh = self._take(self._pages_for(length) - len(state.pages) + must_copy)
+        fresh = self._take(self.pages_for(length) - len(state.pages) + must_copy)
         if must_copy:
             shared, state.pages[last] = state.pages[last], fresh.pop()
             self._copy_page(shared, state.pages[last])
@@ -99,15 +119,12 @@ class PageTable:
     def unpark(self, slot: int) -> None:
         """Gives a parked slot pages of its own, which the caller then fills."""
         length = self._parked_lengths[slot]
-        self._slots[slot] = _Slot(self._take(self._pages_for(length)), length, length)
+        self._slots[slot] = _Slot(self._take(self.pages_for(length)), length, length)
         del self._parked_lengths[slot]
 
     def free(self, slot: int) -> None:
         if self._parked_lengths.pop(slot, None) is None:
             self._release(self._slots.pop(slot).pages)
-
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self.page_size)
 
     def _add(self, state: _Slot) -> int:
         slot = next(self._ids)

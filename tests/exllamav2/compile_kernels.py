@@ -12,13 +12,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.exllamav2.stand_in import CpuGpu
+from tests.support.cpu_gpu import CpuGpu
 from trunkline_inference.backend import Choice, SamplingSettings
+from trunkline_inference.backends.cuda.sampling import Sampler
 from trunkline_inference.backends.exllamav2 import row_kernels
 from trunkline_inference.backends.exllamav2.attention import Extent, PagedAttention, Plan
 from trunkline_inference.backends.exllamav2.cache import Cache, PageLayout
 from trunkline_inference.backends.exllamav2.runner import Limits
-from trunkline_inference.backends.exllamav2.sampling import Sampler
 from trunkline_inference.backends.exllamav2.support import Heads
 
 PAGE = Limits().page_size

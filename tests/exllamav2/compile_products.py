@@ -14,7 +14,7 @@ import triton
 
 from bench.gpu_check.random_weights import FORMATS
 from tests.exllamav2.compile_kernels import AbsentDriver
-from tests.exllamav2.stand_in import CpuGpu
+from tests.support.cpu_gpu import CpuGpu
 from trunkline_inference.backends.exllamav2.packed_matrix import PackedMatrix, compile_kernels
 
 HEIGHT = 256

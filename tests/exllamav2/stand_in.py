@@ -1,71 +1,17 @@
-"""CPU stand-ins for the GPU and for ExLlamaV2's extension.
+"""A CPU stand-in for ExLlamaV2's extension.
 
-They insist on what the real ones silently rely on: types, shapes, contiguous memory, enough scratch, and no
+It insists on what the real one silently relies on: types, shapes, contiguous memory, enough scratch, and no
 wait for the device while a graph is captured.
 """
 
 import collections
-import time
 import types
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from tests.exllamav2.weight_shuffle import shuffle_exl2, shuffle_gptq
-from trunkline_inference.backends.exllamav2.gpu import Gpu
-
-WAITING = {"_local_scalar_dense", "nonzero", "bincount", "equal", "masked_select"}
-
-
-class Capturing(TorchDispatchMode):
-    def __torch_dispatch__(self, operation, _types, args=(), kwargs=None):
-        assert operation.overloadpacket.__name__ not in WAITING, f"{operation} waits inside a graph"
-        return operation(*args, **(kwargs or {}))
-
-
-class CpuGpu(Gpu):
-    def __init__(self, free_bytes=4 << 30, num_processors=3):
-        self.device = torch.device("cpu")
-        self.name = "stand-in"
-        self.num_processors = num_processors
-        self.capability = (9, 0)
-        self.replays = self.pinned_bytes = 0
-        self._free_bytes = free_bytes
-
-    def free_bytes(self):
-        return self._free_bytes
-
-    def used_bytes(self):
-        return self._free_bytes
-
-    def host_memory(self, num_bytes):
-        self.pinned_bytes += num_bytes
-        return torch.empty(num_bytes, dtype=torch.uint8)
-
-    def staged(self, array):
-        return torch.from_numpy(array).clone()
-
-    def synchronize(self):
-        pass
-
-    def capture(self, run):
-        with Capturing():
-            run()
-
-        def replay():
-            self.replays += 1
-            run()  # with the tensors that it was captured with
-
-        return replay
-
-    def graph_seconds(self, run):
-        with Capturing():
-            return self.seconds(run)
-
-    def seconds(self, run):
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
+from tests.support.cpu_gpu import Capturing
 
 
 def given(tensor, dtype):

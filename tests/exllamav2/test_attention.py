@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.exllamav2.stand_in import CpuGpu
+from tests.support.cpu_gpu import CpuGpu
 from trunkline_inference.backends.exllamav2.attention import Extent, PagedAttention, Plan
 from trunkline_inference.backends.exllamav2.support import Heads
 

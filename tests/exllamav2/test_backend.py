@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from bench.gpu_check.cases import Case
 from tests.exllamav2 import tiny
-from tests.exllamav2.stand_in import CpuGpu
+from tests.support.cpu_gpu import CpuGpu, Untimed
 from trunkline_inference.backend import CacheFull, Choice, SamplingSettings, Span
 from trunkline_inference.backends.exllamav2 import loading
 from trunkline_inference.backends.exllamav2.checkpoint import Checkpoint
@@ -22,13 +22,13 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 @pytest.fixture(scope="module")
 def loaded(tmp_path_factory):
-    return tiny.load(tmp_path_factory.mktemp("llama"), LLAMA)
+    return tiny.load(tmp_path_factory.mktemp("llama"), LLAMA, CpuGpu())
 
 
 def load_with_room(folder, num_tokens, context):
     architecture = read_architecture(json.loads((folder / "config.json").read_text()))
-    gpu = CpuGpu(loading._working_bytes(architecture, tiny.LIMITS) + num_tokens * BYTES_PER_TOKEN)
-    return loading.load_onto(gpu, folder, context, tiny.LIMITS)
+    gpu = Untimed(loading._working_bytes(architecture, tiny.LIMITS) + num_tokens * BYTES_PER_TOKEN)
+    return loading.load_onto([gpu], folder, context, tiny.LIMITS)
 
 
 def test_picks_end_with_the_first_that_differs_from_its_draft(loaded):
@@ -80,8 +80,8 @@ def test_cost_never_falls_with_rows_and_is_flat_within_a_bucket(loaded):
 
 def test_cost_rises_with_the_context_that_the_last_step_read(tmp_path):
     gpu = CpuGpu()
-    # A trial's arguments are its rows and, once, the context before them.
-    gpu.seconds = lambda trial: 1.0 + 0.01 * sum(trial.args[1:])
+    # A trial's arguments are its rows, logits and spans, and the context before them.
+    gpu.seconds = lambda trial: 1.0 + 0.01 * trial.args[-1]
     backend, _ = tiny.load(tmp_path, LLAMA, gpu)
     backend.reserve(slot := backend.open(), 51)
     backend.forward([Span(slot, [1] * 50, 0)])
@@ -154,11 +154,11 @@ def test_weights_that_would_run_wrongly_are_refused_by_name(tmp_path, weights, k
     (folder / "model.safetensors").unlink()
     save_file(tensors | ({key: change(original)} if change else {}), folder / "model.safetensors")
     with pytest.raises(StartupError, match=message):
-        loading.load_onto(CpuGpu(), folder, None, tiny.LIMITS)
+        loading.load_onto([Untimed()], folder, None, tiny.LIMITS)
 
 
 def test_a_cut_off_file_is_named(tmp_path):
     path = tiny.write(tmp_path, LLAMA) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(StartupError, match=r"Cannot read .*model\.safetensors"):
-        loading.load_onto(CpuGpu(), path.parent, None, tiny.LIMITS)
+        loading.load_onto([Untimed()], path.parent, None, tiny.LIMITS)

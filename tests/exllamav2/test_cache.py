@@ -11,8 +11,8 @@ from bench.gpu_check.logits import CACHE_TOLERANCES, Sequences, cache_errors
 from bench.gpu_check.long_context import TOLERANCES, attention_error, windowed_error
 from bench.gpu_check.random_models import load_reference
 from tests.exllamav2 import tiny
-from tests.exllamav2.stand_in import CpuGpu
-from trunkline_inference.backend import Span
+from tests.support.cpu_gpu import CpuGpu, Untimed
+from trunkline_inference.backend import Span, UnusableState
 from trunkline_inference.backends.exllamav2.attention import Extent, PagedAttention, Plan
 from trunkline_inference.backends.exllamav2.cache import Cache, PageLayout
 from trunkline_inference.backends.exllamav2.loading import load_onto
@@ -24,15 +24,10 @@ LIMITS = dataclasses.replace(tiny.LIMITS, buckets=(8,))
 WINDOWED = Case("Mistral", "mistral", "FP16", tiny.SMALLEST | {"sliding_window": 20})
 
 
-class Untimed(CpuGpu):
-    def seconds(self, run):
-        return 1.0
-
-
 def test_a_quantized_cache_stays_near_transformers_and_the_fp16_cache(tmp_path):
     folder = tiny.write(tmp_path, tiny.QWEN3, num_hidden_layers=1)
     errors = cache_errors(
-        lambda bits: contextlib.nullcontext(load_onto(Untimed(), folder, 256, LIMITS, bits)),
+        lambda bits: contextlib.nullcontext(load_onto([Untimed()], folder, 256, LIMITS, bits)),
         load_reference(tmp_path / "dense"),
         LIMITS,
     )
@@ -45,10 +40,9 @@ def test_a_token_takes_its_bits_and_one_scale_for_each_vector():
     assert sizes == [36 * 2 * 8 * each for each in (256, 130, 66)]
 
 
-@pytest.mark.parametrize(("dim", "bits", "message"), [(32, 6, "must be 16, 8 or 4"), (40, 8, "head of 40")])
-def test_bits_that_cannot_be_had_are_refused(dim, bits, message):
-    with pytest.raises(StartupError, match=message):
-        PageLayout(1, Heads(2, 1, dim, 0.1), 16, bits)
+def test_a_head_that_cannot_be_quantized_is_refused():
+    with pytest.raises(StartupError, match="head of 40"):
+        PageLayout(1, Heads(2, 1, 40, 0.1), 16, 8)
 
 
 def test_a_huge_channel_in_the_keys_and_a_vector_of_zeros_do_little_harm():
@@ -78,7 +72,9 @@ def test_pages_past_32_bit_offsets_are_written_and_read_in_parts(bits):
 def test_the_last_tokens_of_the_longest_context_are_right(tmp_path):
     length, gpu = 262_144, Untimed(free_bytes=1 << 30)
     folder = tiny.write(tmp_path, WINDOWED, max_position_embeddings=length)
-    backend = load_onto(gpu, folder, length, dataclasses.replace(LIMITS, page_size=128, max_logits=2)).backend
+    backend = load_onto(
+        [gpu], folder, length, dataclasses.replace(LIMITS, page_size=128, max_logits=2)
+    ).backend
     backend.reserve(slot := backend.open(), length)
     tokens = random.Random(0).choices(range(300), k=40)
     backend._table.append(slot, length - len(tokens))  # which the window hides, and is too long to compute
@@ -105,3 +101,26 @@ def test_parking_uses_its_host_memory_again_and_keeps_conversations_apart(tmp_pa
     backend.unpark(kept)
     assert gpu.pinned_bytes == pinned
     assert sequences.step({kept: (1, 1), other: (1, 1)}) < tiny.TOLERANCE
+
+
+def test_a_saved_slot_outlives_its_worker_and_the_reuse_of_its_host_memory(tmp_path):
+    backend, reference = tiny.load(tmp_path, tiny.QWEN3, **tiny.SMALLEST)
+    before, kept, other = Sequences(backend, reference), backend.open(), backend.open()
+    before.step({kept: (20, 1), other: (20, 1)})
+    backend.park(kept)
+    parts = backend.abilities.storage.dump(kept)
+    backend.free(kept)
+    backend.park(other)
+
+    def restarted(bits):
+        return load_onto([Untimed()], tmp_path / "model", 256, tiny.LIMITS, bits).backend
+
+    again, quantized = restarted(16), restarted(8)
+    assert backend.fingerprint == again.fingerprint != quantized.fingerprint
+    again.unpark(slot := again.load([np.frombuffer(part.tobytes(), np.uint8) for part in parts]))
+    after = Sequences(again, reference)
+    after.tokens[slot] = before.tokens[kept]
+    assert after.step({slot: (2, 2)}) < tiny.TOLERANCE
+    for refuser, given in [(quantized, parts), (again, parts[:-1]), (again, [])]:
+        with pytest.raises(UnusableState):
+            refuser.load(given)

@@ -1,74 +1,48 @@
 import dataclasses
-import json
 
 import pytest
 
 from bench.gpu_check import __main__ as command
-from bench.gpu_check import carried_extension, carried_materials
-from bench.gpu_check.checks import STEPS, Checks, Suite
-from bench.gpu_check.random_models import write_tokenizer
+from bench.gpu_check import carried_extension
+from bench.gpu_check.checks import Checks
 from bench.gpu_check.speed import Sizes
-from bench.replay import materials
+from bench.gpu_check.suites import SUITES
 from bench.replay.race import Rules
 from tests.exllamav2 import tiny
-from tests.exllamav2.stand_in import CpuGpu
 from tests.exllamav2.stock_stand_in import keep_stock_on_the_cpu
+from tests.support.cpu_gpu import sample_on_the_host
+from tests.support.gpu_check import carry_a_recording, command_runner
 from trunkline_inference.backend import SamplingSettings
-from trunkline_inference.backends.exllamav2 import extension, prerequisites
-from trunkline_inference.model_folder import read_chat_template
+from trunkline_inference.backends.cuda.extension import Extension
 
 LIMITS = dataclasses.replace(tiny.LIMITS, max_rows=256, page_size=64, buckets=(8,))
-SUITE = Suite(
-    rules=Rules(LIMITS, agent_counts=[1], ngrams=[], warm_up_tokens=1),
+SUITE = dataclasses.replace(
+    SUITES["exllamav2"],
+    contender=dataclasses.replace(
+        SUITES["exllamav2"].contender,
+        rules=Rules(LIMITS, agent_counts=[1], tunings=[], warm_up_tokens=1),
+        config=tiny.QWEN3.config(tiny.SMALLEST),
+    ),
     cases=[tiny.QWEN3],
     small_shape=tiny.SMALLEST,
     tolerance=tiny.TOLERANCE,
-    large_config=tiny.QWEN3.config(tiny.SMALLEST),
     sizes=Sizes(decode_tokens=3, prefill_tokens=300, probe_bytes=1024),
     samplings=[SamplingSettings(0.6, 20, 0.95)],
     product_rows=[5],
     long_context=300,
 )
+STEPS = SUITE.steps
 
 
 @pytest.fixture
 def run_command(monkeypatch, capsys, tmp_path):
     keep_stock_on_the_cpu(monkeypatch)
-    monkeypatch.setattr(command, "Gpu", lambda: CpuGpu(num_processors=1))
-    monkeypatch.setattr(command, "SUITE", SUITE)
-    monkeypatch.setattr(command, "CARRIED", tmp_path / "carried")
-    monkeypatch.setattr(command, "MAX_SECONDS", float("inf"))
-    monkeypatch.setattr(extension, "gpu_capability", lambda: (9, 0))
-    monkeypatch.setattr(prerequisites, "missing", list)
-    monkeypatch.setattr(materials, "WORKLOADS", tmp_path / "absent")
-
-    def run(*options):
-        """The verdict, and the checks of the JSON file."""
-        monkeypatch.setattr("sys.argv", ["gpu-check", "--out", str(tmp_path / "out"), *options])
-        with pytest.raises(SystemExit) as stop:
-            command.main()
-        verdict = capsys.readouterr().out.splitlines()[-1]
-        assert bool(stop.value.code) == (verdict != "PASSED")
-        return verdict, json.loads((tmp_path / "out/gpu-check.json").read_text())["checks"]
-
-    return run
+    sample_on_the_host(monkeypatch)
+    return command_runner("exllamav2", SUITE, monkeypatch, capsys, tmp_path)
 
 
 def outcomes(checks):
     return {name: check["outcome"] for name, check in checks.items()}
-
-
-def carry_a_recording(folder):
-    write_tokenizer(source := folder / "source", {"vocab_size": 280})
-    (source / "template.jinja").write_text(read_chat_template(source))
-    (source / "runs").mkdir()
-    messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hi"}]
-    (source / "runs/run.json").write_text(json.dumps({"messages": messages}))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(materials, "WORKLOADS", source / "runs")
-        patch.setattr(materials, "TEMPLATE", source / "template.jinja")
-        patch.setattr(materials, "tokenizer_folder", lambda: source)
-        carried_materials.gather(folder / "carried")
 
 
 def test_the_whole_check_passes_on_the_stand_in(run_command, tmp_path):
@@ -77,6 +51,7 @@ def test_the_whole_check_passes_on_the_stand_in(run_command, tmp_path):
     assert verdict == "PASSED", [check["result"] for check in checks.values() if check["outcome"] != "ok"]
     assert [name.partition(",")[0] for name in checks] == ["extension", *STEPS]
     results = {name: check["result"] for name, check in checks.items()}
+    assert checks["split"]["outcome"] == "n/a"
     assert "('paint', {'colour': " in results["tool-call"]
     assert (
         0 < results["cache"]["8"]["against the FP16 cache"] < results["cache"]["4"]["against the FP16 cache"]
@@ -87,7 +62,8 @@ def test_the_whole_check_passes_on_the_stand_in(run_command, tmp_path):
 
 
 def test_wrong_logits_fail_the_check_and_the_other_chosen_steps_still_run(run_command, monkeypatch):
-    monkeypatch.setattr("bench.gpu_check.checks.logit_errors", lambda *_: [("eager", float("nan"))])
+    wrong = dataclasses.replace(SUITE, walk=lambda *_: [("eager", float("nan"))])
+    monkeypatch.setitem(SUITES, "exllamav2", wrong)
     verdict, checks = run_command("--only", "sampling", "--only", "logits")
     assert verdict == "FAILED"
     assert outcomes(checks) == {"extension": "ok", "logits, Qwen3 GPTQ": "FAIL", "sampling": "ok"}
@@ -108,15 +84,15 @@ def test_a_replay_without_recordings_says_how_to_bring_them(run_command):
 
 
 def test_a_built_extension_is_carried_to_the_next_machine(tmp_path, monkeypatch):
-    monkeypatch.setattr(extension, "is_installed", lambda: False)
-    monkeypatch.setattr(
-        extension,
-        "_compile",
-        lambda _, directory, log_path: (directory / "exllamav2_ext.so").write_text("code"),
-    )
+    monkeypatch.setattr(Extension, "is_installed", lambda _: False)
+    extension = Extension("ExLlamaV2", lambda directory: (directory / "exllamav2_ext.so").write_text("code"))
+
+    def prepare(capability, carried, out=None):
+        return carried_extension.prepare(extension, [capability], tmp_path / carried, out)
+
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "first"))
-    assert carried_extension.prepare((9, 0), tmp_path / "none", tmp_path / "out").startswith("built")
+    assert prepare((9, 0), "none", tmp_path / "out").startswith("built")
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "second"))
-    assert carried_extension.prepare((9, 0), tmp_path / "out", None) == "unpacked"
+    assert prepare((9, 0), "out") == "unpacked"
     assert extension.find([(9, 0)]).read_text() == "code"
-    assert carried_extension.prepare((8, 6), tmp_path / "out", None) == "built"
+    assert prepare((8, 6), "out") == "built"

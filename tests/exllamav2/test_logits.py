@@ -5,7 +5,7 @@ from bench.gpu_check.cases import CASES, Case
 from bench.gpu_check.logits import Sequences, logit_errors
 from bench.gpu_check.random_models import load_reference
 from tests.exllamav2 import tiny
-from tests.exllamav2.stand_in import CpuGpu
+from tests.support.cpu_gpu import Untimed
 from trunkline_inference.backends.exllamav2.loading import load_onto
 from trunkline_inference.backends.exllamav2.support import FAMILIES
 from trunkline_runtime.errors import StartupError
@@ -13,7 +13,7 @@ from trunkline_runtime.errors import StartupError
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_logits_match_transformers_along_every_path(tmp_path, case):
-    gpu = CpuGpu()
+    gpu = Untimed()
     backend, reference = tiny.load(tmp_path, case, gpu)
     errors, by_graph = {}, set()
     gpu.replays = 0
@@ -24,6 +24,20 @@ def test_logits_match_transformers_along_every_path(tmp_path, case):
     assert all(error < tiny.TOLERANCE for error in errors.values()), errors
     is_mixture = case.family in ("Mixtral", "Qwen3Moe")
     assert by_graph == {path for path in errors if not is_mixture and "eager" not in path}
+
+
+def test_layers_split_over_gpus_give_the_same_logits(tmp_path):
+    # Gemma 2 has tied and scaled embeddings, and a norm that falls between two layers.
+    [case] = [case for case in CASES if case.family == "Gemma2"]
+    gpus = [Untimed(), Untimed(free_bytes=0), Untimed()]
+    gpus[2].receives_from = lambda _: False
+    model = load_onto(
+        gpus, tiny.write(tmp_path, case, **tiny.SMALLEST | {"num_hidden_layers": 2}), 256, tiny.LIMITS
+    )
+    errors = dict(logit_errors(model.backend, load_reference(tmp_path / "dense"), tiny.LIMITS))
+    assert max(errors.values()) < tiny.TOLERANCE, errors
+    assert model.device == "stand-in + stand-in"
+    assert gpus[0].replays == gpus[2].replays > gpus[1].replays == 0
 
 
 def test_every_architecture_that_is_allowed_is_compared():
@@ -53,7 +67,7 @@ def with_a_norm_for_each_head(folder, change=lambda copies: copies):
 
 
 def test_a_norm_that_is_stored_once_for_each_head_gives_the_same_logits(tmp_path):
-    backend = load_onto(CpuGpu(), with_a_norm_for_each_head(tmp_path), 256, tiny.LIMITS).backend
+    backend = load_onto([Untimed()], with_a_norm_for_each_head(tmp_path), 256, tiny.LIMITS).backend
     sequences = Sequences(backend, load_reference(tmp_path / "dense"))
     assert sequences.step({backend.open(): (5, 5)}) < tiny.TOLERANCE
 
@@ -61,4 +75,4 @@ def test_a_norm_that_is_stored_once_for_each_head_gives_the_same_logits(tmp_path
 def test_a_norm_that_differs_between_heads_is_refused(tmp_path):
     folder = with_a_norm_for_each_head(tmp_path, lambda copies: copies.cumsum(0))
     with pytest.raises(StartupError, match="q_norm, which differs from head to head"):
-        load_onto(CpuGpu(), folder, 256, tiny.LIMITS)
+        load_onto([Untimed()], folder, 256, tiny.LIMITS)

@@ -18,7 +18,7 @@ from bench.gpu_check.cases import Case
 from bench.gpu_check.logits import Sequences
 from bench.gpu_check.random_weights import exl2, gptq
 from tests.exllamav2 import tiny
-from tests.exllamav2.stand_in import CpuGpu
+from tests.support.cpu_gpu import CpuGpu
 from trunkline_inference.backends.exllamav2 import routing
 from trunkline_inference.backends.exllamav2.checkpoint import Checkpoint
 from trunkline_inference.backends.exllamav2.linears import QuantizedLinear

@@ -6,9 +6,10 @@ from hypothesis import settings as examples
 from hypothesis import strategies as st
 
 from bench.gpu_check.sampling import is_right, wrong_picks
-from tests.exllamav2.stand_in import CpuGpu
-from trunkline_inference.backend import Choice, SamplingSettings
-from trunkline_inference.backends.exllamav2.sampling import Sampler
+from tests.support.cpu_gpu import CpuGpu
+from trunkline_inference.backend import Choice, Penalty, SamplingSettings
+from trunkline_inference.backends.cuda.sampling import Sampler
+from trunkline_inference.sampling import pick_token
 
 SIZE = 600
 SAMPLER = Sampler([b"x"] * SIZE, CpuGpu())
@@ -64,3 +65,19 @@ def test_a_row_that_overflowed_gives_no_token_and_harms_no_other(broken):
     logits = torch.zeros((2, SIZE), dtype=torch.half)
     logits[0, 5], logits[1, 7] = broken, 30
     assert SAMPLER(logits, [Choice(SamplingSettings(top_k=5, top_p=0.9), None, 0.5)] * 2) == [None, 7]
+
+
+@examples(max_examples=8)
+@given(st.integers(0, 999), st.sampled_from([0.5, 1, 2]))
+def test_penalties_move_the_pick_as_on_the_host_and_leave_the_logits(seed, factor):
+    random = np.random.default_rng(seed)
+    # Eighths, so that FP16 holds every result.
+    logits = torch.from_numpy(random.integers(-40, 40, (3, SIZE + 8)) / 8).half()[:, :SIZE]
+    before = logits.clone()
+    penalties = [
+        Penalty(row.topk(60).indices.numpy(), np.float32(random.integers(0, 30, 60) / 8), factor)
+        for row in logits
+    ]
+    choices = [Choice(SamplingSettings(0), None, 0.0, each) for each in (penalties[0], None, penalties[2])]
+    assert SAMPLER(logits, choices) == list(map(pick_token, before.float().numpy(), choices))
+    assert logits.equal(before)

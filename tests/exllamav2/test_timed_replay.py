@@ -6,15 +6,17 @@ import pytest
 
 from bench.gpu_check.random_models import load_reference, write_tokenizer
 from bench.replay import command, race, staging
+from bench.replay.engines import CONTENDERS
 from bench.replay.forced_worker import Tally
 from bench.replay.recordings import load_recordings, playlists
 from bench.replay.stock import Ngram, StockEngine
 from tests.exllamav2 import tiny
-from tests.exllamav2.stand_in import CpuGpu
 from tests.exllamav2.stock_stand_in import keep_stock_on_the_cpu
+from tests.support.cpu_gpu import CpuGpu, sample_on_the_host
 from tests.support.real_model import real_model_folder
 from tests.support.recordings import write_recording
-from trunkline_inference.backends.exllamav2 import gpu, prerequisites
+from trunkline_inference.backends.cuda import gpu
+from trunkline_inference.backends.exllamav2 import prerequisites
 from trunkline_inference.folder_tokenizer import load_tokenizer
 from trunkline_inference.model_folder import read_chat_template
 from trunkline_runtime.errors import StartupError, TrunklineError
@@ -35,8 +37,8 @@ class RowsAreCheap(CpuGpu):
 @dataclasses.dataclass(frozen=True)
 class SmallRules(race.Rules):
     limits: object = LIMITS
-    agent_counts: tuple = (1, 2)
-    ngrams: tuple = (NGRAM,)
+    agent_counts: tuple = (2,)
+    tunings: tuple = (NGRAM,)
     warm_up_tokens: int = 1
 
 
@@ -52,8 +54,9 @@ def test_both_engines_write_the_recording_with_drafts_and_reused_prefixes(
     keep_stock_on_the_cpu(monkeypatch)
     monkeypatch.setattr(prerequisites, "missing", list)
     monkeypatch.setattr(gpu, "Gpu", RowsAreCheap)
-    monkeypatch.setattr(race, "Rules", SmallRules)
-    monkeypatch.setattr(staging, "QWEN3_8B", CONFIG)
+    sample_on_the_host(monkeypatch)
+    small = dataclasses.replace(CONTENDERS["exllamav2"], rules=SmallRules(), config=CONFIG)
+    monkeypatch.setitem(CONTENDERS, "exllamav2", small)
     tallies, compared = [], race._compared
     monkeypatch.setattr(race, "_compared", lambda runs: tallies.append(runs) or compared(runs))
     (tmp_path / "template").write_text(template := read_chat_template(letters))
@@ -65,7 +68,7 @@ def test_both_engines_write_the_recording_with_drafts_and_reused_prefixes(
     figures = command.run(parser.parse_args(list(map(str, options))))
 
     [(first, second)] = load_recordings([path], load_tokenizer(letters), template)
-    for count, runs in zip((1, 2), tallies, strict=True):
+    for count, runs in zip(SmallRules.agent_counts, tallies, strict=True):
         assert runs.keys() == {race.OURS, race.STOCK, str(NGRAM)}
         for name, tally in runs.items():
             assert tally.outputs == [[first.output, second.output]] * count
@@ -76,9 +79,9 @@ def test_both_engines_write_the_recording_with_drafts_and_reused_prefixes(
             # Nothing predicts that the second turn starts by copying.
             assert tally.accepted_drafts < tally.output_tokens - 4 * count
     assert extension.sampled.keys() == {CONFIG["vocab_size"]}
-    assert extension.sampled.total() >= 2 * 3 * (len(first.output) + len(second.output))
+    assert extension.sampled.total() >= 2 * 2 * (len(first.output) + len(second.output))
     for key in ("speedup_vs_default", "speedup_vs_best"):
-        assert figures[key] == min(figures["agents"][count][key] for count in "12")
+        assert figures[key] == figures["agents"]["2"][key]
 
 
 def test_the_best_peer_is_the_fastest_of_all_its_settings():

@@ -2,7 +2,7 @@
 
 from bench.gpu_check.cases import Case
 from bench.gpu_check.random_models import load_reference, write_model
-from tests.exllamav2.stand_in import CpuGpu
+from tests.support.cpu_gpu import Untimed
 from trunkline_inference.backends.exllamav2.loading import load_onto
 from trunkline_inference.backends.exllamav2.runner import Limits
 
@@ -38,5 +38,5 @@ def write(folder, case, **changes):
 
 def load(folder, case, gpu=None, **changes):
     """The backend, and transformers' model of the same weights."""
-    model = load_onto(gpu or CpuGpu(), write(folder, case, **changes), 256, LIMITS)
+    model = load_onto([gpu or Untimed()], write(folder, case, **changes), 256, LIMITS)
     return model.backend, load_reference(folder / "dense")

@@ -16,9 +16,9 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trunkline_inference.backends.cuda.gpu import Gpu
 from trunkline_inference.backends.exllamav2 import attention_kernels
 from trunkline_inference.backends.exllamav2.cache_kernels import coding
-from trunkline_inference.backends.exllamav2.gpu import Gpu
 from trunkline_inference.backends.exllamav2.support import Heads
 
 _MAX_PARTS = 64

@@ -29,7 +29,7 @@ _PACKING = 32
 class Checkpoint:
     def __init__(self, folder: Path, device: torch.device, *, gptq_true_zeros: bool) -> None:
         self._folder = folder
-        self._device = device
+        self.device = device
         self._true_zeros = gptq_true_zeros
         # Not from the index file: EXL2 folders often keep that of the unquantized model.
         self._files: dict[str, Any] = {}
@@ -47,7 +47,7 @@ class Checkpoint:
         return any(f"{name}.{part}" in self._files for part in ("weight", "qweight", "q_weight"))
 
     def norm(self, name: str, size: int, offset: float) -> Tensor:
-        return (self._plain(name, (size,)).float() + offset).to(self._device)
+        return (self._plain(name, (size,)).float() + offset).to(self.device)
 
     def head_norm(self, name: str, num_heads: int, dim: int, offset: float) -> Tensor:
         """The weight that all heads share. ExLlamaV2's quantizer stores a copy of it for each."""
@@ -56,10 +56,10 @@ class Checkpoint:
         copies = self._plain(name, (num_heads, dim))
         if not (copies == copies[0]).all():
             raise StartupError(f"The ExLlamaV2 engine cannot run {name}, which differs from head to head.")
-        return (copies[0].float() + offset).to(self._device)
+        return (copies[0].float() + offset).to(self.device)
 
     def embeddings(self, name: str, vocab_size: int, width: int) -> Tensor:
-        return self._plain(name, (vocab_size, width)).half().to(self._device)
+        return self._plain(name, (vocab_size, width)).half().to(self.device)
 
     def linear(self, name: str, height: int, width: int, *, expands: bool = True) -> Linear:
         """A quantized product may have up to 31 columns more than `width`."""
@@ -124,7 +124,7 @@ class Checkpoint:
         return matrix
 
     def _build(self, matrix: Matrix, height: int, width: int, *, expands: bool = True) -> Linear:
-        tensors = {part: tensor.contiguous().to(self._device, copy=True) for part, tensor in matrix.items()}
+        tensors = {part: tensor.contiguous().to(self.device, copy=True) for part, tensor in matrix.items()}
         if "weight" in tensors:
             return DenseLinear(tensors["weight"], tensors.get("bias"))
         size = height * (width + -width % _PACKING)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline_inference.backends.cuda.gpu import Gpu
 from trunkline_inference.backends.exllamav2.attention import Ints
-from trunkline_inference.backends.exllamav2.gpu import Gpu
 
 # Triton compiles anew for a pointer that is not aligned to 16 bytes.
 _ALIGNMENT = 4

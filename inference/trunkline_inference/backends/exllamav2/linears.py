@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from trunkline_inference.backends.exllamav2 import extension
+from trunkline_inference.backends.exllamav2.extension import EXTENSION
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -35,7 +35,7 @@ class QuantizedLinear:
     def __init__(
         self, tensors: dict[str, Tensor], height: int, scratch: Tensor | None, *, true_zeros: bool
     ) -> None:
-        extension.activate()
+        EXTENSION.activate()
         from exllamav2 import ext
 
         self.height = height

@@ -14,7 +14,7 @@ import torch
 import triton
 from torch import Tensor
 
-from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backends.cuda.gpu import Gpu
 from trunkline_inference.backends.exllamav2.linears import Linear, QuantizedLinear
 from trunkline_inference.backends.exllamav2.packed_matrix import PackedMatrix, Tiling, compile_kernels
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trunkline_inference.backends.cuda.gpu import Gpu
 from trunkline_inference.backends.exllamav2.attention import Extent, Ints, PagedAttention, Plan
 from trunkline_inference.backends.exllamav2.cache import Cache
-from trunkline_inference.backends.exllamav2.gpu import Gpu
 from trunkline_inference.backends.exllamav2.inputs import Inputs
 from trunkline_inference.backends.exllamav2.transformer import Batch, Transformer
 
@@ -27,18 +27,26 @@ class Limits:
 
 
 class Runner:
-    def __init__(self, model: Transformer, cache: Cache, context: int, limits: Limits, gpu: Gpu) -> None:
+    """One GPU's layers, which follow those on the GPU `before`."""
+
+    def __init__(
+        self, model: Transformer, cache: Cache, context: int, limits: Limits, gpu: Gpu, before: Gpu | None
+    ) -> None:
+        self.cache = cache
+        self.gpu = gpu
+        self.buckets = limits.buckets
         self._model = model
-        self._cache = cache
-        self._gpu = gpu
         self._page_size = limits.page_size
         self._attention = PagedAttention(model.architecture.heads, limits.page_size, gpu)
-        # Graphs read and write fixed addresses: these two.
+        self._receives_directly = before is None or gpu.receives_from(before)
+        # Graphs read and write fixed addresses: these three.
         num_pages = limits.max_logits * -(-context // limits.page_size)
         size = 3 * limits.max_rows + self._attention.max_plan_size(limits.max_rows, num_pages)
         self._inputs = Inputs(size, gpu)
+        shape = limits.max_rows, model.architecture.hidden_size
+        self._residual = torch.zeros(shape, dtype=torch.float32, device=gpu.device) if before else None
         self._states = torch.zeros(
-            (limits.max_rows, model.architecture.hidden_size), dtype=torch.half, device=gpu.device
+            shape, dtype=torch.half if model.is_last else torch.float32, device=gpu.device
         )
         # A batch of nothing but padding gives each graph its shapes, and touches no page. The largest goes
         # first, so that the others fit into its memory.
@@ -51,27 +59,31 @@ class Runner:
         """The rows of the graph that runs such a step, if one does."""
         return min((rows for rows in self._graphs if rows >= num_rows), default=None)
 
-    def run(
-        self, tokens: Sequence[int], extents: Sequence[Extent], logit_rows: Sequence[int]
-    ) -> Tensor | None:
-        """Queues the step, and gives the logits of those rows, in rising order, if there are any."""
+    def run(self, tokens: Sequence[int], extents: Sequence[Extent], residual: Tensor | None) -> Tensor:
+        """Queues the step. Takes what the runner before it gave."""
         padded_rows = self.padded(len(tokens))
-        sent = self._send(tokens, extents, padded_rows)
-        if padded_rows:
-            self._graphs[padded_rows]()
-        else:
-            self._compute(sent)
-        if not logit_rows:
-            return None
-        # The head queues behind the graph while that runs, and reads only the rows that need it.
-        if len(logit_rows) == len(tokens):
-            return self._model.logits(self._states[: len(tokens)])
-        return self._model.logits(self._states.index_select(0, self._gpu.upload(np.array(logit_rows))))
+        with self.gpu.current():
+            sent = self._send(tokens, extents, padded_rows)
+            if self._residual is not None and residual is not None:
+                self._residual[: len(tokens)] = residual if self._receives_directly else residual.cpu()
+            if padded_rows:
+                self._graphs[padded_rows]()
+            else:
+                self._compute(sent)
+        return self._states[: len(tokens)]
+
+    def logits(self, num_rows: int, wanted: Sequence[int]) -> Tensor:
+        """Of those rows of the last step, in rising order. The head queues behind the graph as that runs."""
+        with self.gpu.current():
+            if len(wanted) == num_rows:
+                return self._model.logits(self._states[:num_rows])
+            return self._model.logits(self._states.index_select(0, self.gpu.upload(np.array(wanted))))
 
     def _compute(self, sent: Sequence[Ints]) -> None:
         tokens, positions, places, *plan = self._inputs.views(sent)
-        batch = Batch(tokens, positions, places, Plan(*plan))
-        self._states[: len(batch.tokens)] = self._model.states(batch, self._cache, self._attention)
+        residual = None if self._residual is None else self._residual[: len(tokens)]
+        batch = Batch(tokens, positions, places, Plan(*plan), residual)
+        self._states[: len(tokens)] = self._model.states(batch, self.cache, self._attention)
 
     def _send(self, tokens: Sequence[int], extents: Sequence[Extent], padded_rows: int | None) -> list[Ints]:
         ids, positions, places = np.zeros((3, padded_rows or len(tokens)), dtype=np.int32)

@@ -4,6 +4,7 @@ ExLlamaV2 multiplies by the quantized matrices; the rest is ours, and the same f
 own layers would centre Qwen3's queries and keys, misplace YaRN's ramp and ignore Mistral's window.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,7 @@ class Batch:
     positions: Tensor
     places: Tensor  # see `rotate_and_store`
     plan: Plan[Tensor]
+    residual: Tensor | None  # from the GPU before this one
 
 
 @dataclass(frozen=True)
@@ -45,30 +47,36 @@ class _Layer:
 
 
 class Transformer:
-    def __init__(self, checkpoint: Checkpoint, architecture: Architecture, context: int) -> None:
+    """A run of the layers on one device. The first run has the embeddings, and the last the head."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, architecture: Architecture, layers: range, context: int
+    ) -> None:
         self.architecture = architecture
+        self.is_last = layers.stop == len(architecture.windows)
         hidden, vocab_size = architecture.hidden_size, architecture.vocab_size
-        self._embeddings = checkpoint.embeddings("model.embed_tokens", vocab_size, hidden)
-        self._layers: Sequence[_Layer] = [
-            _load_layer(checkpoint, architecture, index) for index in range(len(architecture.windows))
-        ]
+        embeddings = functools.cache(lambda: checkpoint.embeddings("model.embed_tokens", vocab_size, hidden))
+        self._embeddings = None if layers.start else embeddings()
+        self._layers: Sequence[_Layer] = [_load_layer(checkpoint, architecture, index) for index in layers]
         self._final_norm = checkpoint.norm("model.norm", hidden, architecture.family.norm_offset)
-        self._head: Linear = DenseLinear(self._embeddings)
-        if checkpoint.has("lm_head") or not architecture.tied_embeddings:
+        self._head: Linear | None = None
+        if self.is_last and (checkpoint.has("lm_head") or not architecture.tied_embeddings):
             # Expanded, the head would need over a gigabyte of scratch.
             self._head = checkpoint.linear("lm_head", hidden, vocab_size, expands=False)
-        self._rotation = _rotation(architecture, context, self._embeddings.device)
+        elif self.is_last:
+            self._head = DenseLinear(embeddings())
+        self._rotation = _rotation(architecture, context, checkpoint.device)
+
+    def __len__(self) -> int:
+        return len(self._layers)
 
     def states(self, batch: Batch, cache: Cache, attention: PagedAttention) -> Tensor:
-        """Stores the rows in the cache, and gives their last states.
+        """Stores the rows in the cache. The last run gives their normed states, and any other the residual.
 
         Unless the model is a mixture, it never waits for the device.
         """
         architecture, epsilon = self.architecture, self.architecture.norm_epsilon
-        update, update_norm = self._embeddings.index_select(0, batch.tokens), None
-        if architecture.family.scales_embeddings:
-            update *= architecture.hidden_size**0.5
-        residual = torch.zeros_like(update, dtype=torch.float32)
+        (residual, update), update_norm = self._entering(batch), None
         attended = update.new_zeros((len(update), architecture.heads.num_query * architecture.heads.dim))
         for layer, (keys, values) in zip(self._layers, cache.layers, strict=True):
             q, k, v = layer.qkv(add_and_norm(residual, update, update_norm, layer.before_attention, epsilon))
@@ -88,13 +96,25 @@ class Transformer:
                 add_and_norm(residual, update, layer.after_attention, layer.before_mlp, epsilon)
             )
             update_norm = layer.after_mlp
-        return add_and_norm(residual, update, update_norm, self._final_norm, epsilon)
+        normed = add_and_norm(residual, update, update_norm, self._final_norm, epsilon)
+        return normed if self.is_last else residual
 
     def logits(self, states: Tensor) -> Tensor:
+        assert self._head is not None
         logits = self._head(states)[:, : self.architecture.vocab_size]
         if cap := self.architecture.logit_softcap:
             return (torch.tanh(logits.float() / cap) * cap).half()
         return logits
+
+    def _entering(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The residual, and what is to be added to it."""
+        if self._embeddings is None:
+            assert batch.residual is not None
+            return batch.residual.clone(), torch.zeros_like(batch.residual, dtype=torch.half)
+        update = self._embeddings.index_select(0, batch.tokens)
+        if self.architecture.family.scales_embeddings:
+            update *= self.architecture.hidden_size**0.5
+        return torch.zeros_like(update, dtype=torch.float32), update
 
 
 def _load_layer(checkpoint: Checkpoint, architecture: Architecture, index: int) -> _Layer:

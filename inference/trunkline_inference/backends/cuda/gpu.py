@@ -1,24 +1,27 @@
-"""Everything that the backend asks of CUDA itself."""
+"""Everything that a backend asks of CUDA itself."""
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from trunkline_runtime.errors import StartupError
+
 _TIMED_RUNS = 3
 
 
 class Gpu:
-    """The first visible GPU. All work runs in order on its default stream, whichever thread queues it.
+    """One visible GPU. All work runs in order on its default stream, whichever thread queues it.
 
     Each model needs its own: torch cannot use a memory pool again once its graphs are gone.
     """
 
-    def __init__(self) -> None:
-        self.device = torch.device("cuda", 0)
+    def __init__(self, index: int = 0) -> None:
+        self.device = torch.device("cuda", index)
         properties = torch.cuda.get_device_properties(self.device)
         self.name: str = properties.name
         self.num_processors: int = properties.multi_processor_count
@@ -26,6 +29,15 @@ class Gpu:
         self._capture_stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
         # Graphs never run at once, so they can share their working memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
+
+    def current(self) -> AbstractContextManager[object]:
+        """Triton, graphs and ExLlamaV2 launch on the current device, wherever their tensors lie."""
+        return torch.cuda.device(self.device)
+
+    def receives_from(self, other: "Gpu") -> bool:
+        """Whether a direct copy arrives. Some boards report peer access, and then deliver garbage."""
+        sent = torch.arange(1, 1025, dtype=torch.float32)
+        return sent.to(other.device).to(self.device).cpu().equal(sent)
 
     def free_bytes(self) -> int:
         torch.cuda.empty_cache()
@@ -63,11 +75,11 @@ class Gpu:
 
     def _record(self, run: Callable[[], None], pool: Any) -> Callable[[], None]:
         self.synchronize()
-        with torch.cuda.stream(self._capture_stream):
+        with self.current(), torch.cuda.stream(self._capture_stream):
             run()  # Triton compiles and cuBLAS sets itself up, neither of which can be recorded
         self.synchronize()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, stream=self._capture_stream):
+        with self.current(), torch.cuda.graph(graph, pool=pool, stream=self._capture_stream):
             run()
         return graph.replay
 
@@ -80,3 +92,13 @@ class Gpu:
             self.synchronize()
             timings.append(time.perf_counter() - start)
         return statistics.median(timings[1:])
+
+
+def visible_gpus(engine: str) -> list[Gpu]:
+    if not torch.cuda.is_available():
+        raise StartupError(f"{engine} needs an NVIDIA GPU, and torch {torch.__version__} finds none.")
+    return [Gpu(index) for index in range(torch.cuda.device_count())]
+
+
+def describe(gpus: Sequence[Gpu]) -> str:
+    return " + ".join(gpu.name for gpu in gpus)

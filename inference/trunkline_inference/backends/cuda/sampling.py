@@ -4,6 +4,7 @@ FP16 has only 65,536 levels, so one histogram says exactly where top-k and top-p
 tokens in the order of their ids, which makes a row's token independent of the other rows.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,12 +12,13 @@ import torch
 import triton
 from torch import Tensor
 
-from trunkline_inference.backend import Choice, TokenMask
-from trunkline_inference.backends.exllamav2 import sampling_kernels as kernels
-from trunkline_inference.backends.exllamav2.gpu import Gpu
+from trunkline_inference.backend import Choice, Logits, TokenMask
+from trunkline_inference.backends.cuda import sampling_kernels as kernels
+from trunkline_inference.backends.cuda.gpu import Gpu
 
 STATE_WIDTH: int = kernels.STATE_WIDTH.value
 _BLOCK = 4096
+_MAX_HALF = torch.finfo(torch.half).max
 # Below this a temperature could be 0 in FP32, and it picks the likeliest token anyway.
 _MIN_TEMPERATURE = 1e-12
 
@@ -24,20 +26,53 @@ _MIN_TEMPERATURE = 1e-12
 class Sampler:
     def __init__(self, pieces: Sequence[bytes], gpu: Gpu) -> None:
         self._gpu = gpu
-        self._vocab_size = len(pieces)
+        self._pieces = pieces
+        self.vocab_size = len(pieces)
         known = np.zeros(len(pieces) + -len(pieces) % 32, dtype=np.bool_)
         known[: len(pieces)] = [bool(piece) for piece in pieces]
         self._known = gpu.upload(np.packbits(known, bitorder="little").view(np.int32))
+        self._unused = np.flatnonzero(~known[: len(pieces)])
 
     def __call__(self, logits: Tensor, choices: Sequence[Choice]) -> list[int | None]:
         """A token for each row of FP16 logits, or None where the highest allowed one is not finite."""
-        num_rows, num_blocks = len(choices), triton.cdiv(self._vocab_size, _BLOCK)
+        with self._gpu.current():
+            return self._pick(self._penalized(logits, choices), choices)
+
+    def on_host(self, logits: Tensor) -> Logits:
+        """One row, with minus infinity for the ids that the tokenizer does not use."""
+        row: Logits = logits[: self.vocab_size].cpu().numpy().astype(np.float32)
+        row[self._unused] = -np.inf
+        return row
+
+    def known_prefix(self, tokens: Sequence[int]) -> list[int]:
+        """Up to the first that could never be picked."""
+        return list(
+            itertools.takewhile(lambda token: token < self.vocab_size and self._pieces[token], tokens)
+        )
+
+    def _penalized(self, logits: Tensor, choices: Sequence[Choice]) -> Tensor:
+        """A copy if anything changes, since logprobs are read from the logits as they were."""
+        penalties = {row: choice.penalty for row, choice in enumerate(choices) if choice.penalty}
+        if not penalties:
+            return logits
+        places = np.concatenate([row * logits.shape[1] + each.tokens for row, each in penalties.items()])
+        factors = np.repeat(*zip(*((p.factor, len(p.tokens)) for p in penalties.values()), strict=True))
+        offsets = np.concatenate([each.offsets for each in penalties.values()])
+        at, (factor, offset) = self._gpu.upload(places), self._gpu.upload(np.float32([factors, offsets]))
+        changed = logits.clone(memory_format=torch.contiguous_format)
+        old = changed.take(at).float()
+        new = torch.where(old > 0, old / factor, old * factor) - offset
+        bounded = torch.where(old.isfinite(), new.clamp(-_MAX_HALF, _MAX_HALF), old)
+        return changed.put_(at, bounded.half())
+
+    def _pick(self, logits: Tensor, choices: Sequence[Choice]) -> list[int | None]:
+        num_rows, num_blocks = len(choices), triton.cdiv(self.vocab_size, _BLOCK)
         masks, numbers = self._upload(choices)
         states = self._known.new_zeros((num_rows, STATE_WIDTH))
         sums = logits.new_empty((num_rows, num_blocks, 2), dtype=torch.float32)
         tokens = self._known.new_empty(num_rows)
         inputs, stride = (logits, self._known, masks, numbers, states), logits.stride(0)
-        shape = {"VOCAB": self._vocab_size, "BLOCK": _BLOCK, "num_warps": 16}
+        shape = {"VOCAB": self.vocab_size, "BLOCK": _BLOCK, "num_warps": 16}
         kernels.count_levels[(num_rows, num_blocks)](*inputs, stride, **shape)
         kernels.find_cut[(num_rows,)](numbers, states, **shape)
         kernels.weigh_blocks[(num_rows, num_blocks)](*inputs, sums, stride, **shape)
@@ -54,7 +89,7 @@ class Sampler:
             if choice.mask is not None and not (masks and np.array_equal(masks[-1], choice.mask)):
                 masks.append(choice.mask)
             settings = choice.settings
-            top_k = min(settings.top_k or self._vocab_size, self._vocab_size) if settings.temperature else 1
+            top_k = min(settings.top_k or self.vocab_size, self.vocab_size) if settings.temperature else 1
             filters = max(settings.temperature, _MIN_TEMPERATURE), top_k, settings.top_p, settings.min_p
             numbers.append((*filters, choice.noise, -1 if choice.mask is None else len(masks) - 1))
         words = self._known

@@ -1,0 +1,146 @@
+"""The peer of the ExLlamaV3 engine: that library's own generator, whose samples are swapped for the recorded
+tokens. Its drafters read only what a job has accepted, so they cannot see the recording.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.replay.forced_worker import Tally
+from bench.replay.recordings import Playlist, RecordedTurn
+from trunkline_inference.backend import SamplingSettings
+from trunkline_inference.backends.cuda.gpu import Gpu
+from trunkline_inference.backends.exllamav3.passes import PAGE_SIZE
+from trunkline_inference.backends.exllamav3.weights import Weights, paged_layers, state_layers
+
+# Of the GPU's memory, beside the cache: enough for its longer chunks.
+_WORKING_BYTES = 3 << 30
+_MAX_AGENTS = 8
+_MAX_DRAFT = 15
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Options of its `Generator`."""
+
+    name: str
+    options: Mapping[str, int] = field(default_factory=dict)
+    # With the model's own draft head, if it has one.
+    uses_head: bool = False
+
+    def __str__(self) -> str:
+        return f"stock, {self.name}"
+
+
+DRAFTING = (
+    Tuning("15 tokens from a match of 3", {"ngram_match_min": 3, "num_draft_tokens": 15}),
+    Tuning("its draft head, and 15 tokens from a long match", {"hybrid_draft_tokens": 15}, uses_head=True),
+    Tuning("4 tokens from a match of 2, or 15", {"ngram_match_min": 2, "hybrid_draft_tokens": 15}),
+    Tuning("7 tokens from a match of 3", {"ngram_match_min": 3, "num_draft_tokens": 7}),
+)
+LONG_CHUNKS = Tuning("chunks of 4,096 tokens", {"max_chunk_size": 4096})
+
+
+class StockEngine:
+    def __init__(self, folder: Path, sampling: SamplingSettings, useful_tokens: int, gpu: Gpu) -> None:
+        """Like ours, its cache gets all free memory, up to what the runs can use."""
+        self._weights = weights = Weights(folder)
+        import exllamav3
+
+        self._library, self._sampling, self._gpu = exllamav3, sampling, gpu
+        self._tokenizer = exllamav3.Tokenizer.from_config(weights.config)
+        for model in weights.models:
+            model.load(device=gpu.device)
+        modules = [module for group in weights.groups for module in group]
+        probes = weights.new_caches(1, 16, _MAX_AGENTS, _MAX_DRAFT)
+        room = gpu.free_bytes() - _WORKING_BYTES - sum(each.storage_size() for each in state_layers(modules))
+        page_bytes = sum(int(layer.storage_size()) for layer in paged_layers(modules))
+        for probe in probes:
+            probe.detach_from_model()
+        num_pages = min(-(-useful_tokens // PAGE_SIZE), room // page_bytes)
+        self._caches = weights.new_caches(num_pages, 16, _MAX_AGENTS, _MAX_DRAFT)
+        for layer in (*paged_layers(modules), *state_layers(modules)):
+            layer.alloc(gpu.device)
+        for cache in self._caches:
+            cache.initialized = True
+
+    def replay(self, playlists: Sequence[Playlist], tuning: Tuning | None = None) -> Tally:
+        """Plays the lists at once, from a cold cache. It is handed tokens, and has no grammar."""
+        tally = Tally(outputs=[[] for _ in playlists])
+        with contextlib.closing(self._new_generator(tuning)) as generator:
+            agents = [self._jobs(agent, playlist, tally) for agent, playlist in enumerate(playlists)]
+            self._gpu.synchronize()
+            tally.start()
+            generator.enqueue([next(jobs) for jobs in agents])
+            while generator.num_remaining_jobs():
+                samples = _samples(generator.iterate())
+                tally.passes += bool(samples)
+                for end in (sample for sample in samples if sample["eos"]):
+                    _count(end, tally)
+                    if following := next(agents[end["job"].identifier], None):
+                        generator.enqueue(following)
+            tally.stop()
+        return tally
+
+    def close(self) -> None:
+        self._gpu.synchronize()
+        self._weights.unload()
+        del self._weights, self._caches
+
+    def _new_generator(self, tuning: Tuning | None) -> Any:
+        options: dict[str, Any] = dict(tuning.options) if tuning else {}
+        if tuning and tuning.uses_head and self._weights.head:
+            options |= {"draft_model": self._weights.head, "draft_cache": self._caches[1]}
+        return self._library.Generator(self._weights.model, self._caches[0], self._tokenizer, **options)
+
+    def _jobs(self, agent: int, playlist: Playlist, tally: Tally) -> Iterator[Any]:
+        settings = self._sampling
+        sampler = self._library.ComboSampler(
+            temperature=settings.temperature,
+            top_k=settings.top_k or 0,
+            top_p=settings.top_p,
+            min_p=settings.min_p,
+        )
+        for turn in playlist:
+            job = self._library.Job(
+                torch.tensor([turn.prompt]),
+                max_new_tokens=len(turn.output) + _MAX_DRAFT + 1,
+                sampler=sampler,
+                stop_conditions=[turn.output[-1]],
+                identifier=agent,
+                cache_salt=f"agent {agent}",
+            )
+            _force(job, turn, tally)
+            yield job
+
+
+def _samples(results: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """It reports a job's failure as a result."""
+    for result in results:
+        if result["stage"] == "error":
+            raise result["error"]
+    return [result for result in results if result["stage"] == "streaming"]
+
+
+def _count(end: Mapping[str, Any], tally: Tally) -> None:
+    job = end["job"]
+    output = job.sequences[0].sequence_ids.torch()[0, end["prompt_tokens"] :].tolist()
+    tally.add_turn(job.identifier, output, end["prompt_tokens"], end["cached_tokens"])
+    tally.accepted_drafts += job.accepted_draft_tokens
+    tally.rows += len(output) + job.rejected_draft_tokens
+
+
+def _force(job: Any, turn: RecordedTurn, tally: Tally) -> None:
+    """Not where it samples, which it does for all of a draft's positions before it accepts any."""
+    accept = job.receive_sample
+
+    def receive_sample(logits: torch.Tensor, token: torch.Tensor, *rest: Any) -> Any:
+        recorded = torch.full_like(token.cpu(), turn.output[job.new_tokens])
+        tally.note_sample()
+        return accept(logits, recorded, *rest)
+
+    job.receive_sample = receive_sample

@@ -1,0 +1,159 @@
+"""The `Backend` over ExLlamaV3's layers, for models whose whole state lies in pages."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trunkline_inference.backend import Choice, Span
+from trunkline_inference.backends.cuda.page_store import PageStore
+from trunkline_inference.backends.cuda.paged_backend import Bounds, PagedBackend, Placed, seconds_by_rows
+from trunkline_inference.backends.cuda.sampling import Sampler
+from trunkline_inference.backends.exllamav3.draft_head import Head
+from trunkline_inference.backends.exllamav3.passes import Pass, cache_params, padded_width, plan
+
+
+@dataclass(frozen=True)
+class Engine:
+    """ExLlamaV3's loaded model and its cache, which has one page more than the slots get."""
+
+    model: Any
+    cache: Any
+    head: Head | None
+    store: PageStore
+    # Short spans are padded to one of these, since each shape compiles kernels and captures graphs.
+    widths: Sequence[int]
+    # The most sequences for which that is done ahead. On a hybrid model, the most that run at once.
+    max_batch: int
+    unload: Callable[[], None]
+
+
+@dataclass(frozen=True)
+class _DraftHead:
+    max_draft: int
+    seconds: float
+    guess: Callable[[Sequence[tuple[int, int]], int], list[list[int]]]
+
+    def cost(self, num_slots: int) -> float:
+        """Reading the output matrix takes the time, for however many."""
+        return self.seconds
+
+
+class ExLlamaV3Backend(PagedBackend):
+    def __init__(self, engine: Engine, sampler: Sampler, bounds: Bounds, fingerprint: str) -> None:
+        super().__init__(engine.store, sampler, bounds, fingerprint)
+        self._engine = engine
+        # The passes that the head has yet to follow. It waits for the device, so it does that after `pick`.
+        self._unfollowed: list[tuple[Pass, Tensor]] = []
+        timed = self._warm_up(min(engine.max_batch, bounds.num_pages))
+        self._row_seconds = seconds_by_rows(timed, self.max_rows)
+        self._key_seconds = self._measure_key_seconds(timed[1])
+        if engine.head and self.context > 1:
+            max_draft = min(engine.head.max_draft, engine.widths[-1] - 1)
+            head = _DraftHead(max_draft, self._guess_seconds(), self._guess)
+            self.abilities = dataclasses.replace(self.abilities, draft_head=head)
+
+    def cost(self, rows: int) -> float:
+        """For as many sequences as the last step had. One's draft pads the others, so about half count."""
+        widths, batch = self._engine.widths, max(1, len(self._spans))
+        if batch < rows <= batch * widths[-1]:
+            rows = batch * padded_width(1 + -(-(rows - batch) // max(1, batch // 2)), widths)
+        return self._row_seconds[min(rows, self.max_rows)] + self._num_keys * self._key_seconds
+
+    def pick(self, choices: Sequence[Sequence[Choice]]) -> list[list[int]]:
+        picks = super().pick(choices)
+        self._follow()
+        return picks
+
+    def park(self, slot: int) -> int:
+        self._forget(slot)
+        return super().park(slot)
+
+    def free(self, slot: int) -> None:
+        self._forget(slot)
+        super().free(slot)
+
+    def close(self) -> None:
+        super().close()
+        self._unfollowed.clear()
+        self._engine.unload()
+        del self._engine
+
+    def _run(self, placed: Sequence[Placed]) -> Tensor | None:
+        pieces, order = [], list[int]()
+        index = {each.span.slot: number for number, each in enumerate(placed)}
+        for step in plan(placed, self._engine.widths, rewinds=self.rewinds):
+            self._follow()
+            if (logits := self._pass(step)) is not None:
+                pieces.append(logits)
+                order += [index[row.span.slot] for row in step.rows for _ in range(row.span.num_logits)]
+        if not pieces:
+            return None
+        logits = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return self._rows(logits, np.argsort(order, kind="stable").tolist())
+
+    def _pass(self, step: Pass) -> Tensor | None:
+        model, head, wanted = self._engine.model, self._engine.head, step.logit_rows()
+        params = self._params(step) | (head.target_params if head else {})
+        if not wanted and not head:
+            model.prefill(step.tokens(), params)
+            return None
+        if step.is_prompt:
+            params["last_tokens_only"] = max(1, len(wanted))
+        logits: Tensor = model.forward(step.tokens(), params).flatten(0, 1).half()
+        if head:
+            self._unfollowed.append((step, params["export_states"][-1]))
+        if not wanted:
+            return None
+        return logits if step.is_prompt else self._rows(logits, wanted)
+
+    def _params(self, step: Pass) -> dict[str, Any]:
+        starts, pages = [row.start for row in step.rows], [row.pages for row in step.rows]
+        return cache_params(self._engine.cache, starts, pages, step.width)
+
+    def _rows(self, logits: Tensor, rows: list[int]) -> Tensor:
+        if rows == list(range(len(rows))):
+            return logits[: len(rows)]
+        return logits.index_select(0, self._store.gpus[-1].upload(np.array(rows)))
+
+    def _follow(self) -> None:
+        while self._engine.head and self._unfollowed:
+            self._engine.head.follow(*self._unfollowed.pop(0))
+
+    def _forget(self, slot: int) -> None:
+        self._follow()
+        if self._engine.head:
+            self._engine.head.forget(slot)
+
+    def _guess(self, next_tokens: Sequence[tuple[int, int]], length: int) -> list[list[int]]:
+        assert self._engine.head
+        self._follow()
+        guesses = self._engine.head.guess(next_tokens, length, self._table)
+        return [self._sampler.known_prefix(guess) for guess in guesses]
+
+    def _warm_up(self, max_batch: int) -> dict[int, float]:
+        """Runs each shape of a decoding step, and two of a prompt. Gives the seconds by rows."""
+        timed = {}
+        for batch in range(max_batch, 0, -1):
+            for width in self._engine.widths:
+                if batch * width <= self.max_logits:
+                    timed[batch * width] = self._trial_seconds(width, width, batch)
+        for rows in (self.max_rows // 8, self.max_rows):
+            if rows > max(timed):
+                timed[rows] = self._trial_seconds(rows, 1)
+        return timed
+
+    def _guess_seconds(self) -> float:
+        self.reserve(slot := self.open(), 2)
+        self.forward([Span(slot, [0], 0)])
+
+        def guess() -> None:
+            self._guess([(slot, 0)], 1)
+
+        seconds = self._store.gpus[-1].seconds(guess)
+        self.free(slot)
+        return seconds

@@ -1,0 +1,195 @@
+"""The `Backend` for models that keep a recurrent state, or sliding windows, beside their pages.
+
+The GPU has a few lanes for such states. A slot takes one when it reserves room, and keeps it until another
+needs it more; otherwise its state is a snapshot in host memory, as its checkpoints are.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from trunkline_inference.backend import Bytes, CacheFull, Rollback, Span, UnusableState
+from trunkline_inference.backends.cuda.paged_backend import Bounds, Placed
+from trunkline_inference.backends.cuda.sampling import Sampler
+from trunkline_inference.backends.exllamav3.backend import Engine, ExLlamaV3Backend
+from trunkline_inference.backends.exllamav3.passes import Pass
+from trunkline_inference.backends.exllamav3.snapshots import Snapshot, decoded, encoded
+
+_CHECKPOINTS = range(3, 9)
+
+
+@dataclass
+class _History:
+    # Of the slot as it stands. There is none if it is empty, or has moved on in its lane.
+    present: Snapshot | None = None
+    checkpoints: dict[int, Snapshot] = field(default_factory=dict)
+
+    def within(self, length: int) -> dict[int, Snapshot]:
+        return {at: snapshot for at, snapshot in self.checkpoints.items() if at <= length}
+
+    def last_checkpoint(self, length: int) -> tuple[int, "_History"]:
+        """The last one within that length, and the history as it was there."""
+        kept = self.within(length)
+        at = max(kept, default=0)
+        return at, _History(kept.get(at), kept)
+
+    def snapshots(self) -> set[Snapshot]:
+        return {*self.checkpoints.values(), *([self.present] if self.present else [])}
+
+
+class HybridBackend(ExLlamaV3Backend):
+    rewinds = False
+
+    def __init__(
+        self, engine: Engine, sampler: Sampler, bounds: Bounds, fingerprint: str, host_bytes: int
+    ) -> None:
+        """`host_bytes` is for the snapshots of slots that are not parked."""
+        layers = engine.cache.get_all_recurrent_layers().values()
+        self._max_snapshots: int = host_bytes // sum(layer.get_checkpoint_size() for layer in layers)
+        share = self._max_snapshots // engine.max_batch
+        self.max_checkpoints = min(max(share, _CHECKPOINTS[0]), _CHECKPOINTS[-1])
+        self._histories: dict[int, _History] = {}
+        # By slot, ExLlamaV3's state. The least recently used comes first.
+        self._lanes: dict[int, Any] = {}
+        # By slot, the positions of its last pass, padding included, while that can still be taken back.
+        self._unsettled: dict[int, range] = {}
+        super().__init__(engine, sampler, bounds, fingerprint)
+        rollback = Rollback(max_draft=engine.widths[-1] - 1, exact_draft=engine.widths[-1] - 1)
+        self.abilities = dataclasses.replace(self.abilities, checkpoints=self, rollback=rollback)
+
+    def open(self) -> int:
+        self._require_host_room()
+        slot = super().open()
+        self._histories[slot] = _History()
+        return slot
+
+    def fork(self, source: int, length: int) -> tuple[int, int]:
+        self._require_host_room()
+        origin = self._histories[source]
+        if length >= self._table.length(source):
+            history = _History(self._snapshot(source), dict(origin.checkpoints))
+        else:
+            length, history = origin.last_checkpoint(length)
+        slot, kept = super().fork(source, length)
+        self._histories[slot] = history
+        return slot, kept
+
+    def truncate(self, slot: int, length: int) -> int:
+        held = self._table.length(slot)
+        length = min(length, held)
+        if length == held or (slot in self._unsettled and length > self._unsettled[slot].start):
+            self._settle(slot, length)
+        else:
+            self._leave_lane(slot)
+            length, self._histories[slot] = self._histories[slot].last_checkpoint(length)
+        return super().truncate(slot, length)
+
+    def checkpoint(self, slot: int) -> None:
+        if snapshot := self._snapshot(slot):
+            checkpoints = self._histories[slot].checkpoints
+            checkpoints[self._table.length(slot)] = snapshot
+            if len(checkpoints) > self.max_checkpoints:
+                del checkpoints[min(checkpoints)]
+
+    def drop_checkpoint(self, slot: int, length: int) -> None:
+        self._histories[slot].checkpoints.pop(length, None)
+
+    def reserve(self, slot: int, length: int) -> None:
+        if slot not in self._lanes and self._table.length(slot) < length <= self.context:
+            self._take_lane(slot)
+        super().reserve(slot, length)
+
+    def park(self, slot: int) -> int:
+        self._snapshot(slot)
+        self._leave_lane(slot)
+        return super().park(slot) + sum(each.num_bytes for each in self._histories[slot].snapshots())
+
+    def free(self, slot: int) -> None:
+        self._leave_lane(slot)
+        del self._histories[slot]
+        super().free(slot)
+
+    def dump(self, slot: int) -> Sequence[Bytes]:
+        history, length = self._histories[slot], self._table.parked_length(slot)
+        saved = history.checkpoints | ({length: history.present} if history.present else {})
+        index = encoded((length, list(saved), list(history.checkpoints)))
+        return [
+            index,
+            *(part for snapshot in saved.values() for part in snapshot.parts()),
+            *super().dump(slot),
+        ]
+
+    def load(self, parts: Sequence[Bytes]) -> int:
+        left = iter(parts)
+        length, lengths, marked = decoded(next(left, None), tuple[int, list[int], list[int]])
+        if not {*marked, length} <= {*lengths, 0}:
+            raise UnusableState("It lacks a recurrent state.")
+        saved = {at: Snapshot.read(left) for at in lengths}
+        slot = super().load(list(left))
+        self._histories[slot] = _History(saved.get(length), {at: saved[at] for at in marked if at})
+        return slot
+
+    def forward(self, spans: Sequence[Span]) -> None:
+        if any(span.num_logits > self._engine.widths[-1] for span in spans):
+            raise ValueError(f"No draft has more than {self._engine.widths[-1] - 1} tokens.")
+        # ExLlamaV3 keeps what it needs to take a pass back for one pass only.
+        for slot in list(self._unsettled):
+            self._settle(slot, self._table.length(slot))
+        super().forward(spans)
+
+    def close(self) -> None:
+        self._histories.clear()
+        self._lanes.clear()
+        super().close()
+
+    def _run(self, placed: Sequence[Placed]) -> Tensor | None:
+        for each in placed:
+            slot = each.span.slot
+            self._lanes[slot] = self._lanes.pop(slot)
+            self._histories[slot].present = None
+        return super()._run(placed)
+
+    def _params(self, step: Pass) -> dict[str, Any]:
+        provisional = step.width > 1 and not step.is_prompt
+        if provisional:
+            self._unsettled = {row.span.slot: range(row.start, row.start + step.width) for row in step.rows}
+        states = [self._lanes[row.span.slot] for row in step.rows]
+        return super()._params(step) | {"recurrent_states": states, "recurrent_history": provisional}
+
+    def _settle(self, slot: int, length: int) -> None:
+        if positions := self._unsettled.pop(slot, None):
+            self._lanes[slot].rewind(positions.stop - length)
+
+    def _snapshot(self, slot: int) -> Snapshot | None:
+        history, length = self._histories[slot], self._table.length(slot)
+        if length and history.present is None:
+            self._settle(slot, length)
+            history.present = Snapshot.of(self._lanes[slot])
+        return history.present
+
+    def _take_lane(self, slot: int) -> None:
+        cache = self._engine.cache
+        if len(self._lanes) == cache.num_slots:
+            # Slots that run together would otherwise trade lanes at every step.
+            running = {span.slot for span in self._spans}
+            resting = (each for each in self._lanes if each not in running and not self._table.has_room(each))
+            if (other := next(resting, None)) is None:
+                raise CacheFull
+            self._snapshot(other)
+            self._leave_lane(other)
+        present = self._histories[slot].present
+        self._lanes[slot] = present.restore(cache) if present else cache.get_new_state()
+
+    def _leave_lane(self, slot: int) -> None:
+        self._unsettled.pop(slot, None)
+        if (state := self._lanes.pop(slot, None)) is not None:
+            state.free()
+
+    def _require_host_room(self) -> None:
+        """The scheduler then parks idle slots, and bounds what those take."""
+        resident = (history for slot, history in self._histories.items() if slot not in self._parked)
+        if len({each for history in resident for each in history.snapshots()}) > self._max_snapshots:
+            raise CacheFull

@@ -1,0 +1,145 @@
+"""Loads an EXL3 folder onto the GPUs, and gives the rest of their memory to the cache."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trunkline_inference.backends.cuda.folder import Folder, fitting, read_config
+from trunkline_inference.backends.cuda.gpu import Gpu, describe, visible_gpus
+from trunkline_inference.backends.cuda.page_store import PageStore
+from trunkline_inference.backends.cuda.paged_backend import Bounds
+from trunkline_inference.backends.cuda.sampling import STATE_WIDTH, Sampler
+from trunkline_inference.backends.cuda.sizing import Part, Wish, split
+from trunkline_inference.backends.exllamav3.backend import Engine, ExLlamaV3Backend
+from trunkline_inference.backends.exllamav3.draft_head import Head
+from trunkline_inference.backends.exllamav3.hybrid_backend import HybridBackend
+from trunkline_inference.backends.exllamav3.passes import PAGE_SIZE
+from trunkline_inference.backends.exllamav3.support import check_config
+from trunkline_inference.backends.exllamav3.weights import Weights, paged_layers, state_layers
+from trunkline_inference.loaded_model import LoadedModel
+
+ENGINE = "ExLlamaV3"
+# For graphs and their buffers, cuBLAS, the kernels' code and what the allocator cannot reuse.
+_SPARE_BYTES = 1 << 30
+# A row of a prompt takes at most about this much for each unit of the hidden size, with the expanded matrix.
+_ROW_BYTES_PER_UNIT = 96
+# Lanes beyond the first take at most one part in this many of the memory that the weights leave.
+_LANE_SHARE = 6
+
+
+def _default_snapshot_bytes() -> int:
+    return min(8 << 30, psutil.virtual_memory().available // 6)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_rows: int = 2048
+    max_logits: int = 128
+    # ExLlamaV3's decoding kernels take up to 16 tokens a sequence, and 128 in all.
+    widths: tuple[int, ...] = (1, 2, 4, 8, 16)
+    max_batch: int = 8
+    snapshot_bytes: int = field(default_factory=_default_snapshot_bytes)
+
+
+@dataclass(frozen=True)
+class _Share:
+    """One GPU's modules, and what a page and a lane take there."""
+
+    gpu: Gpu
+    modules: Sequence[Any]
+    page_bytes: int
+    lane_bytes: int
+
+
+def load(folder: Path, context: int | None, cache_bits: int = 16) -> LoadedModel:
+    """Splits the layers over all visible GPUs. Raises StartupError with the cause if it cannot."""
+    return load_onto(visible_gpus(ENGINE), folder, context, Limits(), cache_bits)
+
+
+def load_onto(
+    gpus: Sequence[Gpu], path: Path, context: int | None, limits: Limits, cache_bits: int = 16
+) -> LoadedModel:
+    check_config(read_config(path))
+    weights = Weights(path)
+    wish = Wish(context, weights.config.max_position_embeddings, cache_bits, PAGE_SIZE)
+    folder = Folder(path, weights.config.vocab_size, ENGINE)
+    with fitting(gpus):
+        shares = _spread(weights, gpus, wish, limits)
+        gpus = [share.gpu for share in shares]
+        for share in shares:
+            weights.load(share.modules, share.gpu)
+        rooms = [gpu.free_bytes() - _working_bytes(weights.config, limits) for gpu in gpus]
+        num_lanes, room_pages = _divide(shares, rooms, wish, limits)
+        num_pages, context = wish.grant(room_pages, describe(gpus))
+        engine = _allocate(weights, shares, num_pages, num_lanes, wish, limits)
+        bounds = Bounds(context, limits.max_rows, limits.max_logits, num_pages, PAGE_SIZE)
+        parts = engine, Sampler(folder.pieces, gpus[-1]), bounds, folder.fingerprint(cache_bits)
+        is_hybrid = weights.model.caps.get("recurrent_states")
+        backend = HybridBackend(*parts, limits.snapshot_bytes) if is_hybrid else ExLlamaV3Backend(*parts)
+    return folder.loaded(backend, gpus)
+
+
+def _spread(weights: Weights, gpus: Sequence[Gpu], wish: Wish, limits: Limits) -> list[_Share]:
+    probes = weights.new_caches(1, wish.bits, 1, limits.widths[-1] - 1)
+    pages = [sum(int(layer.storage_size()) for layer in paged_layers(group)) for group in weights.groups]
+    lanes = [sum(int(layer.storage_size()) for layer in state_layers(group)) for group in weights.groups]
+    for probe in probes:
+        probe.detach_from_model()
+    parts = [
+        Part(weights.stored_bytes(group) + lane, page)
+        for group, page, lane in zip(weights.groups, pages, lanes, strict=True)
+    ]
+    runs = split(parts, [gpu.free_bytes() - _working_bytes(weights.config, limits) for gpu in gpus])
+    return [
+        _Share(
+            gpu,
+            [module for index in run for module in weights.groups[index]],
+            sum(pages[index] for index in run),
+            sum(lanes[index] for index in run),
+        )
+        for gpu, run in zip(gpus, runs, strict=True)
+        if run
+    ]
+
+
+def _divide(shares: Sequence[_Share], rooms: Sequence[int], wish: Wish, limits: Limits) -> tuple[int, int]:
+    """How many lanes and pages fit. A context that is asked for comes before a second lane."""
+    pairs = list(zip(shares, rooms, strict=True))
+    fitting_lanes = [
+        min(room // _LANE_SHARE + share.lane_bytes, room - (wish.least_pages + 1) * share.page_bytes)
+        // share.lane_bytes
+        for share, room in pairs
+        if share.lane_bytes
+    ]
+    num_lanes = max(1, min([limits.max_batch, *fitting_lanes]))
+    pages = [
+        (room - num_lanes * each.lane_bytes) // each.page_bytes for each, room in pairs if each.page_bytes
+    ]
+    return num_lanes, min(pages) - 1  # one takes the padding
+
+
+def _allocate(
+    weights: Weights, shares: Sequence[_Share], num_pages: int, num_lanes: int, wish: Wish, limits: Limits
+) -> Engine:
+    cache, *head_caches = weights.new_caches(num_pages + 1, wish.bits, num_lanes, limits.widths[-1] - 1)
+    for share in shares:
+        for layer in (*paged_layers(share.modules), *state_layers(share.modules)):
+            layer.alloc(share.gpu.device)
+    store = PageStore(
+        [
+            (each.gpu, [t for layer in paged_layers(each.modules) for t in layer.get_tensors()])
+            for each in shares
+        ]
+    )
+    head = Head(weights.head, *head_caches) if head_caches else None
+    return Engine(weights.model, cache, head, store, limits.widths, num_lanes, weights.unload)
+
+
+def _working_bytes(config: Any, limits: Limits) -> int:
+    """A generous count of what the largest step and its sampling hold at once, on each GPU."""
+    per_logit: int = 8 * config.vocab_size + 4 * STATE_WIDTH
+    per_row: int = _ROW_BYTES_PER_UNIT * config.hidden_size
+    return _SPARE_BYTES + limits.max_rows * per_row + limits.max_logits * per_logit

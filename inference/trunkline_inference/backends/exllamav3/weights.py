@@ -1,0 +1,104 @@
+"""Builds ExLlamaV3's models from a folder, and puts their modules and caches on the GPUs.
+
+The library's own loader needs the cache's size beforehand, and fills one GPU after another. Here the weights
+go first, spread so as to leave the most room, and the cache takes what is really left.
+"""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trunkline_inference.backends.cuda.gpu import Gpu
+from trunkline_inference.backends.exllamav3.extension import EXTENSION
+from trunkline_inference.backends.exllamav3.passes import PAGE_SIZE
+from trunkline_runtime.errors import StartupError
+
+# The heads that take one state of the model, and have pages of their own and no other state.
+_DRAFT_HEADS = ("Qwen3_5MTPModel", "Qwen3_5MoeMTPModel", "Glm4MoeLiteMTPModel", "Qwen4ExpMTPModel")
+# The library reports a fault of the folder as any of these.
+_FOLDER_ERRORS = (AssertionError, KeyError, NotImplementedError, OSError, TypeError, ValueError)
+
+
+class Weights:
+    """A model and its draft head, if its folder has one. A vision tower is never built."""
+
+    def __init__(self, folder: Path) -> None:
+        EXTENSION.activate()
+        import exllamav3
+
+        self._library, self._folder = exllamav3, folder
+        try:
+            self.config = exllamav3.Config.from_directory(str(folder))
+            self.model = exllamav3.Model.from_config(self.config)
+            self.head = self._draft_head()
+        except _FOLDER_ERRORS as error:
+            raise self._refusal(error) from error
+        self.models = [self.model, self.head] if self.head else [self.model]
+        # What must share a GPU. The head borrows the model's output matrix.
+        *body, last = self.model.modules
+        self.groups: list[list[Any]] = [[module] for module in body]
+        self.groups.append([last, *(self.head.modules if self.head else [])])
+
+    def stored_bytes(self, group: Sequence[Any]) -> int:
+        """On the GPU, which the embeddings mostly stay off."""
+        total = 0
+        for module in group:
+            size = sum(self.config.stc.get_tensor_sizes(module.key))
+            if module.caps.get("logits_output"):
+                size = size or 2 * module.weights_numel()  # tied to the embeddings
+            total += 0 if module.caps.get("prefer_cpu") else size
+        return total
+
+    @torch.inference_mode()
+    def load(self, modules: Sequence[Any], gpu: Gpu) -> None:
+        files = self.config.stc
+        for module in modules:
+            # Deferred, a module's tensors are read side by side.
+            if defers := module.can_defer_load():
+                files.begin_deferred_load()
+            try:
+                with gpu.current():
+                    module.load(torch.device("cpu") if module.caps.get("prefer_cpu") else gpu.device)
+                    if defers:
+                        files.end_deferred_load()
+            except _FOLDER_ERRORS as error:
+                raise self._refusal(error) from error
+        files.close()
+
+    def new_caches(self, num_pages: int, bits: int, num_lanes: int, max_draft: int) -> list[Any]:
+        """One for each model. They take no memory until their layers are allocated."""
+        quantized = {"layer_type": self._library.CacheLayer_quant, "k_bits": bits, "v_bits": bits}
+        options = {"max_batch_size": num_lanes, "max_history": max_draft, "sysmem": False}
+        options |= quantized if bits < 16 else {}
+        return [self._library.Cache(model, num_pages * PAGE_SIZE, **options) for model in self.models]
+
+    def unload(self) -> None:
+        for model in self.models:
+            model.unload()
+        self._library.util.tensor.g_tensor_cache.drop_all()
+
+    def _draft_head(self) -> Any:
+        kind = self.config.model_classes.get("mtp")
+        if kind is None or kind.__name__ not in _DRAFT_HEADS:
+            return None
+        head = self._library.Model.from_config(self.config, "mtp")
+        # Many quantized folders keep the head in config.json, and leave out its weights.
+        matrix = next(module for module in head if isinstance(module, self._library.modules.Linear))
+        if not self.config.stc.get_tensor_sizes(matrix.key):
+            return None
+        head.attach_to(self.model)
+        return head
+
+    def _refusal(self, error: Exception) -> StartupError:
+        return StartupError(f"ExLlamaV3 cannot load the model in {self._folder}: {error}")
+
+
+def paged_layers(modules: Sequence[Any]) -> Iterator[Any]:
+    """Of the caches that are attached to those modules."""
+    return (layer for top in modules for each in top for layer in getattr(each, "cache_layers", ()))
+
+
+def state_layers(modules: Sequence[Any]) -> Iterator[Any]:
+    return (layer for top in modules for each in top for layer in getattr(each, "recurrent_layers", ()))
