@@ -1,28 +1,33 @@
 """From a decoded request of any API to its running turn, on the model that it names."""
 
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from dataclasses import dataclass
 
 from trunkline_edge import hosted
+from trunkline_edge.compaction import compact
 from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
-from trunkline_edge.seams import CountsTokens, Model
+from trunkline_edge.seams import LocalModel, Model
 from trunkline_edge.server_tools.loop import ServerToolsTurn
 from trunkline_edge.server_tools.toolbox import Toolbox
 from trunkline_edge.services import Services
 from trunkline_edge.turn import run_turn
-from trunkline_edge.turn_events import TurnEvent
-from trunkline_edge.turn_request import TurnRequest
-from trunkline_protos.conversation_pb2 import Conversation
+from trunkline_edge.turn_events import Accepted, Ending, Finished, TurnEvent
+from trunkline_edge.turn_request import Purpose, TurnRequest
+from trunkline_protos.conversation_pb2 import Conversation, Usage
+from trunkline_protos.inference_pb2 import GenerateRequest
 
 ESTIMATE_HEADER = "x-trunkline-estimate"
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 1500
 
+_Events = AsyncGenerator[list[TurnEvent], None]
+
 
 @dataclass(frozen=True)
 class Turn:
     # Nothing runs until these are read.
-    events: AsyncGenerator[list[TurnEvent], None]
+    events: _Events
     # All the types that this model does not get.
     left_out: set[str]
 
@@ -33,44 +38,65 @@ class TokenCount:
     headers: dict[str, str]
 
 
-async def find_model(services: Services, name: str, affinity: str | None) -> Model:
-    """A local model's name is never sent to an upstream, whatever that one's patterns are."""
-    if name and not services.workers.serves(name) and (upstream := await services.upstreams.model(name)):
-        return upstream
-    return services.workers.model(name, affinity)
-
-
-async def dispatch(services: Services, request: TurnRequest, thread_id: str | None) -> Turn:
-    conversation = request.conversation
-    model = await find_model(services, request.model, thread_id or conversation.hints.prompt_cache_key)
-    left_out = request.left_out.union(model.left_out(conversation))
-    hosted.leave_out(conversation, left_out)
-    if request.server_tools.entries or request.server_tools.approved:
-        events = ServerToolsTurn(
-            conversation, request.server_tools, services.offers, services.broker, model
-        ).run()
+async def dispatch(services: Services, request: TurnRequest, tenant: str) -> Turn:
+    model, left_out = await _route(services, request, tenant)
+    conversation, server_tools = request.conversation, request.server_tools
+    if request.purpose is Purpose.PREWARM:
+        events = _prewarm(services, request, model)
+    elif request.purpose is Purpose.COMPACT:
+        events = compact(conversation, services.offers, model)
+    elif server_tools.entries or server_tools.approved:
+        events = ServerToolsTurn(conversation, server_tools, services.offers, services.broker, model).run()
     else:
         events = run_turn(conversation, services.offers, model)
-    watched = services.monitor.watch(
-        events, model=request.model, left_out=left_out, tenant=conversation.tenant
+    return Turn(
+        services.monitor.watch(events, model=request.model, left_out=left_out, tenant=tenant), left_out
     )
-    return Turn(watched, left_out)
 
 
-async def count_tokens(services: Services, request: TurnRequest) -> TokenCount:
-    """The size of the prompt for the turn's first round. No tool runs."""
+async def count_tokens(services: Services, request: TurnRequest, tenant: str) -> TokenCount:
+    model, _ = await _route(services, request, tenant)
+    shown = await _first_round(services, request)
+    if isinstance(model, LocalModel):
+        return TokenCount(await model.count_tokens(shown), {})
+    return TokenCount(_estimate(shown.conversation), {ESTIMATE_HEADER: "true"})
+
+
+async def _route(services: Services, request: TurnRequest, tenant: str) -> tuple[Model, set[str]]:
+    """A local model's name is never sent to an upstream, whatever that one's patterns are."""
+    name, conversation = request.model, request.conversation
+    conversation.tenant = tenant
+    upstream = await services.upstreams.model(name) if name and not services.workers.serves(name) else None
+    model = upstream or services.workers.model(name, request.thread_id or conversation.hints.prompt_cache_key)
+    left_out = request.left_out.union(model.left_out(conversation))
+    hosted.leave_out(conversation, left_out)
+    return model, left_out
+
+
+async def _first_round(services: Services, request: TurnRequest) -> GenerateRequest:
+    """What the model would be given first. No tool runs."""
     conversation = request.conversation
-    model = await find_model(services, request.model, conversation.hints.prompt_cache_key)
-    hosted.leave_out(conversation, model.left_out(conversation))
     toolbox = Toolbox(request.server_tools, services.broker, conversation.tenant)
     async for _ in toolbox.list_tools():
         pass
     toolbox.declare(conversation)
     tools = await services.offers.tools_for(conversation)
-    shown = await off_loop_if(len(conversation.items) > HEAVY_ITEMS, tools.for_model, conversation)
-    if isinstance(model, CountsTokens):
-        return TokenCount(await model.count_tokens(shown), {})
-    return TokenCount(_estimate(shown.conversation), {ESTIMATE_HEADER: "true"})
+    return await off_loop_if(len(conversation.items) > HEAVY_ITEMS, tools.for_model, conversation)
+
+
+async def _prewarm(services: Services, request: TurnRequest, model: Model) -> _Events:
+    """An upstream is not asked, since that would cost money or quota."""
+    usage = Usage()
+    if isinstance(model, LocalModel) and request.conversation.items:
+        shown = await _first_round(services, request)
+        shown.prefill_only = True
+        async with aclosing(model.generate(shown)) as batches:
+            async for batch in batches:
+                if batch and batch[0].HasField("accepted"):
+                    yield [Accepted(batch[0].accepted.worker)]
+                if batch and batch[-1].HasField("finish"):
+                    usage = batch[-1].finish.usage
+    yield [Finished(usage, Ending.COMPLETE)]
 
 
 def _estimate(conversation: Conversation) -> int:

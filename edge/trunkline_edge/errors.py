@@ -12,6 +12,14 @@ class UnknownModel(InvalidRequest):
     pass
 
 
+class NotFound(InvalidRequest):
+    pass
+
+
+class PreviousResponseNotFound(InvalidRequest):
+    pass
+
+
 class TooLarge(InvalidRequest):
     pass
 
@@ -60,11 +68,13 @@ _UNAVAILABLE = Report(503, "service_unavailable", "server_error", _RETRY)  # Cod
 _REPORTS: Mapping[type, Report] = {
     InvalidRequest: Report(400, "invalid_request"),
     UnknownModel: Report(400, "model_not_found"),  # Codex would send the request six times for a 404.
+    NotFound: Report(404, "not_found"),
+    PreviousResponseNotFound: Report(400, "previous_response_not_found"),
     ContextOverflow: Report(400, "context_length_exceeded", "context_length_exceeded"),
     Unauthorized: Report(401, "invalid_api_key", headers={"www-authenticate": "Bearer"}),
     Forbidden: Report(403, "forbidden"),
     TooLarge: Report(413, "request_too_large"),
-    UnsupportedEncoding: Report(415, "unsupported_content_encoding", headers={"accept-encoding": "identity"}),
+    UnsupportedEncoding: Report(415, "unsupported_content_encoding", headers={"accept-encoding": "zstd"}),
     Overloaded: Report(429, "rate_limit_exceeded", "rate_limit_exceeded", _RETRY),
     FruitlessTurn: Report(502, "fruitless_turn", headers={"x-should-retry": "false"}),
     # Codex's retry holds the items that were finished, so the model goes on from there.

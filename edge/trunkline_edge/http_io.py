@@ -1,21 +1,25 @@
 """What every HTTP route needs: a bounded body in; JSON, an error or a notice out."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Mapping, Set
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
-from starlette.requests import Request
+import zstandard
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
 from trunkline_edge.errors import TooLarge, UnsupportedEncoding, quoted, report_for
 from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
 from trunkline_edge.limits import MAX_BODY_BYTES, megabytes
 from trunkline_edge.refusals import Refusal
-from trunkline_runtime.errors import TrunklineError
+from trunkline_runtime.errors import InvalidRequest, TrunklineError
 
 LEFT_OUT_HEADER = "x-trunkline-left-out"
+TENANT_KEY = "trunkline.tenant"
+_CHUNK_BYTES = 1024 * 1024
 _MAX_NAMES = 32
 _MAX_NAME_LENGTH = 64
 
@@ -30,15 +34,40 @@ async def read_decoded(request: Request, decode: Callable[[bytes], _Decoded]) ->
 
 
 async def read_body(request: Request) -> bytes:
-    encoding = request.headers.get("content-encoding", "")
-    if encoding.lower() not in ("", "identity"):
-        raise UnsupportedEncoding(f"Content-Encoding {quoted(encoding)} is not supported. Send plain JSON.")
+    encoding = request.headers.get("content-encoding", "").lower()
+    if encoding not in ("", "identity", "zstd"):
+        raise UnsupportedEncoding(f"Content-Encoding {quoted(encoding)} is not supported. Use zstd or none.")
     _check_size(int(request.headers.get("content-length", 0)))
     chunks, size = [], 0
     async for chunk in request.stream():
         chunks.append(chunk)
         _check_size(size := size + len(chunk))
-    return b"".join(chunks)
+    body = b"".join(chunks)
+    return await asyncio.to_thread(_decompressed, body) if encoding == "zstd" else body
+
+
+def _decompressed(compressed: bytes) -> bytes:
+    body = bytearray()
+    try:
+        with zstandard.ZstdDecompressor().stream_reader(compressed, read_across_frames=True) as reader:
+            while chunk := reader.read(_CHUNK_BYTES):
+                body += chunk
+                _check_size(len(body))
+    except zstandard.ZstdError as error:
+        raise InvalidRequest(f"The body is not valid zstd: {error}.") from error
+    return bytes(body)
+
+
+def read_query(request: Request, shape: type[_Decoded]) -> _Decoded:
+    try:
+        return msgspec.convert(dict(request.query_params), shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"The query is not valid: {error}") from error
+
+
+def tenant_of(connection: HTTPConnection) -> str:
+    """Whose key the guard saw. With no key, all callers are one tenant."""
+    return str(connection.scope.get(TENANT_KEY, ""))
 
 
 def _check_size(size: int) -> None:

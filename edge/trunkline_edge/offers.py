@@ -13,9 +13,11 @@ from trunkline_edge.turn_events import Repaired
 from trunkline_protos.conversation_pb2 import (
     TOOL_KIND_CUSTOM,
     Conversation,
+    Tool,
     ToolCall,
     ToolChoice,
     ToolName,
+    ToolResult,
     WrittenCall,
 )
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -42,6 +44,7 @@ def _key(name: ToolName) -> _Key:
 class _Offer:
     response: OfferResponse
     aliases: dict[_Key, Alias]
+    tools: dict[str, Tool]
     size: int
 
 
@@ -63,7 +66,9 @@ class Offers:
         else:
             response = await self._broker.offer(request)
             aliases = {_key(alias.name): alias for alias in response.aliases}
-            offer = self._cache[digest] = _Offer(response, aliases, response.ByteSize())
+            offer = self._cache[digest] = _Offer(
+                response, aliases, {tool.name.name: tool for tool in response.tools}, response.ByteSize()
+            )
             self._evict()
         return TurnTools(self._broker, request, offer, conversation)
 
@@ -82,6 +87,11 @@ def _offer_request(conversation: Conversation) -> OfferRequest:
         for namespace, name, server_side in sorted(undeclared)
     ]
     return OfferRequest(tools=conversation.tools, mentions=mentions)
+
+
+def _description(tool: Tool) -> str:
+    name, description = (json.dumps(text, ensure_ascii=False) for text in (tool.name.name, tool.description))
+    return f'{{"name": {name}, "description": {description}, "parameters": {tool.parameters_json}}}'
 
 
 class TurnTools:
@@ -132,7 +142,16 @@ class TurnTools:
         for item in shown.items:
             if item.HasField("call"):
                 self._rename(item.call)
+            elif item.result.found:
+                self._describe_found(item.result)
         return request
+
+    def _describe_found(self, result: ToolResult) -> None:
+        """Told here, and not with the other tools, they leave the start of the prompt as it is cached."""
+        aliases = (self._offer.aliases.get(_key(name)) for name in result.found)
+        tools = [self._offer.tools[alias.alias] for alias in aliases if alias and alias.offered]
+        result.parts.add(text="\n".join(["These tools can now be called:", *map(_description, tools)]))
+        del result.found[:]
 
     def _rename(self, call: ToolCall) -> None:
         name = call.name

@@ -44,5 +44,7 @@ class Model(Protocol):
 
 
 @runtime_checkable
-class CountsTokens(Protocol):
+class LocalModel(Model, Protocol):
+    """A model on our workers, which also take `prefill_only`."""
+
     async def count_tokens(self, request: GenerateRequest) -> int: ...

@@ -13,6 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from trunkline_edge.app import create_app, guarded
+from trunkline_edge.limits import MAX_BODY_BYTES
 from trunkline_edge.services import connected
 from trunkline_runtime.config import Config
 from trunkline_runtime.credentials import API_KEY
@@ -80,18 +81,16 @@ def required_key(address: str, state_dir: Path) -> str | None:
     return key
 
 
-def _is_not_about_upgrades(record: logging.LogRecord) -> bool:
-    """WebSocket is declined on purpose, so uvicorn's advice to install a library for it would mislead."""
-    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
-
-
 class _Server(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
-        logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
         config = uvicorn.Config(
             app,
             http="httptools",
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=MAX_BODY_BYTES,
+            # A client that is running a tool may not answer a ping.
+            ws_ping_timeout=None,
+            ws_per_message_deflate=False,
             lifespan="off",
             log_config=None,
             access_log=False,

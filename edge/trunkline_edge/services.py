@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from trunkline_edge.monitor import Monitor
 from trunkline_edge.offers import Offers
+from trunkline_edge.store.responses import ResponseStore, opened_store
 from trunkline_edge.toolbroker import RemoteBroker
 from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
 from trunkline_edge.workers import Worker, WorkerPool
 from trunkline_runtime.config import Config
+from trunkline_runtime.config.store import StoreConfig
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Services:
     workers: WorkerPool
     upstreams: UpstreamPool
     monitor: Monitor
+    store: ResponseStore
     # False where upstreams are all that it serves.
     needs_workers: bool
     # Done once the turns that still run must end, because the edge is shutting down.
@@ -43,13 +46,14 @@ async def connected(config: Config, toolbroker: str, addresses: Sequence[str]) -
     peers: list[RemoteBroker | Worker] = [broker, *workers]
     watchers = [asyncio.create_task(peer.watch()) for peer in peers]
     try:
-        async with connected_upstreams(config) as upstreams:
+        async with connected_upstreams(config) as upstreams, opened_store(StoreConfig(), state_dir) as store:
             yield Services(
                 broker,
                 Offers(broker),
                 WorkerPool(workers),
                 upstreams,
                 Monitor(),
+                store,
                 needs_workers=bool(workers or not config.upstreams),
                 stopping=asyncio.get_running_loop().create_future(),
             )

@@ -6,7 +6,7 @@ import pytest
 
 from tests.edge.scripted_worker import ACCEPTED, MODEL, call, reasoning, text
 from tests.support import openai_schema
-from trunkline_edge import reply
+from trunkline_edge import delivery
 from trunkline_protos.conversation_pb2 import Event, Finish, ItemEnd, Logprobs, ToolChoice
 from trunkline_runtime.errors import ContextOverflow, Unavailable
 
@@ -128,7 +128,7 @@ async def test_overflow_is_a_400_with_its_code(gpt, worker, stream):
 
 
 async def test_silence_is_filled_and_a_broken_stream_never_looks_finished(edge, worker, monkeypatch):
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.02)
     asyncio.get_running_loop().call_later(0.3, (later := asyncio.Event()).set)
     worker.play(ACCEPTED, later, text("Hal"), Unavailable("Down."))
     *events, last = await chunks(edge)

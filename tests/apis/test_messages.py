@@ -5,7 +5,7 @@ import anthropic
 import pytest
 
 from tests.edge.scripted_worker import ACCEPTED, MODEL, call, finish, reasoning, text
-from trunkline_edge import reply
+from trunkline_edge import delivery
 from trunkline_protos.conversation_pb2 import Event, Finish, ItemEnd, SummaryDelta
 from trunkline_runtime.errors import ContextOverflow, Overloaded, Unavailable
 
@@ -141,7 +141,7 @@ async def test_errors_have_anthropic_s_form(edge, claude, worker):
 
 
 async def test_silence_is_filled_with_pings(edge, worker, monkeypatch):
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.02)
     asyncio.get_running_loop().call_later(0.3, (later := asyncio.Event()).set)
     worker.play(ACCEPTED, later, text("Hi."), finish())
     lines = (await post(edge, stream=True)).text.splitlines()

@@ -124,13 +124,9 @@ def test_only_lone_surrogates_are_replaced(content):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"previous_response_id": "resp_1"}, "`previous_response_id`"),
         ({"background": True}, "`background`"),
         ({"conversation": {"id": "c"}}, "`conversation`"),
-        ({"top_logprobs": 2}, "`top_logprobs`"),
-        ({"include": ["message.output_text.logprobs"]}, "logprobs"),
-        ({"input": [{"id": "msg_1"}]}, "`item_reference`"),
-        ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, r"input\[0\].*'compaction'"),
+        ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, r"input\[0\].*`compaction`"),
         ({"input": [{"role": "tool", "content": "x"}]}, "`role`"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "'input_file'"),
         ({"input": []}, "no `input`"),

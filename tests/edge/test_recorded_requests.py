@@ -33,6 +33,7 @@ async def test_an_mcp_tool_is_callable_whether_declared_or_found_by_a_search(edg
     assert (item["namespace"], item["name"]) == ("mcp__fs", "read_text_file")
 
 
-async def test_the_tool_search_itself_is_named_as_left_out(edge):
+async def test_codex_s_search_is_offered_and_nothing_is_left_out(edge, worker):
     answer = await edge.post(**recorded("05-after-tool-search-and-apply-patch"))
-    assert answer.headers["x-trunkline-left-out"] == "tool_search, tool_search_call"
+    assert "x-trunkline-left-out" not in answer.headers
+    assert "tool_search" in [tool.name.name for tool in worker.conversation.tools]

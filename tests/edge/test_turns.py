@@ -6,7 +6,7 @@ import pytest
 
 from tests.edge.client import DEADLINE, PATCH, PATCH_TOOL, body, checked_events, function, namespace, outline
 from tests.edge.scripted_worker import ACCEPTED, MODEL, call, finish, reasoning, text
-from trunkline_edge import reply
+from trunkline_edge import delivery
 from trunkline_protos.conversation_pb2 import ROLE_SYSTEM, Finish
 from trunkline_runtime.errors import ContextOverflow, InvalidRequest, Overloaded, Unavailable
 
@@ -16,13 +16,13 @@ LIST = call("shell", '{"cmd": "ls"}')
 
 @pytest.fixture
 def quick_keep_alives(monkeypatch):
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.02)
 
 
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     """On a busy machine a refusal may take over a second, and would then come as an event."""
-    monkeypatch.setattr(reply, "KEEP_ALIVE_SECONDS", DEADLINE)
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", DEADLINE)
 
 
 async def test_reasoning_text_and_calls_become_items_with_true_usage(edge, worker, stream):
@@ -31,7 +31,7 @@ async def test_reasoning_text_and_calls_become_items_with_true_usage(edge, worke
     response = await edge.respond(stream, tools=TOOLS, store=True)
     calls = [("function_call", '{"cmd": "ls"}')] * 2
     assert outline(response) == [("reasoning", "Let me look."), ("message", "On it.\n"), *calls]
-    assert (response["status"], response["store"]) == ("completed", False)
+    assert (response["status"], response["store"]) == ("completed", True)
     assert response["usage"] == {
         "input_tokens": 100,
         "input_tokens_details": {"cached_tokens": 80, "cache_write_tokens": 0},

@@ -3,12 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta
 
 from trunkline_edge.errors import quoted
 from trunkline_edge.json_body import json_text
 from trunkline_edge.limits import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOOLS
-from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, ROLE_USER, Conversation, ToolChoice
+from trunkline_protos.conversation_pb2 import (
+    ROLE_ASSISTANT,
+    ROLE_SYSTEM,
+    ROLE_USER,
+    Conversation,
+    Logprobs,
+    ToolChoice,
+)
 from trunkline_runtime.errors import InvalidRequest
 
 Json = dict[str, Any]
@@ -18,6 +26,7 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopK = Annotated[int, Meta(ge=0, le=_MAX_UINT32)]
+TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 TokenLimit = Annotated[int, Meta(ge=1, le=_MAX_UINT32)]
 CallLimit = Annotated[int, Meta(ge=0)]
 
@@ -25,6 +34,9 @@ ROLES = {"user": ROLE_USER, "assistant": ROLE_ASSISTANT, "system": ROLE_SYSTEM, 
 MODES = {"auto": ToolChoice.MODE_AUTO, "none": ToolChoice.MODE_NONE, "required": ToolChoice.MODE_REQUIRED}
 ANY_OBJECT = '{"type":"object"}'
 _NO_PARAMETERS = '{"type":"object","properties":{}}'
+_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
+# What OpenAI writes for a token that could not have been picked.
+_LEAST_LOGPROB = -9999.0
 
 
 def refuse_if_set(request: object, advice_by_name: Mapping[str, str]) -> None:
@@ -64,6 +76,24 @@ def set_output_schema(
     conversation.output_format.schema_json = json_text(described, "The output format's `schema`")
     conversation.output_format.name = name or "output"
     conversation.output_format.strict = strict
+
+
+def token_logprobs(logprobs: Logprobs) -> list[Json]:
+    def entry(token: Logprobs.Token) -> Json:
+        text = token.piece.decode(errors="replace")
+        return {"token": text, "logprob": max(token.logprob, _LEAST_LOGPROB), "bytes": list(token.piece)}
+
+    return [entry(token) | {"top_logprobs": list(map(entry, token.top))} for token in logprobs.tokens]
+
+
+def object_text(arguments: str) -> str:
+    """For a field that only takes an object. Other arguments are wrapped, so that the client can object."""
+    try:
+        _OBJECT.decode(arguments)
+    except (msgspec.DecodeError, RecursionError):
+        return msgspec.json.encode({"INVALID_JSON": arguments}).decode() if arguments.strip() else "{}"
+    # A line break would end a stream's event. In valid JSON it stands only between values.
+    return arguments.replace("\n", " ").replace("\r", " ")
 
 
 def unshown_note(part_type: str) -> str:

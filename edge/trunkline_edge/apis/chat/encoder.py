@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from trunkline_edge.apis.chat.history import SEALED_REASONING
-from trunkline_edge.apis.fields import Json
+from trunkline_edge.apis.fields import Json, token_logprobs
 from trunkline_edge.apis.mcp_steps import McpSteps
 from trunkline_edge.apis.responses.mcp_output import McpEvent
 from trunkline_edge.apis.responses.output import new_id
@@ -34,8 +34,6 @@ from trunkline_protos.conversation_pb2 import (
 from trunkline_runtime.errors import TrunklineError
 
 _FINISH_REASONS = {Ending.MAX_OUTPUT_TOKENS: "length", Ending.CONTENT_FILTER: "content_filter"}
-# What OpenAI writes for a token that could not have been picked.
-_LEAST_LOGPROB = -9999.0
 
 
 class ChatEncoder:
@@ -142,7 +140,7 @@ class ChatEncoder:
     def _add_logprobs(self, logprobs: Logprobs) -> list[Json]:
         if self._logprobs is None:
             return []
-        tokens = [_token(token) | {"top_logprobs": list(map(_token, token.top))} for token in logprobs.tokens]
+        tokens = token_logprobs(logprobs)
         self._logprobs += tokens
         return [self._chunk({}, {"content": tokens, "refusal": None})]
 
@@ -157,11 +155,6 @@ class ChatEncoder:
 def _call(call: ToolCall) -> Json:
     kind, key = ("custom", "input") if call.kind == TOOL_KIND_CUSTOM else ("function", "arguments")
     return {"id": call.call_id, "type": kind, kind: {"name": call.name.name, key: call.arguments}}
-
-
-def _token(token: Logprobs.Token) -> Json:
-    text = token.piece.decode(errors="replace")
-    return {"token": text, "logprob": max(token.logprob, _LEAST_LOGPROB), "bytes": list(token.piece)}
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

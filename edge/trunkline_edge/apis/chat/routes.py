@@ -7,8 +7,8 @@ from trunkline_edge.apis.chat.decoder import decode_request
 from trunkline_edge.apis.chat.encoder import ChatEncoder
 from trunkline_edge.apis.fields import Json
 from trunkline_edge.dispatch import dispatch
-from trunkline_edge.http_io import LeftOutNotice, read_decoded
-from trunkline_edge.reply import Delivery, TurnReply
+from trunkline_edge.http_io import LeftOutNotice, read_decoded, tenant_of
+from trunkline_edge.reply import Dialect, TurnReply
 from trunkline_edge.services import Services
 
 
@@ -16,7 +16,7 @@ def _frame(chunk: Json) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(chunk)
 
 
-_DELIVERY = Delivery(frame=_frame, trailer=b"data: [DONE]\n\n")
+_DIALECT = Dialect(frame=_frame, trailer=b"data: [DONE]\n\n")
 
 
 def chat_router(services: Services) -> APIRouter:
@@ -26,12 +26,12 @@ def chat_router(services: Services) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def create_chat_completion(http: Request) -> Response:
         request = await read_decoded(http, decode_request)
-        turn = await dispatch(services, request.turn, None)
+        turn = await dispatch(services, request.turn, tenant_of(http))
         has_logprobs = request.turn.conversation.sampling.HasField("top_logprobs")
         return TurnReply(
             turn.events,
             ChatEncoder(request.turn.model, request.streams_usage, has_logprobs),
-            _DELIVERY,
+            _DIALECT,
             stream=request.stream,
             headers=notice.headers(turn.left_out),
             stopping=services.stopping,

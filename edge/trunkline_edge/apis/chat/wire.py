@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from trunkline_edge.apis.fields import CallLimit, Json, Penalty, Share, Temperature, TokenLimit
+from trunkline_edge.apis.fields import CallLimit, Json, Penalty, Share, Temperature, TokenLimit, TopLogprobs
 from trunkline_edge.apis.responses.wire import Item
 
 
@@ -126,7 +126,7 @@ class Request(Struct):
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
     logprobs: bool | None = None
-    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    top_logprobs: TopLogprobs | None = None
     # Read only to be refused when they are set.
     n: int | None = None
     modalities: list[str] | None = None

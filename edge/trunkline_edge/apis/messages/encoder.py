@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from trunkline_edge.apis.fields import Json
+from trunkline_edge.apis.fields import Json, object_text
 from trunkline_edge.apis.mcp_steps import McpSteps
 from trunkline_edge.apis.messages.signatures import signature
 from trunkline_edge.apis.responses.mcp_output import McpEvent
@@ -24,7 +24,6 @@ from trunkline_protos.conversation_pb2 import ItemEnd, SummaryDelta, ToolCall, U
 from trunkline_runtime.errors import TrunklineError
 
 _STOP_REASONS = {Ending.MAX_OUTPUT_TOKENS: "max_tokens", Ending.CONTENT_FILTER: "refusal"}
-_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
 class MessageEncoder:
@@ -124,7 +123,7 @@ class MessageEncoder:
 
     def _add_whole(self, event: Accepted | ToolCall | McpEvent | Finished) -> None:
         if isinstance(event, ToolCall):
-            arguments = _as_object(event.arguments)
+            arguments = object_text(event.arguments)
             block = self._begin(
                 {"type": "tool_use", "id": event.call_id, "name": event.name.name, "input": {}}
             )
@@ -149,15 +148,6 @@ class MessageEncoder:
             {"type": "message_delta", "delta": self._end, "usage": self._usage, **self._mcp.field}
         )
         self._events.append({"type": "message_stop"})
-
-
-def _as_object(arguments: str) -> str:
-    """This API has no form for other arguments. Wrapped, they still reach the client, which objects."""
-    try:
-        _OBJECT.decode(arguments)
-    except (msgspec.DecodeError, RecursionError):
-        return msgspec.json.encode({"INVALID_JSON": arguments}).decode() if arguments.strip() else "{}"
-    return arguments
 
 
 def _usage(usage: Usage) -> Json:

@@ -5,8 +5,8 @@ from fastapi import APIRouter, Request, Response
 from trunkline_edge.apis.messages.decoder import decode_request
 from trunkline_edge.apis.messages.encoder import MessageEncoder
 from trunkline_edge.dispatch import count_tokens, dispatch
-from trunkline_edge.http_io import LeftOutNotice, json_response, read_decoded
-from trunkline_edge.reply import Delivery, TurnReply
+from trunkline_edge.http_io import LeftOutNotice, json_response, read_decoded, tenant_of
+from trunkline_edge.reply import Dialect, TurnReply
 from trunkline_edge.services import Services
 from trunkline_runtime.errors import InvalidRequest
 
@@ -22,11 +22,11 @@ def messages_router(services: Services) -> APIRouter:
             raise InvalidRequest(
                 "Prefilling the answer is not supported. End `messages` with a user's message."
             )
-        turn = await dispatch(services, request.turn, None)
+        turn = await dispatch(services, request.turn, tenant_of(http))
         return TurnReply(
             turn.events,
             MessageEncoder(request.turn.model),
-            Delivery(),
+            Dialect(),
             stream=request.stream,
             headers=notice.headers(turn.left_out),
             stopping=services.stopping,
@@ -34,7 +34,7 @@ def messages_router(services: Services) -> APIRouter:
 
     @router.post("/v1/messages/count_tokens")
     async def count_message_tokens(http: Request) -> Response:
-        count = await count_tokens(services, (await read_decoded(http, decode_request)).turn)
+        count = await count_tokens(services, (await read_decoded(http, decode_request)).turn, tenant_of(http))
         return json_response({"input_tokens": count.input_tokens}, headers=count.headers)
 
     return router

@@ -7,24 +7,21 @@ import msgspec
 
 from trunkline_edge.apis import fields
 from trunkline_edge.apis.responses import wire
-from trunkline_edge.apis.responses.history import TOOL_LISTS, add_items
+from trunkline_edge.apis.responses.history import add_items
+from trunkline_edge.apis.responses.tool_search import listed_tools
 from trunkline_edge.apis.responses.tools import add_tools, set_tool_choice
 from trunkline_edge.catalog import EFFORTS
 from trunkline_edge.json_body import WholeEntries, decode_body
 from trunkline_edge.server_tools.entries import ServerToolsRequest
-from trunkline_edge.turn_request import TurnRequest
+from trunkline_edge.turn_request import Purpose, TurnRequest
 from trunkline_protos.conversation_pb2 import Conversation, Hints, Sampling
 from trunkline_runtime.errors import InvalidRequest
 
-_NOTHING_STORED = "Nothing is stored, so send everything in `input`."
 _REFUSED = {
-    "previous_response_id": _NOTHING_STORED,
-    "conversation": _NOTHING_STORED,
-    "prompt": _NOTHING_STORED,
+    "conversation": "Use `previous_response_id`.",
+    "prompt": "Send it in `instructions` or `input`.",
     "background": "Use `stream` for a long turn.",
-    **dict.fromkeys(
-        ("moderation", "top_logprobs", "stop", "frequency_penalty", "presence_penalty"), "Leave it out."
-    ),
+    "moderation": "Leave it out.",
 }
 _LOGPROBS = "message.output_text.logprobs"
 
@@ -37,10 +34,10 @@ class DecodedRequest:
     echo: dict[str, Any]
 
 
-def decode_request(body: bytes) -> DecodedRequest:
-    """Raises InvalidRequest, naming the cause, for a body that is malformed or cannot be honoured."""
-    request, whole = decode_body(body, wire.Request), WholeEntries(body)
-    _refuse_unsupported(request)
+def decode_request(body: bytes, parsed: wire.Request | None = None) -> DecodedRequest:
+    """The body's `input` is the whole history. Raises InvalidRequest, naming the cause."""
+    request, whole = parsed or decode_body(body, wire.Request), WholeEntries(body)
+    fields.refuse_if_set(request, _REFUSED)
     conversation = Conversation(
         sampling=_sampling(request), reasoning_effort=_effort(request), hints=_hints(request)
     )
@@ -51,20 +48,17 @@ def decode_request(body: bytes) -> DecodedRequest:
     if request.instructions:
         add_items(turn, [wire.Item(role="system", content=request.instructions)], whole)
     add_items(turn, items or (), whole)
-    if not conversation.items:
+    if request.generate is False:
+        turn.purpose = Purpose.PREWARM
+    elif not conversation.items:
         raise InvalidRequest("The request has no `input`.")
-    listed = [tool for item in items or () if item.type in TOOL_LISTS for tool in item.tools or ()]
+    elif items and items[-1].type == "compaction_trigger":
+        turn.purpose = Purpose.COMPACT
     echo = _echo_settings(request)
-    echo["tools"] = add_tools(turn, request.tools or (), listed, whole)
+    echo["tools"] = add_tools(turn, request.tools or (), listed_tools(items or ()), whole)
     echo["tool_choice"] = set_tool_choice(conversation, request)
     echo["text"] = {"format": _set_output_format(conversation, request.text.format if request.text else None)}
     return DecodedRequest(turn, bool(request.stream), echo)
-
-
-def _refuse_unsupported(request: wire.Request) -> None:
-    fields.refuse_if_set(request, _REFUSED)
-    if _LOGPROBS in (request.include or ()):
-        raise InvalidRequest(f"`{_LOGPROBS}` in `include` is not supported. Leave it out.")
 
 
 def _effort(request: wire.Request) -> str:
@@ -87,6 +81,10 @@ def _sampling(request: wire.Request) -> Sampling:
         min_p=request.min_p,
         seed=fields.seed_of(request.seed),
         max_output_tokens=request.max_output_tokens,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        stop=fields.stop_strings(request.stop),
+        top_logprobs=request.top_logprobs or (0 if _LOGPROBS in (request.include or ()) else None),
     )
 
 
@@ -116,7 +114,8 @@ def _echo_settings(request: wire.Request) -> dict[str, Any]:
         "max_tool_calls": request.max_tool_calls,
         "metadata": {key: value for key, value in (request.metadata or {}).items() if isinstance(value, str)},
         "prompt_cache_key": request.prompt_cache_key,
+        "previous_response_id": request.previous_response_id,
+        "store": request.store is not False,
         # What is true here, whatever was asked for.
-        "store": False,
         "truncation": "disabled",
     }

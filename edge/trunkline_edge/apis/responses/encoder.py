@@ -6,11 +6,12 @@ from typing import Any
 
 import msgspec
 
-from trunkline_edge.apis.fields import Json
+from trunkline_edge.apis.fields import Json, object_text, token_logprobs
 from trunkline_edge.apis.responses.mcp_output import McpEvent, McpOutput
 from trunkline_edge.apis.responses.output import Output, new_id
 from trunkline_edge.apis.responses.prose import OpenMessage, OpenReasoning
 from trunkline_edge.errors import report_for
+from trunkline_edge.json_body import decode_body
 from trunkline_edge.turn_events import (
     Accepted,
     Annotation,
@@ -21,7 +22,15 @@ from trunkline_edge.turn_events import (
     TextDelta,
     TurnEvent,
 )
-from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, ItemEnd, SummaryDelta, ToolCall, Usage
+from trunkline_protos.conversation_pb2 import (
+    TOOL_KIND_CUSTOM,
+    TOOL_KIND_SEARCH,
+    ItemEnd,
+    Logprobs,
+    SummaryDelta,
+    ToolCall,
+    Usage,
+)
 from trunkline_runtime.errors import TrunklineError
 
 # A keep-alive must hold a response object, but need not repeat what may be large.
@@ -50,6 +59,7 @@ class ResponseEncoder:
         self._output = Output()
         self._mcp = McpOutput(self._output)
         self._open: OpenMessage | OpenReasoning | None = None
+        self._settled: Json | None = None
 
     def result(self) -> Json:
         return {**self._response, "output": list(self._output.finished)}
@@ -70,6 +80,8 @@ class ResponseEncoder:
                 self._reasoning().write(event.text)
             elif isinstance(event, SummaryDelta):
                 self._reasoning().summarize(event.index, event.text)
+            elif isinstance(event, Logprobs) and isinstance(self._open, OpenMessage):
+                self._open.add_logprobs(token_logprobs(event))
             elif isinstance(event, Annotation):
                 self._message().annotate(msgspec.json.decode(event.json))
             elif isinstance(event, ItemEnd):
@@ -77,7 +89,7 @@ class ResponseEncoder:
                     self._reasoning()
                 self._close(end=event)
             elif isinstance(event, Finished):
-                self._finish(event)
+                self._end(self.settle(event))
             elif isinstance(event, Accepted | ToolCall | HostedItem | McpEvent):
                 self._close()
                 self._add_whole(event)
@@ -89,20 +101,24 @@ class ResponseEncoder:
         delay = report.headers.get("retry-after") if report.stream_code == "rate_limit_exceeded" else None
         advice = f" Please try again in {delay}s." if delay else ""
         self._mcp.break_off(str(error))
-        self._end("failed", {"error": {"code": report.stream_code, "message": f"{error}{advice}"}})
+        self._end({"status": "failed", "error": {"code": report.stream_code, "message": f"{error}{advice}"}})
         return self._output.take_events()
 
-    def _finish(self, finished: Finished) -> None:
-        usage = _usage(finished.usage)
-        if finished.ending is Ending.COMPLETE:
-            self._end("completed", {"usage": usage, "completed_at": int(time.time())})
-        else:
-            self._end("incomplete", {"usage": usage, "incomplete_details": {"reason": finished.ending.value}})
+    def settle(self, finished: Finished) -> Json:
+        """The response as it will end. No event tells of the end before `finished` is encoded."""
+        if self._settled is None:
+            is_complete = finished.ending is Ending.COMPLETE
+            status = "completed" if is_complete else "incomplete"
+            self._close(status)
+            details = {"incomplete_details": {"reason": finished.ending.value}}
+            self._settled = {"status": status, "usage": _usage(finished.usage)}
+            self._settled |= {"completed_at": int(time.time())} if is_complete else details
+        return self.result() | self._settled
 
-    def _end(self, status: str, fields: Json) -> None:
-        self._close("completed" if status == "completed" else "incomplete")
-        self._response.update(fields, status=status)
-        self._output.emit(f"response.{status}", {"response": self.result()})
+    def _end(self, fields: Json) -> None:
+        self._close("incomplete")
+        self._response |= fields
+        self._output.emit(f"response.{fields['status']}", {"response": self.result()})
 
     def _message(self) -> OpenMessage:
         if not isinstance(self._open, OpenMessage):
@@ -122,7 +138,17 @@ class ResponseEncoder:
             self._open = None
 
     def _add_whole(self, event: Accepted | ToolCall | HostedItem | McpEvent) -> None:
-        if isinstance(event, ToolCall):
+        if isinstance(event, ToolCall) and event.kind == TOOL_KIND_SEARCH:
+            item = {
+                "id": new_id("tsc"),
+                "type": "tool_search_call",
+                "call_id": event.call_id,
+                "execution": "client",
+            }
+            self._output.add(item | {"arguments": {}, "status": "in_progress"})
+            arguments = decode_body(object_text(event.arguments).encode(), Json)
+            self._output.finish(item | {"arguments": arguments, "status": "completed"})
+        elif isinstance(event, ToolCall):
             self._call(event)
         elif isinstance(event, HostedItem):
             item = msgspec.json.decode(event.json)

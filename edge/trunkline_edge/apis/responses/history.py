@@ -7,19 +7,19 @@ from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 from trunkline_edge.apis import fields
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.apis.responses.mcp_history import MCP_ITEMS, McpHistory
+from trunkline_edge.apis.responses.tool_search import SEARCH_TOOL, is_client_search
+from trunkline_edge.compaction import summary_message
 from trunkline_edge.errors import quoted
 from trunkline_edge.json_body import WholeEntries, arguments_text, json_text
 from trunkline_edge.transcript import reasoning_item
 from trunkline_edge.turn_request import TurnRequest
 from trunkline_protos.conversation_pb2 import (
     TOOL_KIND_CUSTOM,
+    TOOL_KIND_SEARCH,
     Conversation,
     Part,
 )
 from trunkline_runtime.errors import InvalidRequest
-
-# Their tools join the request's own.
-TOOL_LISTS = ("tool_search_output", "additional_tools")
 
 # What an upstream's own tools leave in an agent's history.
 _HOSTED = frozenset(
@@ -34,7 +34,10 @@ _HOSTED = frozenset(
 def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: WholeEntries) -> None:
     conversation = turn.conversation
     mcp = McpHistory(conversation, items)
+    replaced = _replaced_by_a_summary(items)
     for index, item in enumerate(items):
+        if index < replaced and item.role in (None, "assistant"):
+            continue
         try:
             if item.type in MCP_ITEMS:
                 mcp.add(item)
@@ -50,8 +53,14 @@ def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: WholeEntries
     turn.server_tools.approved += mcp.approved
 
 
+def _replaced_by_a_summary(items: Sequence[wire.Item]) -> int:
+    """How many items a compaction stands for, if it follows them in a chain of responses."""
+    triggers = [index for index, item in enumerate(items[:-1]) if item.type == "compaction_trigger"]
+    return max((index for index in triggers if items[index + 1].type == "compaction"), default=0)
+
+
 def _add_item(conversation: Conversation, item: wire.Item, left_out: set[str]) -> None:
-    kind = item.type or ("item_reference" if item.id and not item.role else "message")
+    kind = item.kind
     if kind in ("function_call", "custom_tool_call"):
         _add_call(conversation, item)
     elif kind in ("function_call_output", "custom_tool_call_output"):
@@ -62,13 +71,11 @@ def _add_item(conversation: Conversation, item: wire.Item, left_out: set[str]) -
         text = "".join(_texts(item.content))
         if reasoning := reasoning_item(text, _texts(item.summary), item.encrypted_content or ""):
             conversation.items.append(reasoning)
-    elif kind == "tool_search_call":
-        left_out.add(kind)
-    elif kind == "item_reference":
-        raise InvalidRequest(
-            "an `item_reference` is not supported, as nothing is stored. Send the item itself."
-        )
-    elif kind not in TOOL_LISTS:
+    elif kind in ("tool_search_call", "tool_search_output"):
+        _add_search(conversation, item, left_out)
+    elif kind == "compaction":
+        conversation.items.add(message=summary_message(item.encrypted_content or ""))
+    elif kind not in ("additional_tools", "compaction_trigger"):
         raise InvalidRequest(f"items of type {quoted(kind)} are not supported.")
 
 
@@ -84,6 +91,24 @@ def _add_call(conversation: Conversation, item: wire.Item) -> None:
         call.arguments = item.input or ""
     else:
         call.arguments = arguments_text(item.arguments)
+
+
+def _add_search(conversation: Conversation, item: wire.Item, left_out: set[str]) -> None:
+    if not is_client_search(item):
+        left_out.add("tool_search_call")
+    elif item.type == "tool_search_call":
+        call = conversation.items.add().call
+        call.call_id, call.kind = item.call_id or "", TOOL_KIND_SEARCH
+        call.name.name, call.arguments = SEARCH_TOOL, arguments_text(item.arguments)
+    else:
+        result = conversation.items.add().result
+        result.call_id = item.call_id or ""
+        for tool in item.tools or ():
+            namespace, members = (tool.name, tool.tools) if tool.type == "namespace" else ("", [tool])
+            for member in members or ():
+                result.found.add(namespace=namespace, name=member.name)
+        if not result.found:
+            result.parts.add(text="No tool was found.")
 
 
 def _add_result(conversation: Conversation, item: wire.Item, left_out: set[str]) -> None:

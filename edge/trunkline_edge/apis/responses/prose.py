@@ -33,21 +33,33 @@ class _OpenPart:
         self._output = output
         self._kind = kind
         self._deltas: list[str] = []
+        self._logprobs: list[Json] = []
         self._delta_type = f"{kind.text_events}.delta"
         self._text_fields: Json = self.place | ({"logprobs": []} if kind is _OUTPUT_TEXT else {})
         output.emit(f"{kind.part_events}.added", self.place | {"part": self._part("", [])})
 
     def _part(self, text: str, annotations: list[Json]) -> Json:
-        fields = {"annotations": annotations, "logprobs": []} if self._kind is _OUTPUT_TEXT else {}
+        fields = (
+            {"annotations": annotations, "logprobs": list(self._logprobs)}
+            if self._kind is _OUTPUT_TEXT
+            else {}
+        )
         return {"type": self._kind.part_type, "text": text, **fields}
 
     def write(self, text: str) -> None:
         self._deltas.append(text)
         self._output.emit(self._delta_type, {**self._text_fields, "delta": text})
 
+    def add_logprobs(self, tokens: list[Json]) -> None:
+        self._logprobs += tokens
+        self._output.emit(self._delta_type, {**self._text_fields, "delta": "", "logprobs": tokens})
+
     def close(self, annotations: list[Json] | None = None) -> Json:
         part = self._part("".join(self._deltas), annotations or [])
-        self._output.emit(f"{self._kind.text_events}.done", {**self._text_fields, "text": part["text"]})
+        self._output.emit(
+            f"{self._kind.text_events}.done",
+            self.place | {key: part[key] for key in ("text", "logprobs") if key in part},
+        )
         self._output.emit(f"{self._kind.part_events}.done", self.place | {"part": part})
         return part
 
@@ -62,6 +74,9 @@ class OpenMessage:
 
     def write(self, text: str) -> None:
         self._part.write(text)
+
+    def add_logprobs(self, tokens: list[Json]) -> None:
+        self._part.add_logprobs(tokens)
 
     def annotate(self, annotation: Json) -> None:
         fields = {"annotation_index": len(self._annotations), "annotation": annotation}

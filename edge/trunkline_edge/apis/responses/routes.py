@@ -1,51 +1,77 @@
-"""`/v1/responses` over HTTP."""
+"""`/v1/responses`."""
 
-import re
-from collections.abc import Mapping
+from fastapi import APIRouter, Request, Response, WebSocket
 
-from fastapi import APIRouter, Request, Response
-
-from trunkline_edge.apis.responses.decoder import decode_request
+from trunkline_edge.apis.fields import Json
+from trunkline_edge.apis.responses.creation import create, read_request
 from trunkline_edge.apis.responses.encoder import ResponseEncoder
-from trunkline_edge.dispatch import dispatch
-from trunkline_edge.http_io import LeftOutNotice, read_decoded
-from trunkline_edge.refusals import Refusal
-from trunkline_edge.reply import Delivery, TurnReply
+from trunkline_edge.apis.responses.item_arrays import input_array
+from trunkline_edge.apis.responses.memory import Memory
+from trunkline_edge.apis.responses.stored import listed_items, stored_router
+from trunkline_edge.apis.responses.websocket import ResponsesSocket
+from trunkline_edge.dispatch import count_tokens, dispatch
+from trunkline_edge.http_io import LeftOutNotice, json_response, read_body, tenant_of
+from trunkline_edge.reply import Dialect, TurnReply
 from trunkline_edge.services import Services
+from trunkline_edge.turn_request import Purpose
 
-_OTHER_THAN_A_TURN = re.compile(r'"request_kind"\s*:\s*"(?!turn")')
 
+class _CompactionEncoder(ResponseEncoder):
+    """Its output is the conversation to go on with: what people said, and a summary of the rest."""
 
-def _is_automatic(headers: Mapping[str, str]) -> bool:
-    """Codex says in headers that a request is a sub-agent's, or its own, such as a compaction."""
-    is_sub_agent = "x-codex-parent-thread-id" in headers or "x-openai-subagent" in headers
-    return is_sub_agent or bool(_OTHER_THAN_A_TURN.search(headers.get("x-codex-turn-metadata", "")))
+    def __init__(self, items: list[Json]) -> None:
+        super().__init__({})
+        self._kept = [item for item in items if item["type"] == "message" and item["role"] != "assistant"]
+
+    def result(self) -> Json:
+        response = super().result()
+        shared = {key: response.get(key) for key in ("id", "created_at", "usage")}
+        return shared | {"object": "response.compaction", "output": self._kept + response["output"]}
 
 
 def responses_router(services: Services) -> APIRouter:
     router = APIRouter()
     notice = LeftOutNotice()
 
+    def memory_of(http: Request) -> Memory:
+        return Memory(services.store, tenant_of(http))
+
     @router.post("/v1/responses")
     async def create_response(http: Request) -> Response:
-        request = await read_decoded(http, decode_request)
-        request.turn.conversation.hints.is_automatic = _is_automatic(http.headers)
-        turn = await dispatch(services, request.turn, http.headers.get("thread-id"))
+        creation = await create(services, await read_body(http), http.headers, memory_of(http))
+        return TurnReply(
+            creation.events,
+            creation.encoder,
+            Dialect(has_failed_results=True),
+            stream=creation.stream,
+            headers=notice.headers(creation.left_out),
+            stopping=services.stopping,
+        )
+
+    @router.websocket("/v1/responses")
+    async def create_responses(socket: WebSocket) -> None:
+        await ResponsesSocket(socket, services, notice).serve()
+
+    @router.post("/v1/responses/input_tokens")
+    async def count_input_tokens(http: Request) -> Response:
+        request, _ = await read_request(await read_body(http), http.headers, memory_of(http))
+        count = await count_tokens(services, request.turn, tenant_of(http))
+        answer = {"object": "response.input_tokens", "input_tokens": count.input_tokens}
+        return json_response(answer, headers=count.headers)
+
+    @router.post("/v1/responses/compact")
+    async def compact_conversation(http: Request) -> Response:
+        request, recalled = await read_request(await read_body(http), http.headers, memory_of(http))
+        request.turn.purpose = Purpose.COMPACT
+        turn = await dispatch(services, request.turn, tenant_of(http))
         return TurnReply(
             turn.events,
-            ResponseEncoder(request.echo),
-            Delivery(has_failed_results=True),
-            stream=request.stream,
+            _CompactionEncoder(listed_items(input_array(recalled.body))),
+            Dialect(),
+            stream=False,
             headers=notice.headers(turn.left_out),
             stopping=services.stopping,
         )
 
-    @router.get("/v1/responses")
-    async def decline_websocket(http: Request) -> Response:
-        if "upgrade" not in http.headers:
-            return Refusal(405, "method_not_allowed", "Send a POST.", {"allow": "POST"})
-        # Codex turns to HTTP at once on a 426. Other statuses cost it seven attempts.
-        message = "WebSocket is not supported. Send a POST."
-        return Refusal(426, "websocket_not_supported", message, {"connection": "close"})
-
+    router.include_router(stored_router(services.store))
     return router

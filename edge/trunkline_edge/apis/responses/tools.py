@@ -8,11 +8,18 @@ import msgspec
 
 from trunkline_edge.apis import fields
 from trunkline_edge.apis.responses import wire
+from trunkline_edge.apis.responses.tool_search import SEARCH_TOOL, is_client_search
 from trunkline_edge.errors import TooLarge, quoted
 from trunkline_edge.json_body import WholeEntries, json_text
 from trunkline_edge.limits import MAX_TOOL_BYTES, megabytes
 from trunkline_edge.turn_request import TurnRequest
-from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Conversation, Tool, ToolChoice
+from trunkline_protos.conversation_pb2 import (
+    TOOL_KIND_CUSTOM,
+    TOOL_KIND_SEARCH,
+    Conversation,
+    Tool,
+    ToolChoice,
+)
 from trunkline_runtime.errors import InvalidRequest
 
 _CALLABLE = ("function", "custom")
@@ -21,24 +28,65 @@ _MEMBER_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
 
 
 def add_tools(
-    turn: TurnRequest, own: Sequence[wire.Tool], listed: Sequence[wire.Tool], whole: WholeEntries
+    turn: TurnRequest, own: Sequence[wire.Tool], listed: Sequence[tuple[wire.Tool, bool]], whole: WholeEntries
 ) -> list[Any]:
-    """Adds the request's own tools and those that its items list. Returns them as the answer echoes them."""
-    conversation, tools = turn.conversation, [*own, *listed]
-    _check_limits(tools)
+    """Adds the request's own tools and those that its items list. Returns the echo of its own."""
+    conversation = turn.conversation
+    _check_limits([*own, *(tool for tool, _ in listed)])
+    has_own_search = any(tool.name == SEARCH_TOOL for tool in own if tool.type in _CALLABLE)
+    searches = not has_own_search and any(map(is_client_search, own))
     echoes = []
-    for index, tool in enumerate(tools):
-        if tool.type == "namespace":
-            echoes += _add_namespace(conversation, tool, turn.left_out)
-        elif tool.type in _CALLABLE:
-            echoes.append(_add_tool(conversation, tool, None))
-        elif index >= len(own) or tool.type == "tool_search":
+    for index, tool in enumerate(own):
+        if tool.type in ("namespace", *_CALLABLE):
+            echoes += _add_callable(turn, _without_deferred(tool) if searches else [tool])
+        elif searches and is_client_search(tool):
+            echoes.append(_add_search(conversation, tool))
+        elif tool.type == SEARCH_TOOL:
             turn.left_out.add(tool.type)
         elif tool.type == "mcp":
             echoes.append(turn.server_tools.add(whole.tools[index]).echo())
         else:
             conversation.hosted_tools.add(type=tool.type, json=json_text(whole.tools[index], "A tool"))
+    if listed:
+        _add_listed(turn, listed)
     return echoes
+
+
+def _add_callable(turn: TurnRequest, tools: Sequence[wire.Tool]) -> list[Any]:
+    echoes = []
+    for tool in tools:
+        if tool.type == "namespace":
+            echoes += _add_namespace(turn.conversation, tool, turn.left_out)
+        elif _is_callable(tool, turn.left_out):
+            echoes.append(_add_tool(turn.conversation, tool, None))
+    return echoes
+
+
+def _without_deferred(tool: wire.Tool) -> list[wire.Tool]:
+    members = [member for member in tool.tools or () if not member.defer_loading]
+    return [] if tool.defer_loading else [msgspec.structs.replace(tool, tools=members)]
+
+
+def _add_search(conversation: Conversation, tool: wire.Tool) -> dict[str, Any]:
+    _add_tool(conversation, wire.Tool("function", SEARCH_TOOL, tool.description, tool.parameters), None)
+    conversation.tools[-1].kind = TOOL_KIND_SEARCH
+    return {key: getattr(tool, key) for key in ("type", "execution", "description", "parameters")}
+
+
+def _add_listed(turn: TurnRequest, listed: Sequence[tuple[wire.Tool, bool]]) -> None:
+    """History cannot be mended, so a tool that it lists twice takes its last form, unless `tools` has it."""
+    tools = turn.conversation.tools
+    num_own = len(tools)
+    for tool, is_found in listed:
+        start = len(tools)
+        _add_callable(turn, [tool])
+        for added in tools[start:]:
+            added.is_found = is_found
+    latest = {(tool.name.namespace, tool.name.name): tool for tool in tools[num_own:]}
+    for own in tools[:num_own]:
+        latest.pop((own.name.namespace, own.name.name), None)
+    del tools[num_own:]
+    tools.extend(latest.values())
 
 
 def _add_namespace(conversation: Conversation, namespace: wire.Tool, left_out: set[str]) -> list[Any]:
@@ -127,6 +175,8 @@ def _choose(conversation: Conversation, entry: wire.ToolChoice) -> None:
     choice = conversation.tool_choice
     if entry.type in _CALLABLE:
         choice.among.add(namespace=entry.namespace, name=_name_of(entry))
+    elif entry.type == SEARCH_TOOL:
+        choice.among.add(name=SEARCH_TOOL)
     elif entry.type == "mcp":
         choice.among.add(namespace=entry.server_label, name=entry.name, server_side=True)
     elif entry.type == "namespace":

@@ -4,7 +4,16 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from trunkline_edge.apis.fields import CallLimit, Json, Share, Temperature, TokenLimit, TopK
+from trunkline_edge.apis.fields import (
+    CallLimit,
+    Json,
+    Penalty,
+    Share,
+    Temperature,
+    TokenLimit,
+    TopK,
+    TopLogprobs,
+)
 
 
 # Decoded JSON has no cycles, and the collector would walk a long history again and again.
@@ -30,6 +39,8 @@ class Tool(Struct):
     strict: bool | None = None
     format: CustomFormat | None = None
     tools: "list[Tool] | None" = None
+    execution: str | None = None
+    defer_loading: bool | None = None
 
 
 class ToolChoice(Struct):
@@ -56,6 +67,7 @@ class Item(Struct, gc=False):
     input: str | None = None
     output: str | list[Part] | Part | None = None
     tools: list[Tool] | None = None
+    execution: str | None = None
     encrypted_content: str | None = None
     phase: str | None = None
     server_label: str | None = None
@@ -66,6 +78,10 @@ class Item(Struct, gc=False):
     # Ours, on an `mcp_call`.
     images: list[str] | None = None
     parallel_with_next: bool | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.type or ("item_reference" if self.id and not self.role else "message")
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -106,13 +122,16 @@ class Request(Struct):
     metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
     include: list[str] | None = None
+    stop: str | list[str] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    top_logprobs: TopLogprobs | None = None
+    store: bool | None = None
+    previous_response_id: str | None = None
+    generate: bool | None = None
+    client_metadata: Any = None
     # Read only to be refused when they are set.
-    previous_response_id: Any = None
     conversation: Any = None
     background: Any = None
     prompt: Any = None
     moderation: Any = None
-    top_logprobs: Any = None
-    stop: Any = None
-    frequency_penalty: Any = None
-    presence_penalty: Any = None

@@ -1,0 +1,67 @@
+"""From the body of a request to its response under way, over HTTP and WebSocket alike."""
+
+import functools
+import re
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from trunkline_edge.apis.responses import wire
+from trunkline_edge.apis.responses.decoder import DecodedRequest, decode_request
+from trunkline_edge.apis.responses.encoder import ResponseEncoder
+from trunkline_edge.apis.responses.memory import Memory, Recalled
+from trunkline_edge.dispatch import dispatch
+from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
+from trunkline_edge.json_body import decode_body
+from trunkline_edge.services import Services
+from trunkline_edge.turn_events import Finished, TurnEvent
+
+_OTHER_THAN_A_TURN = re.compile(r'"request_kind"\s*:\s*"(?!turn")')
+
+_Events = AsyncGenerator[list[TurnEvent], None]
+
+
+@dataclass(frozen=True)
+class Creation:
+    events: _Events
+    encoder: ResponseEncoder
+    stream: bool
+    left_out: set[str]
+
+
+async def read_request(
+    body: bytes, headers: Mapping[str, str], memory: Memory
+) -> tuple[DecodedRequest, Recalled]:
+    parse = functools.partial(decode_body, shape=wire.Request)
+    parsed = await off_loop_if(len(body) > HEAVY_BYTES, parse, body)
+    recalled = await memory.recall(body, parsed)
+    decode = functools.partial(decode_request, parsed=parsed if recalled.body is body else None)
+    request = await off_loop_if(len(recalled.body) > HEAVY_BYTES, decode, recalled.body)
+    request.turn.thread_id = headers.get("thread-id")
+    request.turn.conversation.hints.is_automatic = _is_automatic(headers, parsed)
+    return request, recalled
+
+
+def _is_automatic(headers: Mapping[str, str], request: wire.Request) -> bool:
+    """Codex marks a sub-agent's request, and its own, such as a compaction: in headers or the body."""
+    said = {**headers, **request.client_metadata} if isinstance(request.client_metadata, dict) else headers
+    is_sub_agent = said.get("x-codex-parent-thread-id") or said.get("x-openai-subagent")
+    return bool(is_sub_agent or _OTHER_THAN_A_TURN.search(str(said.get("x-codex-turn-metadata"))))
+
+
+async def create(services: Services, body: bytes, headers: Mapping[str, str], memory: Memory) -> Creation:
+    request, recalled = await read_request(body, headers, memory)
+    turn = await dispatch(services, request.turn, memory.tenant)
+    encoder = ResponseEncoder(request.echo)
+    is_kept = request.echo["store"] or memory.holds_latest
+    events = _keeping(turn.events, encoder, memory, recalled) if is_kept else turn.events
+    return Creation(events, encoder, request.stream, turn.left_out)
+
+
+async def _keeping(turn: _Events, encoder: ResponseEncoder, memory: Memory, recalled: Recalled) -> _Events:
+    """The response is kept before the client hears that it has ended."""
+    async with aclosing(turn):
+        async for events in turn:
+            if isinstance(last := events[-1], Finished):
+                await memory.keep(recalled, encoder.settle(last))
+            yield events

@@ -1,0 +1,92 @@
+"""What a request refers to, from the store or its own connection; and keeping its response."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from trunkline_edge.apis.fields import Json
+from trunkline_edge.apis.responses import wire
+from trunkline_edge.apis.responses.item_arrays import input_array, joined, with_input
+from trunkline_edge.errors import PreviousResponseNotFound, TooLarge, quoted
+from trunkline_edge.json_body import decode_body
+from trunkline_edge.limits import MAX_BODY_BYTES, megabytes
+from trunkline_edge.store.responses import Record, ResponseStore
+from trunkline_runtime.errors import InvalidRequest
+
+
+@dataclass(frozen=True)
+class Recalled:
+    """A request with all that it refers to written out."""
+
+    body: bytes
+    # Arrays of items: those of the responses that it continues, and its own if they were worked out.
+    earlier: Sequence[bytes] = ()
+    own: bytes | None = None
+    parent_id: str | None = None
+
+
+class Memory:
+    """One tenant's responses. With `holds_latest` it also knows its last one, stored or not."""
+
+    def __init__(self, store: ResponseStore, tenant: str, holds_latest: bool = False) -> None:
+        self.tenant = tenant
+        self.holds_latest = holds_latest
+        self._store = store
+        self._latest: dict[str, list[bytes]] = {}
+
+    async def recall(self, body: bytes, request: wire.Request) -> Recalled:
+        items = request.input if isinstance(request.input, list) else []
+        references = {
+            index: item.id or "" for index, item in enumerate(items) if item.kind == "item_reference"
+        }
+        parent_id = request.previous_response_id
+        if not (parent_id or references):
+            return Recalled(body)
+        earlier = await self._chain(parent_id) if parent_id else []
+        own = await self._resolved(input_array(body), references)
+        _check_size(len(own) + sum(map(len, earlier)))
+        return Recalled(with_input(body, joined([*earlier, own])), earlier, own, parent_id or None)
+
+    async def _chain(self, response_id: str) -> list[bytes]:
+        if chain := self._latest.get(response_id) or await self._store.chain(self.tenant, response_id):
+            return chain
+        raise PreviousResponseNotFound(f"Previous response with id {quoted(response_id)} not found.")
+
+    async def _resolved(self, array: bytes, references: dict[int, str]) -> bytes:
+        if not references:
+            return array
+        items = decode_body(array, list[msgspec.Raw])
+        known: dict[str, bytes] = {}
+        size = 0
+        for index, item_id in references.items():
+            if item_id not in known:
+                output = await self._store.output_with(self.tenant, item_id)
+                if output is None:
+                    raise InvalidRequest(
+                        f"`input[{index}]`: no stored response has an item {quoted(item_id)}."
+                    )
+                known |= {item["id"]: msgspec.json.encode(item) for item in msgspec.json.decode(output)}
+            _check_size(size := size + len(known[item_id]))
+            items[index] = msgspec.Raw(known[item_id])
+        return msgspec.json.encode(items)
+
+    async def keep(self, recalled: Recalled, response: Json) -> None:
+        own = recalled.own or input_array(recalled.body)
+        output = msgspec.json.encode(response["output"])
+        if response["store"]:
+            fields = msgspec.json.encode(response | {"output": None})
+            ids = [item["id"] for item in response["output"]]
+            record = Record(response["id"], self.tenant, response["created_at"], fields, output, own, ids)
+            # Its parent was never stored, or has been deleted meanwhile.
+            if not await self._store.save(replace(record, parent_id=recalled.parent_id)):
+                await self._store.save(replace(record, input=joined([*recalled.earlier, own])))
+        if self.holds_latest:
+            self._latest = {response["id"]: [*recalled.earlier, own, output]}
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise TooLarge(
+            f"With the items that it refers to, the input is larger than {megabytes(MAX_BODY_BYTES)}."
+        )

@@ -1,0 +1,25 @@
+"""Tools that are not in `tools`: those that a search has found, and those that an item adds."""
+
+from collections.abc import Sequence
+
+from trunkline_edge.apis.responses import wire
+
+SEARCH_TOOL = "tool_search"
+_TOOL_LISTS = ("tool_search_output", "additional_tools")
+
+
+def is_client_search(entry: wire.Tool | wire.Item) -> bool:
+    """The other kind is OpenAI's own search. In its place, the model is shown every tool."""
+    if isinstance(entry, wire.Tool):
+        return entry.type == SEARCH_TOOL and entry.execution == "client"
+    return entry.execution != "server" and bool(entry.call_id)
+
+
+def listed_tools(items: Sequence[wire.Item]) -> list[tuple[wire.Tool, bool]]:
+    """Each with whether the model reads of it in a search's result."""
+    return [
+        (tool, item.type == "tool_search_output" and is_client_search(item))
+        for item in items
+        if item.type in _TOOL_LISTS
+        for tool in item.tools or ()
+    ]

@@ -1,0 +1,88 @@
+"""`/v1/responses` over WebSocket: a frame in is a request, and each frame out is a stream event."""
+
+import asyncio
+
+import msgspec
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from trunkline_edge.apis.responses.creation import create
+from trunkline_edge.apis.responses.memory import Memory
+from trunkline_edge.delivery import Delivery, Events
+from trunkline_edge.errors import report_for
+from trunkline_edge.http_io import LeftOutNotice, tenant_of
+from trunkline_edge.json_body import decode_body
+from trunkline_edge.refusals import openai_error
+from trunkline_edge.services import Services
+from trunkline_runtime.errors import ContextOverflow, InvalidRequest, TrunklineError
+
+MAX_WAITING_FRAMES = 4
+
+
+class _Frame(msgspec.Struct):
+    type: str = ""
+
+
+class ResponsesSocket:
+    """Answers one request at a time. The next may continue the last response, even if that is not stored."""
+
+    def __init__(self, socket: WebSocket, services: Services, notice: LeftOutNotice) -> None:
+        self._socket = socket
+        self._services = services
+        self._notice = notice
+        self._memory = Memory(services.store, tenant_of(socket), holds_latest=True)
+        # This one describes the connection's first request alone.
+        self._headers = {
+            name: value for name, value in socket.headers.items() if name != "x-codex-turn-metadata"
+        }
+        self._frames: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self._has_left = asyncio.Event()
+
+    async def serve(self) -> None:
+        await self._socket.accept()
+        reading = asyncio.create_task(self._read())
+        try:
+            while (frame := await self._frames.get()) is not None and not self._has_left.is_set():
+                try:
+                    await self._answer(frame)
+                except TrunklineError as error:
+                    await self._send([_error_frame(error)])
+        finally:
+            reading.cancel()
+
+    async def _read(self) -> None:
+        """It goes on during a turn, to notice when the client leaves."""
+        try:
+            while (message := await self._socket.receive())["type"] == "websocket.receive":
+                if self._frames.qsize() >= MAX_WAITING_FRAMES:
+                    await self._socket.close(1008, f"More than {MAX_WAITING_FRAMES} requests are waiting.")
+                    return
+                self._frames.put_nowait(message.get("bytes") or (message.get("text") or "").encode())
+        finally:
+            self._has_left.set()
+            self._frames.put_nowait(None)
+
+    async def _answer(self, frame: bytes) -> None:
+        if decode_body(frame, _Frame).type != "response.create":
+            raise InvalidRequest("A frame's `type` must be `response.create`.")
+        creation = await create(self._services, frame, self._headers, self._memory)
+        self._notice.headers(creation.left_out)
+        delivery = Delivery(creation.encoder, self._send)
+        error = await delivery.run(creation.events, self._has_left.wait(), self._services.stopping)
+        if error and (delivery.has_begun or isinstance(error, ContextOverflow)):
+            await delivery.fail(error)
+        elif error:
+            raise error
+
+    async def _send(self, events: Events) -> None:
+        try:
+            for event in events:
+                if not self._has_left.is_set():
+                    await self._socket.send_text(msgspec.json.encode(event).decode())
+        except WebSocketDisconnect:
+            self._has_left.set()
+
+
+def _error_frame(error: TrunklineError) -> dict[str, object]:
+    report = report_for(error)
+    body = openai_error(report.status, report.code, str(error))
+    return {"type": "error", "status": report.status, **body, "headers": dict(report.headers)}

@@ -1,0 +1,55 @@
+"""Runs work on the database's connections, each on a thread, so that no stream waits for a disk."""
+
+import asyncio
+import queue
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from trunkline_edge.store.database import Connection, Database
+from trunkline_edge.store.schema import NewerSchema, migrate
+from trunkline_runtime.errors import Unavailable
+
+_T = TypeVar("_T")
+
+
+class Pool:
+    """It connects on first use, so an edge whose store is down still answers what needs none."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._threads = ThreadPoolExecutor(database.max_connections, "store")
+        self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+
+    async def run(self, work: Callable[[Connection], _T]) -> _T:
+        """The work is done again if it meets a connection that has died, so that must do no harm."""
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
+        except (self.database.error, OSError, NewerSchema) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise Unavailable(f"The response store, {self.database.name}, failed: {reason}.") from error
+
+    def _run(self, work: Callable[[Connection], _T]) -> _T:
+        try:
+            return self._use(self._idle.get_nowait(), work)
+        except (queue.Empty, self.database.error):
+            return self._use(self.database.connect(), lambda fresh: _after_migrating(fresh, work))
+
+    def _use(self, connection: Connection, work: Callable[[Connection], _T]) -> _T:
+        try:
+            result = work(connection)
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.put(connection)
+        return result
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        while not self._idle.empty():
+            self._idle.get().close()
+
+
+def _after_migrating(connection: Connection, work: Callable[[Connection], _T]) -> _T:
+    migrate(connection)
+    return work(connection)
