@@ -139,7 +139,7 @@ class Board:
     def status(self) -> WatchResponse:
         models = self._models.values()
         problems = [_problem(model) for model in models]
-        problem = problems[0] if all(problems) else ""
+        problem = problems[0] if problems and all(problems) else ""
         return WatchResponse(
             models=map(_status, models),
             problem=problem or ("" if self._has_served else "The first model is still loading."),
