@@ -60,3 +60,17 @@ async def test_another_process_gives_the_same_offer_and_stops_on_sigterm(address
         process.send_signal(signal.SIGTERM)
         status = await asyncio.wait_for(process.wait(), 30)
     assert status == 0
+
+
+async def test_a_broker_without_servers_does_not_import_the_sdk(address, tmp_path):
+    script = """
+import asyncio, pathlib, sys
+from trunkline_toolbroker.service import running
+async def main():
+    async with running(sys.argv[2], pathlib.Path(sys.argv[1])):
+        pass
+asyncio.run(main())
+sys.exit("mcp" in sys.modules or "httpx2" in sys.modules)
+"""
+    process = await asyncio.create_subprocess_exec(sys.executable, "-c", script, tmp_path, address)
+    assert await process.wait() == 0

@@ -13,7 +13,7 @@ _STRING = r'("(?:[^"\\\n]|\\.)*+")'
 _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[}\]])")
 _PLACEHOLDER = re.compile(r"\$\{(?:(env|input):)?([\w.-]+)(?::-([^}]*))?\}")
-_EDITOR_FOLDERS = (".vscode", ".cursor")
+_SETTINGS_FOLDERS = (".codex", ".cursor", ".vscode")
 _CODEX_KEYS = {
     "headers": "http_headers",
     "serverUrl": "url",
@@ -37,6 +37,11 @@ def read_entries(path: Path) -> dict[str, Any]:
     if not isinstance(entries, dict):
         raise ValueError(f"{path} has no table of MCP servers, such as `mcpServers`.")
     return entries
+
+
+def workspace_of(path: Path) -> Path:
+    """Where a relative path in that file starts."""
+    return path.parent.parent if path.parent.name in _SETTINGS_FOLDERS else path.parent
 
 
 def _is_codex(path: Path) -> bool:
@@ -73,6 +78,9 @@ def under_codex_keys(entry: Any, path: Path) -> tuple[dict[str, Any], list[str]]
         table["env"] = {name: _as_text(value) for name, value in env.items() if value is not None}
     if isinstance(args := table.get("args"), list):
         table["args"] = [_as_text(value) for value in args]
+    # Editors ignore the keys of the other kind of server.
+    for key in ("args", "env", "cwd") if table.get("url") else ("http_headers", "oauth"):
+        table[key] = None
     variables = _Variables(path)
     return table | {key: variables.expand(table.get(key)) for key in _EXPANDED_KEYS}, variables.used
 
@@ -87,7 +95,7 @@ def _as_text(value: Any) -> str:
 
 class _Variables:
     def __init__(self, path: Path) -> None:
-        workspace = path.parent.parent if path.parent.name in _EDITOR_FOLDERS else path.parent
+        workspace = workspace_of(path)
         self._built_in = {
             "workspaceFolder": str(workspace),
             "workspaceFolderBasename": workspace.name,

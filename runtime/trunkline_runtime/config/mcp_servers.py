@@ -55,6 +55,7 @@ class OAuthConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     private_key_file: str | None = None
     signing_algorithm: str = "RS256"
     grant: Literal["authorization_code", "client_credentials"] = "authorization_code"
+    skip_issuer_check: bool = False
     identity_provider: IdentityProviderConfig | None = None
 
 
@@ -172,7 +173,9 @@ def _imported(entry: Any, path: Path) -> McpServerConfig:
             table["oauth"] = _known(table["oauth"], OAuthConfig)
         if isinstance(table.get("tools"), dict):
             table["tools"] = {name: _known(tool, ToolConfig) for name, tool in table["tools"].items()}
-        return _complete(read_table(table | {"expansions": expansions}, ImportedServerConfig), path.parent)
+        return _complete(
+            read_table(table | {"expansions": expansions}, ImportedServerConfig), mcp_files.workspace_of(path)
+        )
     except ValueError as error:
         return ImportedServerConfig(problem=f"Its entry in {path.name} cannot be used: {error}")
 
@@ -188,7 +191,8 @@ def _complete(server: McpServerConfig, folder: Path) -> McpServerConfig:
     kind, foreign = ("command", _URL_KEYS) if server.command else ("url", _COMMAND_KEYS)
     if key := next((key for key in foreign if getattr(server, key)), None):
         raise ValueError(f"`{key}` does not go with `{kind}`.")
-    if server.url and not ((url := urlsplit(server.url)).scheme in ("http", "https") and url.hostname):
+    url = urlsplit(server.url or "")
+    if server.url and not (url.scheme in ("http", "https") and url.hostname and url.port != 0):
         raise ValueError("`url` must start with http:// or https:// and a host.")
     command, oauth = server.command, server.oauth
     cwd = server.cwd and str(_anchored(server.cwd, folder))

@@ -51,7 +51,9 @@ class Connection:
         self._link: Child | Remote | None = None
         self._loss: ServerError | None = None
         self._doubt = asyncio.Event()
-        self._tools_are_current = asyncio.Event()
+        # Each is set once its listing is over: the next to begin, and the first since the last announcement.
+        self._next_listing = asyncio.Event()
+        self._due_listing = self._next_listing
         self._num_calls = 0
         self._idle = asyncio.Event()
         self.transport = endpoint.transports()[0]
@@ -89,7 +91,7 @@ class Connection:
     def _end(self, error: ServerError) -> None:
         if not self.ended.done():
             self.ended.set_result(self._explained(error))
-        self._tools_are_current.set()
+        self._due_listing.set()
 
     def _explained(self, error: ServerError) -> ServerError:
         reason = (
@@ -154,16 +156,16 @@ class Connection:
             await self._keep_checking(client)
 
     def _tools_changed(self) -> None:
-        self._tools_are_current.clear()
+        self._due_listing = self._next_listing
         self._doubt.set()
 
     async def _list(self, client: Client) -> None:
         self._doubt.clear()
+        listing, self._next_listing = self._next_listing, asyncio.Event()
         try:
             self.tools = await list_tools(client, self._endpoint.config)
         finally:
-            if not self._doubt.is_set():
-                self._tools_are_current.set()
+            listing.set()
 
     async def _listen(self, client: Client) -> None:
         """Since 2026-07-28 a server announces changes only to a client that asks."""
@@ -197,8 +199,8 @@ class Connection:
 
     async def follow_changes(self) -> None:
         """Waits briefly for a tool list that the server has announced."""
-        if not self._tools_are_current.is_set():
-            await _wait_at_most(self._tools_are_current, _NEW_TOOLS_SECONDS)
+        if not self._due_listing.is_set():
+            await _wait_at_most(self._due_listing, _NEW_TOOLS_SECONDS)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> CallResponse:
         """Raises ServerError. Only after a SessionLost is it certain that the tool did not run."""
@@ -222,13 +224,16 @@ class Connection:
         if isinstance(failure, SessionLost):
             self._end(failure)
             return failure
+        status = self._link.refusal if isinstance(self._link, Remote) else None
         if isinstance(error, TimeoutError):
             seconds = self._endpoint.config.tool_timeout_sec
-            reason = f"The call was cancelled after {seconds:g} s (`tool_timeout_sec`). {_MAY_HAVE_RUN}"
-        elif isinstance(error, ConnectionClosedError):
-            reason = f"{self.ended.result() if self.ended.done() else failure}\n{_MAY_HAVE_RUN}"
+            reason = f"The call was cancelled after {seconds:g} s (`tool_timeout_sec`)."
+        elif isinstance(error, ConnectionClosedError) and self.ended.done():
+            reason = str(self.ended.result())
         else:
-            reason = str(self._explained(failure) if isinstance(self._link, Remote) else failure)
+            reason = str(self._explained(failure) if status else failure)
+        if not sdk_client.was_turned_down(error, status):
+            reason = f"{reason}\n{_MAY_HAVE_RUN}"
         return ServerError(self._endpoint.without_secrets(reason)[: 2 * _MAX_REASON_CHARACTERS])
 
 

@@ -13,6 +13,7 @@ from trunkline_runtime.config.mcp_servers import ImportedServerConfig, McpServer
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile("key|token|secret|pass|auth|credential", re.IGNORECASE)
+_KEY_IN_PATH = re.compile("[^/]{20,}")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 # Hiding every `1` and `true` would leave no reason to read.
 _MIN_SECRET_LENGTH = 6
@@ -98,7 +99,9 @@ class Endpoint:
         environment = self._own_environment().values()
         yield from environment
         yield from config.expansions if isinstance(config, ImportedServerConfig) else ()
-        yield from (value for _, value in parse_qsl(urlsplit(config.url or "").query))
+        url = urlsplit(config.url or "")
+        yield from (value for _, value in parse_qsl(url.query))
+        yield from _KEY_IN_PATH.findall(url.path)
         yield from _URL_PASSWORD.findall(" ".join((config.url or "", *config.args, *environment)))
         for argument, following in zip(config.args, (*config.args[1:], ""), strict=False):
             name, equals, value = argument.partition("=")

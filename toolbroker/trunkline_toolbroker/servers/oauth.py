@@ -17,6 +17,23 @@ from trunkline_runtime.files import read_text
 from trunkline_toolbroker.servers.endpoint import Endpoint, LoginNeeded, ServerError, required_variable
 
 _ASSERTION_SECONDS = 60
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_ADVICE = {
+    "insecure_server_url": " OAuth needs an https URL.",
+    "issuer_mismatch": " If you trust the server, set `oauth.skip_issuer_check`.",
+    "resource_mismatch": " If you trust the server, set `oauth_resource`.",
+}
+
+
+class _TokenStore(oauth.FileOAuthStore):
+    """Until someone signs in, requests neither create nor open the database."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, encryption_key=None)
+        self._folder = folder
+
+    async def get(self, key: oauth.StoreKey) -> str | None:
+        return await super().get(key) if self._folder.exists() else None
 
 
 async def oauth_for(endpoint: Endpoint) -> oauth.UserAuth | None:
@@ -38,6 +55,7 @@ async def oauth_for(endpoint: Endpoint) -> oauth.UserAuth | None:
         resource=endpoint.config.oauth_resource,
         redirect_uri=own.callback_url or f"http://127.0.0.1:{own.callback_port}/{path}",
         allow_fixed_redirect_uri=is_fixed,
+        skip_issuer_metadata_validation=own.skip_issuer_check,
     )
     grant = _grant(own)
     if own.client_id:
@@ -51,12 +69,12 @@ async def oauth_for(endpoint: Endpoint) -> oauth.UserAuth | None:
 
 def _auth(endpoint: Endpoint, folder: Path, settings: oauth.ServerSettings) -> oauth.UserAuth:
     url, login = endpoint.config.url or "", endpoint.login
+    ask = functools.partial(oauth.authorize_in_browser, open_url=login.open_url if login else None)
     app = oauth.OAuthApp(
         "Trunkline",
-        store=oauth.FileOAuthStore(folder, encryption_key=None),
-        authorization_handler=login
-        and functools.partial(oauth.authorize_in_browser, open_url=login.open_url),
-        client_metadata_url=endpoint.config.oauth and endpoint.config.oauth.client_metadata_url,
+        store=_TokenStore(folder),
+        authorization_handler=ask if login else None,
+        client_metadata_url=(endpoint.config.oauth or OAuthConfig()).client_metadata_url,
         server_settings={url: settings},
     )
     return app.auth(url, user_id="local", account=endpoint.label)
@@ -102,6 +120,9 @@ def _grant(own: OAuthConfig) -> oauth.Grant | None:
 
 async def _exchange_identity(provider: IdentityProviderConfig, context: oauth.GrantContext) -> str:
     """Trades the user's ID token for a grant that the server's issuer accepts (RFC 8693)."""
+    url = httpx2.URL(provider.token_endpoint)
+    if url.scheme != "https" and url.host not in _LOOPBACK:
+        raise oauth.OAuthError("The identity provider's `token_endpoint` must be an https URL")
     form = {
         "grant_type": "urn:ietf:params:oauth:grant-type:token-exchange",
         "requested_token_type": "urn:ietf:params:oauth:token-type:id-jag",
@@ -126,7 +147,9 @@ def explain_oauth(error: oauth.OAuthError, label: str) -> ServerError:
             "`oauth.client_id` and `oauth.callback_url`."
         )
     if not isinstance(error, oauth.AuthorizationRequiredError):
-        return ServerError(f"OAuth failed: {str(error).rstrip('.')}.")
+        # The SDK's advice is about its own classes.
+        words = ". ".join(part for part in str(error).split(". ") if "ServerSettings" not in part)
+        return ServerError(f"OAuth failed: {words.rstrip('.')}.{_ADVICE.get(error.reason, '')}")
     if error.reason == "insufficient_scope" and error.challenge:
         scopes = " ".join(error.challenge.scopes)
         return LoginNeeded(

@@ -55,7 +55,8 @@ class RequestedServers:
     def using(self, choice: ServerChoice) -> Iterator[Server]:
         """Raises ServerError."""
         key = _Key(choice.tenant, choice.label, choice.url, frozenset(choice.headers.items()))
-        entry = self._entries[key] = self._entries.pop(key, None) or self._open(key)
+        entry = self._entries.pop(key) if key in self._entries else self._open(key)
+        self._entries[key] = entry
         entry.num_users += 1
         if entry.idle_timer:
             entry.idle_timer.cancel()

@@ -119,3 +119,13 @@ def _words(error: BaseException) -> str:
 def may_be_the_mode(error: BaseException) -> bool:
     """Whether a start that failed so might work with the probe left out, or put in."""
     return isinstance(error, MCPError | httpx2.RemoteProtocolError | httpx2.ReadError)
+
+
+def was_turned_down(error: BaseException, http_status: int | None) -> bool:
+    """Whether a failed call was refused before the tool could run."""
+    if isinstance(error, OAuthError):
+        return True
+    if not isinstance(error, MCPError) or isinstance(error, ConnectionClosedError):
+        return False
+    is_bad_request = http_status is not None and httpx2.codes.is_client_error(http_status)
+    return is_bad_request or error.code in (types.METHOD_NOT_FOUND, types.INVALID_PARAMS)

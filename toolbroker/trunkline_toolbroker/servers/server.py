@@ -145,7 +145,7 @@ class Server:
 
     async def _until_restart(self, connection: "Connection") -> None:
         """Or until the connection ends."""
-        restart = asyncio.create_task(self._restart.wait())
+        restart: asyncio.Future[Any] = asyncio.create_task(self._restart.wait())
         try:
             await asyncio.wait([restart, connection.ended], return_when=asyncio.FIRST_COMPLETED)
         finally:

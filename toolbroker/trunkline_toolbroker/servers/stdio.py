@@ -10,7 +10,6 @@ import os
 import re
 import subprocess
 from collections.abc import AsyncIterator, Callable
-from typing import IO
 
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
@@ -37,6 +36,7 @@ done
 """
 _EXIT_CHECK_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 0.5
+_STOP_SECONDS = 3
 _POLL_SECONDS = 0.01
 _STDERR_BYTES = 8192
 _STDERR_CHARACTERS_SHOWN = 1200
@@ -76,18 +76,23 @@ class Child:
     @contextlib.asynccontextmanager
     async def streams(self) -> AsyncIterator[Streams]:
         loop = asyncio.get_running_loop()
-        async with _process_group(self._endpoint) as process, contextlib.AsyncExitStack() as stack:
+        # Its output stays open until it has gone, so that a last log line does not break its clean-up.
+        async with (
+            contextlib.AsyncExitStack() as outputs,
+            _process_group(self._endpoint) as process,
+            contextlib.AsyncExitStack() as stack,
+        ):
             stdout = asyncio.StreamReader(MAX_MESSAGE_BYTES)
-            for protocol, pipe in (
-                (asyncio.StreamReaderProtocol(stdout), process.stdout),
-                (self._stderr, process.stderr),
-            ):
-                reading, _ = await loop.connect_read_pipe(lambda: protocol, pipe)  # noqa: B023
-                stack.callback(reading.close)
+            reading, _ = await loop.connect_read_pipe(
+                lambda: asyncio.StreamReaderProtocol(stdout), process.stdout
+            )
+            outputs.callback(reading.close)
+            reading, _ = await loop.connect_read_pipe(lambda: self._stderr, process.stderr)
+            outputs.callback(reading.close)
             writing, flow = await loop.connect_write_pipe(
                 lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader()), process.stdin
             )
-            stack.callback(lambda: writing.is_closing() or writing.abort())
+            stack.callback(lambda: None if writing.is_closing() else writing.abort())
             to_client, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
             outgoing, from_client = anyio.create_memory_object_stream[SessionMessage]()
             for stream in (to_client, incoming, outgoing, from_client):
@@ -132,7 +137,8 @@ async def _process_group(endpoint: Endpoint) -> AsyncIterator[subprocess.Popen[b
         env={"PATH": os.environ.get("PATH", "") + os.pathsep + os.defpath},
         start_new_session=True,
     )
-    lifeline: IO[bytes] = warden.stdin  # type: ignore[assignment]
+    lifeline = warden.stdin
+    assert lifeline
     processes = [warden]
     try:
         processes.append(server := _start(endpoint))
@@ -141,7 +147,7 @@ async def _process_group(endpoint: Endpoint) -> AsyncIterator[subprocess.Popen[b
     finally:
         lifeline.close()
         with anyio.CancelScope(shield=True):
-            await _until(lambda: None not in [process.poll() for process in processes], 3)
+            await _until(lambda: None not in [process.poll() for process in processes], _STOP_SECONDS)
 
 
 def _start(endpoint: Endpoint) -> subprocess.Popen[bytes]:

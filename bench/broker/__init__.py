@@ -1,0 +1,1 @@
+"""What the toolbroker adds to an MCP call."""
