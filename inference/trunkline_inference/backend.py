@@ -175,6 +175,11 @@ class Rollback:
     exact_draft: int
     # What a longer draft than `exact_draft` adds to its pass, to save the state. Going back costs as much.
     snapshot_seconds: float = 0.0
+    # What holds instead in a pass of several spans, if that differs.
+    shared: "Rollback | None" = None
+
+    def among(self, num_spans: int) -> "Rollback":
+        return self.shared if self.shared and num_spans > 1 else self
 
 
 class SlotStorage(Protocol):

@@ -43,6 +43,7 @@ class DiskCache:
     def __init__(self, folder: Path, fingerprint: str, max_bytes: int | None) -> None:
         self._folder = SlotFolder(folder, max_bytes)
         self._fingerprint = fingerprint
+        self._max_bytes = max_bytes
         self._writer = ThreadPoolExecutor(1, "disk-writer")
         self._reader = ThreadPoolExecutor(1, "disk-reader")
         self._index: dict[str, Saved] = {}  # by file name
@@ -78,7 +79,9 @@ class DiskCache:
 
     def wants(self, prefix: Prefix, used_at: float, num_bytes: int) -> bool:
         """Whether to `write` it. A file that holds it already counts as used at that time."""
-        if prefix.length <= MIN_WORTHWHILE_TOKENS:
+        if prefix.length <= MIN_WORTHWHILE_TOKENS or (
+            self._max_bytes is not None and num_bytes >= self._max_bytes
+        ):
             return False
         known = self._known()
         for saved in known:

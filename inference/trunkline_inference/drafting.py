@@ -48,9 +48,10 @@ class Drafting:
         sampling = [part for part in parts if part.samples]
         if not (self._rollback and sampling):
             return
-        self._add_guesses(parts, sampling, self._rollback)
+        rollback = self._rollback.among(len(parts))
+        self._add_guesses(parts, sampling, rollback)
         if self._head:
-            self._add_from_head(parts, self._head, min(self._head.max_draft, self._rollback.exact_draft))
+            self._add_from_head(parts, self._head, min(self._head.max_draft, rollback.exact_draft))
 
     def record(self, part: Part, num_accepted: int) -> None:
         source = self._head_record if part.is_from_head else part.running.calibration

@@ -1,11 +1,15 @@
 """Reads what a model's maker put beside the weights: the chat template and the sampling defaults."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from trunkline_inference.backend import SamplingSettings
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.files import read_text
+
+_IF_TOOLS = "{% if tools or messages | selectattr('tool_calls') | list %}{% set tools = tools or [] %}\n"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -22,14 +26,20 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def find_chat_template(folder: Path) -> str | None:
-    """Of named templates, `tool_use` serves requests with tools and `default` the rest."""
+    """One source that needs nothing else from the folder.
+
+    Of named templates, `tool_use` serves conversations with tools or calls, and `default` the rest.
+    """
     templates = _template_files(folder) or _templates_in_json(folder)
-    default, tool_use = templates.get("default"), templates.get("tool_use")
-    if not (default and tool_use):
-        return default or tool_use
-    # Jinja drops a template's last newline, and `+` keeps it from trimming any more around our tags.
-    tool_use, default = tool_use.removesuffix("\n"), default.removesuffix("\n")
-    return "{% if tools +%}" + tool_use + "{%+ else +%}" + default + "{%+ endif %}"
+    default = templates.get("default") or _templates_in_json(folder).get("default")
+    tool_use = templates.get("tool_use")
+    if default and tool_use:
+        # Jinja drops a template's last newline, and `+` keeps it from trimming any more before our tags.
+        tool_use, default = tool_use.removesuffix("\n"), default.removesuffix("\n")
+        source: str | None = _IF_TOOLS + tool_use + "{%+ else %}\n" + default + "{%+ endif %}"
+    else:
+        source = default or tool_use
+    return source and _special_tokens(folder, source) + source
 
 
 def read_chat_template(folder: Path) -> str:
@@ -47,7 +57,23 @@ def read_sampling(folder: Path) -> SamplingSettings:
         top_k=top_k if top_k > 0 else None,
         top_p=float(given.get("top_p", 1.0)),
         min_p=float(given.get("min_p", 0.0)),
+        presence_penalty=float(given.get("presence_penalty", 0.0)),
+        frequency_penalty=float(given.get("frequency_penalty", 0.0)),
+        repetition_penalty=float(given.get("repetition_penalty") or 1.0),
     )
+
+
+def _special_tokens(folder: Path, source: str) -> str:
+    """Sets the variables, such as `pad_token`, that the template reads beside `bos_token` and `eos_token`."""
+    config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        config |= extra
+    lines = []
+    for name in sorted(set(re.findall(r"\b[a-z_]+_token\b", source)) - {"bos_token", "eos_token"}):
+        match config.get(name):
+            case str(text) | {"content": str(text)}:
+                lines.append(f"{{% set {name} = {name} | default({text!r}) %}}\n")
+    return "".join(lines)
 
 
 def _template_files(folder: Path) -> dict[str, str]:
@@ -55,7 +81,7 @@ def _template_files(folder: Path) -> dict[str, str]:
         "default": folder / "chat_template.jinja",
         "tool_use": folder / "additional_chat_templates" / "tool_use.jinja",
     }
-    return {name: path.read_text(encoding="utf-8") for name, path in paths.items() if path.exists()}
+    return {name: read_text(path) for name, path in paths.items() if path.exists()}
 
 
 def _templates_in_json(folder: Path) -> dict[str, str]:

@@ -117,8 +117,9 @@ class PrefixCache:
         """Those that lie ahead, and would not be dropped again before the last of them is reached."""
         if entry.checkpoints is None:
             return {}
-        kept = most_useful(entry.checkpoints | wanted, self._max_checkpoints)
-        return {at: wanted[at] for at in wanted if at in kept and at >= max(entry.length, 1)}
+        ahead = {at: is_landmark for at, is_landmark in wanted.items() if at >= max(entry.length, 1)}
+        kept = most_useful(entry.checkpoints | ahead, self._max_checkpoints)
+        return {at: ahead[at] for at in ahead if at in kept}
 
     def checkpoint(self, entry: Entry, is_landmark: bool) -> None:
         if (marks := entry.checkpoints) is None:

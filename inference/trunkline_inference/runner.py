@@ -72,7 +72,7 @@ class Runner:
     ) -> None:
         limits = limits or Limits()
         self._disk = None
-        if disk_folder and limits.max_disk_bytes != 0 and (storage := abilities_of(backend).storage):
+        if disk_folder and (storage := abilities_of(backend).storage):
             self._disk = DiskCache(disk_folder, storage.fingerprint, limits.max_disk_bytes)
         self._turns = turns
         self._max_requests = limits.max_requests

@@ -107,7 +107,7 @@ class Turns:
                 self._remember(turn)
         usage = Usage(
             input_tokens=generation.num_input_tokens,
-            cached_tokens=generation.num_cached_tokens,
+            cached_tokens=generation.num_cached_tokens or 0,
             output_tokens=generation.num_output_tokens,
             reasoning_tokens=turn.reply.num_reasoning_tokens,
         )

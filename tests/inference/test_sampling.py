@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trunkline_inference.backend import Choice, SamplingSettings
+from trunkline_inference.penalties import Penalties
 from trunkline_inference.sampling import pick_token
 
 
@@ -105,3 +106,13 @@ def test_top_k_of_a_large_vocabulary_equals_that_of_a_full_sort(seed, top_k):
     for noise in random.random(10):
         expected = plain_pick(logits.tolist(), range(3000), sampling, noise)
         assert pick_token(logits, Choice(sampling, None, noise)) == expected
+
+
+def test_a_penalty_lowers_positive_and_negative_logits_alike_and_leaves_the_given_ones_unchanged():
+    penalties = Penalties(SamplingSettings(repetition_penalty=2))
+    penalties.count(0)
+    for values in ([3.0, 2.0, -9.0], [-1.0, -1.5, -9.0]):
+        logits = np.array(values, np.float32)
+        choices = [Choice(SamplingSettings(temperature=0), None, 0, each) for each in penalties.along([1])]
+        assert [pick_token(logits, choice) for choice in choices] == [1, 0]
+        assert logits.tolist() == values

@@ -1,119 +1,107 @@
-import random
-import zlib
-from array import array
+import functools
+import tempfile
+from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.fake_backends import CheckpointBackend, PagedBackend
-from trunkline_inference.backend import Choice, SamplingSettings
-from trunkline_inference.generation import Generation
-from trunkline_inference.sampling import pick_token
+from tests.inference.scheduling import (
+    VOCABULARY,
+    Endless,
+    alone,
+    cached,
+    chaotic,
+    generation,
+    half_right_drafts,
+    run,
+    seconds,
+    step,
+    tokens,
+)
+from tests.support.fake_backends import CheckpointBackend, FakeHead, PagedBackend
+from trunkline_inference.backend import Rollback, SamplingSettings
+from trunkline_inference.disk_cache import DiskCache
 from trunkline_inference.scheduler import Scheduler
 from trunkline_protos.conversation_pb2 import Finish
 from trunkline_runtime.errors import InvalidRequest
 
-VOCABULARY = 4
 both_backends = pytest.mark.parametrize("kind", [PagedBackend, CheckpointBackend])
+GREEDY = SamplingSettings(temperature=0)
+PENALIZED = SamplingSettings(presence_penalty=0.5, frequency_penalty=0.25, repetition_penalty=2)
+ROLLBACKS = [None, Rollback(15, 0), Rollback(15, 3), Rollback(7, 7), Rollback(15, 3, shared=Rollback(9, 0))]
 
 
-def chaotic(tokens):
-    """Any difference in any earlier token gives other logits."""
-    digest = zlib.crc32(bytes(tokens))
-    return np.frombuffer(digest.to_bytes(VOCABULARY), np.uint8).astype(np.float32) / 64
+def likeliest(text):
+    return int(chaotic(text).argmax())
 
 
-class Endless:
-    """Never ends its turn. It drafts from `guess`, a function of the number of tokens written."""
-
-    def __init__(self, guess=lambda _: ()):
-        self._guess = guess
-        self._written = 0
-
-    def masks(self, draft):
-        return [None] * (len(draft) + 1)
-
-    def accept(self, token):
-        self._written += 1
-        return True
-
-    def guesses(self):
-        return iter(self._guess(self._written))
+def some_backend(kind, chance):
+    options = {"capacity": chance.choice([400, 640, 3200]), "max_rows": chance.choice([16, 128])}
+    if kind is CheckpointBackend:
+        options["max_slots"], options["max_checkpoints"] = chance.choice([1, 2, 6]), chance.choice([1, 4])
+        options["rollback"] = chance.choice(ROLLBACKS)
+    backend = kind(chaotic, context=400, row_seconds=chance.choice([0.001, 0.00001]), **options)
+    backend.idle_slots_cost_time = chance.random() < 0.5
+    if chance.random() < 0.5:
+        FakeHead(backend, likeliest)
+    return backend
 
 
-def generation(prompt, max_output=5, tenant="", seed=0, writing=None):
-    stable_length = max(len(prompt) - 2, 0)
-    return Generation(
-        tenant, array("i", prompt), stable_length, SamplingSettings(), seed, max_output, writing or Endless()
+def some_turn(chance, earlier):
+    base = list(chance.choice(earlier).tokens) if earlier and chance.random() < 0.7 else []
+    base = base if chance.random() < 0.5 else base[: chance.randint(0, len(base))]
+    prompt = (base + tokens(chance.randint(1, 200), len(earlier)))[:399]
+    turn = generation(
+        prompt,
+        chance.randint(1, 40),
+        chance.choice("ab"),
+        len(earlier),
+        settings=chance.choice([None, PENALIZED]),
+        landmarks=[chance.randrange(len(prompt)) for _ in range(chance.choice([0, 6]))],
+        prefill_only=chance.random() < 0.15,
     )
-
-
-def tokens(length, seed=0):
-    return random.Random(seed).choices(range(VOCABULARY), k=length)
-
-
-def alone(asked, length=None):
-    """What plain sampling gives, with no cache and no batch."""
-    text = list(asked.tokens[: asked.num_prompt_tokens])
-    for index in range(asked.num_output_tokens if length is None else length):
-        text.append(pick_token(chaotic(text), Choice(asked.settings, None, asked.noise(index))))
-    return text
-
-
-def half_right_drafts(asked, chance):
-    truth = alone(asked, asked.max_output_tokens)[asked.num_prompt_tokens :]
-    guessed = [token if chance.random() < 0.8 else 0 for token in truth] + [0] * 8
-    return Endless(lambda written: [(token, 0.9) for token in guessed[written:]])
-
-
-def step(scheduler, backend):
-    scheduler.step()
-    for entry in (*scheduler.cache.busy, *scheduler.cache.idle):
-        assert backend.held(entry.slot) == list(entry.tokens[: entry.length])
-
-
-def run(scheduler, backend, *generations):
-    for each in generations:
-        scheduler.submit(each)
-    for _ in range(10_000):
-        if not scheduler.has_work:
-            return
-        step(scheduler, backend)
-    pytest.fail("The scheduler does not finish.")
+    if chance.random() < 0.7:
+        turn.writing = half_right_drafts(turn, chance)
+    return turn
 
 
 @both_backends
 @settings(max_examples=80)
 @given(st.randoms(use_true_random=True))
 def test_any_traffic_gets_what_each_request_would_get_alone(kind, chance):
-    backend = kind(
-        chaotic, context=400, capacity=chance.choice([400, 640, 3200]), max_rows=chance.choice([16, 128])
-    )
-    backend.idle_slots_cost_time = chance.random() < 0.5
-    scheduler, submitted, cancelled = Scheduler(backend, chance.choice([0, 500, 5000])), [], set()
-    for seed in range(14):
-        base = list(chance.choice(submitted).tokens) if submitted and chance.random() < 0.7 else []
-        base = base if chance.random() < 0.5 else base[: chance.randint(0, len(base))]
-        prompt = (base + tokens(chance.randint(1, 200), seed))[:399]
-        submitted.append(generation(prompt, chance.randint(1, 40), chance.choice("ab"), seed))
-        submitted[-1].writing = half_right_drafts(submitted[-1], chance)
-        scheduler.submit(submitted[-1])
-        for _ in range(chance.choice([0, 1, 8, 60])):
-            step(scheduler, backend)
-        if chance.random() < 0.2:
-            cancelled.add(victim := chance.choice(submitted))
-            scheduler.cancel(victim)
-    run(scheduler, backend)
+    backend, submitted, cancelled = some_backend(kind, chance), [], set()
+    with tempfile.TemporaryDirectory() as folder:
+        has_disk = backend.abilities.storage and chance.random() < 0.6
+        disk = DiskCache(Path(folder), "fake", chance.choice([8000, 10**6])) if has_disk else None
+        scheduler = Scheduler(backend, chance.choice([0, 500, 5000]), disk)
+        for _ in range(14):
+            submitted.append(some_turn(chance, submitted))
+            scheduler.submit(submitted[-1])
+            for _ in range(chance.choice([0, 1, 8, 60])):
+                step(scheduler, backend)
+            if chance.random() < 0.2:
+                cancelled.add(victim := chance.choice(submitted))
+                scheduler.cancel(victim)
+            if chance.random() < 0.05:
+                cancelled.update(each for each in submitted if each.outcome is None)
+                scheduler.clear()
+        run(scheduler, backend)
+        assert not scheduler.cache.busy
+        scheduler.clear()
+        if disk:
+            disk.close()
+    assert backend.is_empty
+    assert scheduler.totals.output_tokens == sum(each.num_output_tokens for each in submitted)
     for each in submitted:
         assert list(each.tokens) == alone(each)
-        if each not in cancelled:
+        if each in cancelled:
+            continue
+        if each.prefill_only:
+            assert (each.num_output_tokens, each.outcome) == (0, Finish.REASON_STOP)
+        else:
             assert each.num_output_tokens == min(each.max_output_tokens, 400 - each.num_prompt_tokens)
             assert each.outcome in (Finish.REASON_MAX_OUTPUT_TOKENS, Finish.REASON_CONTEXT_FULL)
-    assert not scheduler.cache.busy
-    scheduler.clear()
-    assert backend.is_empty
 
 
 @both_backends
@@ -223,8 +211,37 @@ def test_a_model_that_cannot_rewind_learns_where_conversations_part():
     assert [agent.num_cached_tokens for agent in agents] == [0, 0, 1000]
 
 
-def seconds(backend):
-    return sum(backend.cost(sum(len(span.tokens) for span in spans)) for spans in backend.passes)
+def test_a_model_that_cannot_rewind_returns_to_user_messages_and_to_the_ends_of_prompt_and_output():
+    backend = CheckpointBackend(chaotic, max_checkpoints=5, max_slots=20, capacity=10**5)
+    scheduler, history = Scheduler(backend), tokens(600)
+    for number in range(12):
+        output_end = len(history) - 1
+        run(scheduler, backend, turn := generation(history + tokens(30, number), landmarks=[100, 300, 500]))
+        history = list(turn.tokens)
+
+    def parting_at(length):
+        return cached(scheduler, backend, [*history[:length], (history[length] + 1) % VOCABULARY, 0])
+
+    expected = [100, 300, 500, output_end, turn.stable_length]
+    assert [parting_at(length + 3) for length in expected] == expected
+
+
+def test_a_long_history_is_not_stopped_for_checkpoints_that_would_be_dropped():
+    backend = CheckpointBackend(chaotic, max_rows=4096)
+    run(Scheduler(backend), backend, generation(tokens(2000), 1, landmarks=range(10, 1990, 10)))
+    assert len(backend.passes) == backend.max_checkpoints + 1
+
+
+@pytest.mark.parametrize(
+    "kind", [PagedBackend, CheckpointBackend, functools.partial(CheckpointBackend, max_slots=1)]
+)
+def test_a_long_conversation_is_not_read_again_after_sub_agents_have_run(kind):
+    backend = kind(chaotic, context=1024, capacity=1024)
+    scheduler, opening = Scheduler(backend, max_parked_bytes=4000), tokens(203)
+    run(scheduler, backend, long := generation(opening + tokens(815, 1), landmarks=[203]))
+    for number in range(3):
+        cached(scheduler, backend, [*opening, number, *tokens(400, 2 + number)], landmarks=[203])
+    assert cached(scheduler, backend, list(long.tokens), max_output=1) == len(long.tokens) - 1
 
 
 def test_right_drafts_save_passes():
@@ -255,3 +272,45 @@ def test_a_grammar_that_fails_ends_its_own_turn_only():
     run(Scheduler(backend), backend, failing, other)
     assert isinstance(failing.outcome, InvalidRequest) and failing.num_output_tokens == 0
     assert other.num_output_tokens == 5
+
+
+def drafted_seconds(rollback, wrong_every, row_seconds):
+    backend = CheckpointBackend(chaotic, rollback=rollback, row_seconds=row_seconds)
+    turn, scheduler = generation([1], max_output=600), Scheduler(backend)
+    guessed = [
+        (token + (n % wrong_every == 0)) % VOCABULARY for n, token in enumerate(alone(turn, 600)[1:], 1)
+    ]
+    turn.writing = Endless(lambda written: [(token, 1 - 1 / wrong_every) for token in guessed[written:]])
+    run(scheduler, backend, turn)
+    assert list(turn.tokens) == alone(turn)
+    num_drafts = sum(spans[0].num_logits > 1 for spans in backend.passes)
+    return seconds(backend) + (num_drafts * rollback.snapshot_seconds if rollback else 0)
+
+
+@pytest.mark.parametrize("row_seconds", [0.0001, 0.003])
+@pytest.mark.parametrize("snapshot_seconds", [0.001, 0.01])
+def test_drafts_that_must_be_read_again_are_used_only_where_they_pay(row_seconds, snapshot_seconds):
+    plain, rollback = drafted_seconds(None, 2, row_seconds), Rollback(15, 0, snapshot_seconds)
+    assert drafted_seconds(rollback, 100, row_seconds) < 0.65 * plain
+    for wrong_every in (2, 3, 6):
+        assert drafted_seconds(rollback, wrong_every, row_seconds) <= 1.02 * plain
+
+
+def test_a_draft_head_guesses_only_where_the_reply_has_no_guess():
+    backend, turn = (
+        CheckpointBackend(chaotic, rollback=Rollback(15, 3)),
+        generation([1], 200, settings=GREEDY),
+    )
+    head, truth = FakeHead(backend, likeliest), alone(turn, 200)[1:]
+    turn.writing = Endless(lambda written: [(token, 0.999) for token in truth[written:160]])
+    run(Scheduler(backend), backend, turn)
+    assert list(turn.tokens) == alone(turn)
+    assert (len(backend.passes), head.num_steps) == (160 / 16 + 40 / 4, 30)
+
+
+@pytest.mark.parametrize(("shift", "head_seconds"), [(1, 0.001), (0, 0.02)], ids=["wrong", "slow"])
+def test_a_draft_head_that_does_not_pay_is_seldom_asked(shift, head_seconds):
+    backend = PagedBackend(chaotic)
+    head = FakeHead(backend, lambda text: (likeliest(text) + shift) % VOCABULARY, head_seconds)
+    run(Scheduler(backend), backend, generation([1], 1000, settings=GREEDY))
+    assert seconds(backend) + head.num_steps * head_seconds < 1.05 * 1000 * backend.cost(1)

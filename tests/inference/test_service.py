@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import math
 import tempfile
 import threading
 from pathlib import Path
@@ -9,10 +11,11 @@ from pathlib import Path
 import grpc
 import pytest
 
-from tests.support.conversations import assistant, function, json_call, request, system, user
+from tests.support.conversations import assistant, call, function, json_call, request, result, system, user
 from tests.support.fake_backends import CheckpointBackend, PagedBackend
 from tests.support.scripted_model import scripted_model, template_source
 from trunkline_inference import service
+from trunkline_inference.backend import Abilities, SamplingSettings
 from trunkline_inference.runner import Limits
 from trunkline_protos.conversation_pb2 import Finish
 from trunkline_protos.inference_pb2 import DescribeRequest, FeedRequest, StatsRequest
@@ -24,11 +27,11 @@ SOURCE = template_source("json_calls")
 
 
 @contextlib.asynccontextmanager
-async def worker(model, **limits):
+async def worker(model, state_dir=None, **limits):
     with tempfile.TemporaryDirectory() as folder:
         address = f"unix:{folder}/worker"
         async with (
-            service.running(model, "toy", address, Path(folder), Limits(**limits)),
+            service.running(model, "toy", address, state_dir or Path(folder), Limits(**limits)),
             rpc.connect(address) as channel,
         ):
             yield InferenceStub(channel)
@@ -178,3 +181,86 @@ async def test_a_prefill_writes_nothing_and_the_longer_conversation_finds_it(bac
     assert finish.usage.cached_tokens >= max(len(model.tokenizer.encode(shared)), 50)
     if added[0].message.role != INSTRUCTIONS.message.role:
         assert finish.usage.cached_tokens >= again.input_tokens - 12 and not finish.cache_break
+
+
+async def finish_of(stub, asked):
+    return (await events_of(stub.Generate(asked)))[-1].finish
+
+
+async def test_a_new_worker_reads_nothing_again_though_the_model_laid_its_calls_out_in_its_own_way(tmp_path):
+    items, tools, known = [INSTRUCTIONS, user("Go.")], [function("ls", {"path": {"type": "string"}})], 1
+    for number in range(3):
+        model = scripted_model(lambda _: json_call("ls", '{"path":"a"}'), SOURCE, backend=CheckpointBackend)
+        async with worker(model, tmp_path) as stub:
+            usage = (await finish_of(stub, request(items, tools))).usage
+        assert usage.cached_tokens == known - 1
+        known = usage.input_tokens + usage.output_tokens
+        items += [call("ls", {"path": "a"}, f"c{number}"), result("a.py", f"c{number}")]
+
+
+async def test_with_no_room_on_disk_nothing_is_kept_there(tmp_path):
+    for limit, num_files in ((None, 1), (0, 0)):
+        model = scripted_model(lambda _: "Done.", SOURCE, backend=CheckpointBackend)
+        async with worker(model, tmp_path, max_disk_bytes=limit) as stub:
+            await finish_of(stub, request([INSTRUCTIONS, user("Go.")]))
+        assert len(list(tmp_path.rglob("*.slot"))) == num_files
+
+
+@pytest.mark.parametrize("backend", [PagedBackend, CheckpointBackend])
+async def test_a_turn_names_the_message_at_which_it_broke_the_cache(backend):
+    history = [INSTRUCTIONS, user("One."), assistant("Done."), user("Two. " * 20)]
+    edited = [*history[:-1], user("Three.")]
+    async with worker(scripted_model(lambda _: "Done.", SOURCE, backend=backend)) as stub:
+        finishes = [
+            await finish_of(stub, request(items)) for items in (history[:2], history, history, edited)
+        ]
+    assert [finish.cache_break for finish in finishes] == ["", "", "", "message 3 (user)"]
+    assert finishes[-1].usage.cached_tokens >= finishes[0].usage.input_tokens
+
+
+async def test_logprobs_follow_the_text_and_leave_out_reasoning_and_calls():
+    text = "a café 日本, a"
+    reply = f"<think>a</think>\n\n{text}\n{json_call('ls', {})}"
+    model = scripted_model(lambda _: reply, SOURCE, spells_out=True)
+    async with worker(model) as stub:
+        for _ in range(2):  # the second time from drafts
+            asked = request([user("hi")], [function("ls")], sampling={"top_logprobs": 2})
+            events, said, scored = await events_of(stub.Generate(asked)), b"", []
+            for event in events:
+                said += event.text.encode()
+                scored += event.logprobs.tokens
+                assert said.startswith(b"".join(token.piece for token in scored))
+            assert b"".join(token.piece for token in scored) == text.encode()
+            assert all((token.top[0].piece, len(token.top)) == (token.piece, 2) for token in scored)
+            # Of the two tokens that fit at the first "é", the script prefers the shorter by a logit of 1.
+            split = scored[len("a caf")]
+            expected = [-math.log(1 + math.exp(-1)), -math.log(1 + math.exp(1))]
+            assert [split.logprob, split.top[1].logprob] == pytest.approx(expected, abs=1e-5)
+        assert (await stub.Stats(StatsRequest())).accepted_tokens
+
+
+async def text_of(stub, **sampling):
+    return "".join(
+        event.text for event in await events_of(stub.Generate(request([user("hi")], sampling=sampling)))
+    )
+
+
+async def test_the_model_s_own_penalty_applies_unless_the_request_sets_it():
+    model = scripted_model(lambda _: ["xyx", "xyz"], SOURCE)
+    own = dataclasses.replace(model, sampling=SamplingSettings(temperature=0, repetition_penalty=3))
+    async with worker(own) as stub:
+        assert [await text_of(stub), await text_of(stub, repetition_penalty=1)] == ["xyz", "xyx"]
+        for name, value in [("repetition_penalty", 0), ("presence_penalty", math.nan), ("top_logprobs", 21)]:
+            with pytest.raises(InvalidRequest, match=name):
+                await text_of(stub, **{name: value})
+
+
+async def test_what_an_engine_cannot_honour_is_refused_by_name():
+    model = scripted_model(lambda _: "Done.", SOURCE)
+    model.backend.abilities = Abilities()
+    own = dataclasses.replace(model, sampling=SamplingSettings(temperature=0, repetition_penalty=1.05))
+    async with worker(own) as stub:
+        assert await text_of(stub, presence_penalty=0, frequency_penalty=0) == "Done."
+        for name in ("presence_penalty", "frequency_penalty", "repetition_penalty", "top_logprobs"):
+            with pytest.raises(InvalidRequest, match=name):
+                await text_of(stub, **{name: 2})

@@ -8,20 +8,24 @@ import numpy as np
 import pytest
 
 from tests.llama_cpp.driving import GREEDY, feed, uncached_logits
-from tests.llama_cpp.tiny_gguf import ARCHITECTURES, IDS, WINDOW, write_tiny_gguf
+from tests.llama_cpp.tiny_gguf import IDS, WINDOW, write_tiny_gguf
 from trunkline_inference.backend import CacheFull, Choice, SamplingSettings, Span
-from trunkline_inference.backends.llama_cpp.sizing import MAX_CHECKPOINTS
 
 CONTEXT = 512
 CELLS = 2 * CONTEXT
-STATEFUL = ["gemma3", "qwen35", "mamba"]
+STATEFUL = ["gemma3", "gpt-oss", "qwen35", "qwen35+head", "mamba"]
+KINDS = ["llama", *STATEFUL]
 # Logits have a spread of 1. The cache holds 16-bit numbers, and kernels differ by batch shape.
 TOLERANCE = 0.05
 
 
 @pytest.fixture
 def backend_of(load_model, tmp_path):
-    return lambda architecture: load_model(write_tiny_gguf(tmp_path / architecture, architecture)).backend
+    def load(kind):
+        architecture, _, head = kind.partition("+")
+        return load_model(write_tiny_gguf(tmp_path / kind, architecture, head=bool(head))).backend
+
+    return load
 
 
 def some_tokens(count, seed=0):
@@ -39,7 +43,7 @@ class Walk:
         self.counts = Counter()
 
     def step(self):
-        moves = [self.append] * 8 + [self.checkpoint, self.fork, self.truncate] * 2
+        moves = [self.append] * 8 + [self.draft] * 5 + [self.checkpoint, self.fork, self.truncate] * 2
         move = self.random.choice([*moves, self.open, self.park, self.unpark, self.free])
         try:
             move(self.random.choice(list(self.live))) if self.live else self.open(None)
@@ -64,6 +68,30 @@ class Walk:
                 for span, (logits,) in zip(spans, self.backend.logits(), strict=True):
                     self.seen.append((self.live[span.slot], logits.copy()))
 
+    def draft(self, _slot):
+        spans = []
+        for slot in self.random.sample(list(self.live), min(len(self.live), self.random.choice([1, 3]))):
+            drafted = self.random.choice([1, 3, 14])
+            tokens = some_tokens(self.random.choice([1, 1, 4]) + drafted, self.random.random())
+            if len(self.live[slot]) + len(tokens) <= CONTEXT:
+                self.backend.reserve(slot, len(self.live[slot]) + len(tokens))
+                spans.append(Span(slot, tokens, drafted + 1))
+        if not spans:
+            return
+        self.backend.forward(spans)
+        for span, rows in zip(spans, self.backend.logits(), strict=True):
+            before, num_wrong = self.live[span.slot], self.random.randrange(span.num_logits)
+            right = before + span.tokens[: len(span.tokens) - num_wrong]
+            if self.random.random() < 0.3:
+                self.seen.append((right, rows[-1 - num_wrong].copy()))
+            kept = self.backend.truncate(span.slot, len(right))
+            is_exact = (
+                not num_wrong
+                or span.num_logits - 1 <= self.backend.abilities.rollback.among(len(spans)).exact_draft
+            )
+            assert kept == len(right) or (not is_exact and kept == len(before))
+            self.live[span.slot] = right[:kept]
+
     def checkpoint(self, slot):
         self.backend.checkpoint(slot)
 
@@ -79,6 +107,10 @@ class Walk:
     def park(self, slot):
         self.backend.park(slot)
         self.parked[slot] = self.live.pop(slot)
+        if self.random.random() < 0.5:
+            parts = [part.copy() for part in self.backend.dump(slot)]
+            self.backend.free(slot)
+            self.parked[self.backend.load(parts)] = self.parked.pop(slot)
 
     def unpark(self, _slot):
         if self.parked:
@@ -100,7 +132,7 @@ class Walk:
         return self.live[slot][:kept]
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", KINDS)
 def test_cached_logits_equal_uncached_ones_whatever_is_done_to_the_slots(backend_of, architecture):
     backend = backend_of(architecture)
     walk = Walk(backend, seed=1)
@@ -131,20 +163,7 @@ def test_a_stateful_model_returns_only_to_a_checkpoint_or_its_end(backend_of, ar
     assert backend.truncate(slot, 99) == 0
 
 
-def test_a_slot_keeps_its_first_and_its_newest_checkpoints(backend_of):
-    backend = backend_of("qwen35")
-    slot = backend.open()
-    for held in range(0, 100, 10):
-        feed(backend, slot, held, some_tokens(10))
-        backend.checkpoint(slot)
-    reachable = []
-    while kept := backend.truncate(slot, reachable[-1] - 1 if reachable else 100):
-        reachable.append(kept)
-    assert reachable == [100, 90, 10]
-    assert len(reachable) == MAX_CHECKPOINTS
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", KINDS)
 def test_every_reserved_cell_can_be_filled_and_shared_ones_count_once(backend_of, architecture):
     backend, shared = backend_of(architecture), 8 * WINDOW
     first = backend.open()

@@ -6,7 +6,7 @@ from gguf import TokenType
 from tokenizers.pre_tokenizers import ByteLevel
 
 WIDTH, HEADS, HEAD_SIZE, LAYERS = 64, 2, 32, 4
-WINDOW = 48
+WINDOW, EXPERTS = 48, 2
 TEMPLATE = "{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}"
 
 MERGES = ["< t", "o o", "Ġ Ġ"]
@@ -65,6 +65,35 @@ def _qwen35(writer):
     return [common | recurrent, common | _ATTENTION | _HEAD_NORMS | {"attn_q": (2 * WIDTH, WIDTH)}] * 2
 
 
+def _experts(writer):
+    """All are used for every token, since a choice between them would turn on rounding."""
+    writer.add_expert_count(EXPERTS)
+    writer.add_expert_used_count(EXPERTS)
+    writer.add_expert_feed_forward_length(WIDTH)
+    return {"ffn_gate_inp": (EXPERTS, WIDTH)} | {
+        f"{name}_exps": (EXPERTS, WIDTH, WIDTH) for name in _FEED_FORWARD
+    }
+
+
+def _gpt_oss(writer):
+    writer.add_sliding_window(WINDOW)
+    layer = _ATTENTION | _experts(writer)
+    biases = {f"{name}.bias": shape[:-1] for name, shape in layer.items() if len(shape) > 1}
+    return [layer | biases | {"post_attention_norm": (WIDTH,), "attn_sinks": (HEADS,)}] * LAYERS
+
+
+def _qwen35moe(writer):
+    writer.add_expert_shared_feed_forward_length(WIDTH)
+    shared = {f"{name}_shexp": shape for name, shape in _FEED_FORWARD.items()} | {
+        "ffn_gate_inp_shexp": (WIDTH,)
+    }
+    mixture = _experts(writer) | shared
+    return [
+        {name: layer[name] for name in layer if name not in _FEED_FORWARD} | mixture
+        for layer in _qwen35(writer)
+    ]
+
+
 def _mamba(writer):
     inner, state, rank = 2 * WIDTH, 16, 4
     writer.add_ssm_conv_kernel(4)
@@ -86,16 +115,29 @@ def _mamba(writer):
     return [layer] * LAYERS
 
 
-ARCHITECTURES = {"llama": _llama, "gemma3": _gemma3, "qwen35": _qwen35, "mamba": _mamba}
+ARCHITECTURES = {
+    "llama": _llama,
+    "gemma3": _gemma3,
+    "gpt-oss": _gpt_oss,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35moe,
+    "mamba": _mamba,
+}
+_DRAFT_HEAD = {
+    "nextn.eh_proj": (WIDTH, 2 * WIDTH),
+    **dict.fromkeys(["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"], (WIDTH,)),
+}
 
 
-def write_tiny_gguf(path, architecture="llama", context=512, metadata=None, split_tensors=0):
-    """`metadata` adds keys, changes them, or with None removes them."""
+def write_tiny_gguf(
+    path, architecture="llama", context=512, metadata=None, split_tensors=0, head=False, weights=None
+):
+    """`metadata` adds keys, changes them, or with None removes them. So does `weights` for tensors."""
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=split_tensors)
     writer.add_context_length(context)
     writer.add_embedding_length(WIDTH)
     writer.add_feed_forward_length(WIDTH)
-    writer.add_block_count(LAYERS)
+    writer.add_block_count(LAYERS + head)
     writer.add_head_count(HEADS)
     writer.add_layer_norm_rms_eps(1e-6)
     writer.add_tokenizer_model("gpt2")
@@ -106,7 +148,11 @@ def write_tiny_gguf(path, architecture="llama", context=512, metadata=None, spli
     writer.add_eos_token_id(IDS["<|im_end|>"])
     writer.add_chat_template(TEMPLATE)
     shapes = {"token_embd": (len(TOKENS), WIDTH), "output": (len(TOKENS), WIDTH), "output_norm": (WIDTH,)}
-    for index, layer in enumerate(ARCHITECTURES[architecture](writer)):
+    layers = ARCHITECTURES[architecture](writer)
+    if head:
+        writer.add_nextn_predict_layers(1)
+        layers.append(layers[-1] | _DRAFT_HEAD)
+    for index, layer in enumerate(layers):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
     for key, value in (metadata or {}).items():
         writer.kv_data[0].pop(key, None)
@@ -115,7 +161,9 @@ def write_tiny_gguf(path, architecture="llama", context=512, metadata=None, spli
     random = np.random.default_rng(0)
     for name, shape in shapes.items():
         suffix = "" if name.endswith((".bias", "ssm_a", "ssm_d")) else ".weight"
-        writer.add_tensor(name + suffix, _values(shape, random))
+        values = _values(shape, random)
+        if (values := weights(name, values) if weights else values) is not None:
+            writer.add_tensor(name + suffix, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -128,4 +176,4 @@ def _values(shape, random):
         return shape
     if len(shape) == 1:
         return np.ones(shape, np.float32)
-    return random.normal(0, shape[1] ** -0.5, shape).astype(np.float32)
+    return random.normal(0, shape[-1] ** -0.5, shape).astype(np.float32)

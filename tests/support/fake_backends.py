@@ -157,9 +157,10 @@ class CheckpointBackend(FakeBackend):
         assert not self._undoable
         for span in spans:
             if (drafted := span.num_logits - 1) > 0:
-                assert drafted <= self.abilities.rollback.max_draft
+                rollback = self.abilities.rollback.among(len(spans))
+                assert drafted <= rollback.max_draft
                 start = len(self.held(span.slot))
-                is_exact = drafted <= self.abilities.rollback.exact_draft
+                is_exact = drafted <= rollback.exact_draft
                 self._undoable[span.slot] = range(start, start + (len(span.tokens) if is_exact else 1))
         super().forward(spans)
 

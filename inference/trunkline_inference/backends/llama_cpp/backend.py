@@ -2,33 +2,44 @@
 
 import itertools
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from trunkline_inference.backend import CacheFull, Choice, Logits, Span
+from trunkline_inference.backend import (
+    Abilities,
+    Bytes,
+    CacheFull,
+    Choice,
+    Logits,
+    Rollback,
+    Span,
+    UnusableState,
+)
 from trunkline_inference.backends.llama_cpp.cells import CellLedger
-from trunkline_inference.backends.llama_cpp.context import MAX_LOGITS, Append, Context, State
-from trunkline_inference.backends.llama_cpp.costs import PassCosts
-from trunkline_inference.backends.llama_cpp.sizing import MAX_CHECKPOINTS
+from trunkline_inference.backends.llama_cpp.context import MAX_LOGITS, Append, Context
+from trunkline_inference.backends.llama_cpp.costs import measure_costs, measure_snapshot_seconds
+from trunkline_inference.backends.llama_cpp.head import HEAD_DRAFT, HeadedContext
+from trunkline_inference.backends.llama_cpp.sizing import CachePlan
+from trunkline_inference.backends.llama_cpp.slots import ParkedSlot, Slot, Undo, within
 from trunkline_inference.sampling import pick_token
 
 
-@dataclass
-class _Slot:
-    sequence: int
-    length: int = 0
-    # Partial states by length, oldest first. They never change, so forks share them.
-    checkpoints: dict[int, State] = field(default_factory=dict)
+class _Head:
+    max_draft = HEAD_DRAFT
 
+    def __init__(self, native: HeadedContext, slots: Mapping[int, Slot]) -> None:
+        self._native = native
+        self._slots = slots
 
-@dataclass(frozen=True)
-class _ParkedSlot:
-    state: State
-    length: int
-    reserved: int
-    checkpoints: dict[int, State]
+    def cost(self, num_slots: int) -> float:
+        return num_slots * self._native.guess_seconds
+
+    def guess(self, next_tokens: Sequence[tuple[int, int]], length: int) -> list[list[int]]:
+        held = [(self._slots[slot], token) for slot, token in next_tokens]
+        return self._native.guess(
+            [Append(slot.sequence, slot.length, [token], 1) for slot, token in held], length
+        )
 
 
 class LlamaCppBackend:
@@ -40,26 +51,38 @@ class LlamaCppBackend:
     def __init__(
         self,
         native: Context,
-        context: int,
+        plan: CachePlan,
         max_rows: int,
         token_bytes: int,
-        costs: PassCosts,
         unused_tokens: Sequence[int],
+        fingerprint: str,
     ) -> None:
-        self.context = context
+        self.context = plan.context
+        self.max_checkpoints = plan.num_checkpoints
+        self.fingerprint = fingerprint
         self.rewinds = native.model.rewinds
         self.max_rows = max_rows
         self.token_bytes = token_bytes
         self._native = native
-        self._costs = costs
+        self._costs = measure_costs(native)
         self._unused_tokens = np.array(unused_tokens, np.intp)
         self._cells = CellLedger(native.num_cells)
         self._slot_ids = itertools.count()
-        self._slots: dict[int, _Slot] = {}
-        self._parked: dict[int, _ParkedSlot] = {}
+        self._slots: dict[int, Slot] = {}
+        self._parked: dict[int, ParkedSlot] = {}
         self._last_spans: Sequence[Span] = ()
         # How many cached tokens a row of the last pass read, on average. The next is taken to be alike.
         self._depth = 0.0
+        self._undos: dict[int, Undo] = {}
+        self._rollback = self._plan_rollback()
+        self.abilities = Abilities(
+            checkpoints=self,
+            rollback=self._rollback,
+            storage=self,
+            draft_head=_Head(native, self._slots) if isinstance(native, HeadedContext) else None,
+            penalizes=True,
+            read_logits=self._read_logits,
+        )
 
     def cost(self, rows: int) -> float:
         num_logits = min(rows, self.max_logits)
@@ -68,7 +91,7 @@ class LlamaCppBackend:
     def open(self) -> int:
         sequence, slot = self._idle_sequence(), next(self._slot_ids)
         self._cells.add(slot, 0)
-        self._slots[slot] = _Slot(sequence)
+        self._slots[slot] = Slot(sequence)
         return slot
 
     def fork(self, source: int, length: int) -> tuple[int, int]:
@@ -85,28 +108,29 @@ class LlamaCppBackend:
                 state = self._native.save(parent.sequence, partial=True)
             self._native.restore(sequence, state, partial=True)
         self._cells.add_fork(slot, source, kept)
-        self._slots[slot] = _Slot(sequence, kept, _within(parent.checkpoints, kept))
+        self._slots[slot] = Slot(sequence, kept, within(parent.checkpoints, kept))
         return slot, kept
 
     def truncate(self, slot: int, length: int) -> int:
         held = self._slots[slot]
-        kept = self._reachable(held, length)
+        undo = self._undos.pop(slot, None) or Undo(0 if self.rewinds else held.length, {})
+        states = within(held.checkpoints | undo.snapshots, length)
+        kept = min(length, held.length) if length >= undo.shortest_cut else max(states, default=0)
         if kept < held.length:
-            if kept and not self.rewinds:
-                self._native.restore(held.sequence, held.checkpoints[kept], partial=True)
+            if 0 < kept < undo.shortest_cut:
+                self._native.restore(held.sequence, states[kept], partial=True)
             self._native.cut(held.sequence, kept)
-            held.length, held.checkpoints = kept, _within(held.checkpoints, kept)
+            held.length, held.checkpoints = kept, within(held.checkpoints, kept)
         self._cells.shrink(slot, kept)
         return kept
 
     def checkpoint(self, slot: int) -> None:
         held = self._slots[slot]
-        if self.rewinds or held.length == 0 or held.length in held.checkpoints:
-            return
-        if len(held.checkpoints) == MAX_CHECKPOINTS:
-            # The oldest stays: it is the only way back when early history is rewritten.
-            del held.checkpoints[list(held.checkpoints)[1]]
-        held.checkpoints[held.length] = self._native.save(held.sequence, partial=True)
+        if not self.rewinds and held.length and held.length not in held.checkpoints:
+            held.checkpoints[held.length] = self._native.save(held.sequence, partial=True)
+
+    def drop_checkpoint(self, slot: int, length: int) -> None:
+        del self._slots[slot].checkpoints[length]
 
     def reserve(self, slot: int, length: int) -> None:
         self._cells.grow(slot, length)
@@ -114,20 +138,33 @@ class LlamaCppBackend:
     def park(self, slot: int) -> int:
         held = self._slots[slot]
         state = self._native.save(held.sequence, partial=False)
-        parked = _ParkedSlot(state, held.length, self._cells.claim(slot), held.checkpoints)
+        parked = ParkedSlot(state, held.length, self._cells.claim(slot), held.checkpoints)
         self.free(slot)
         self._parked[slot] = parked
-        return state.nbytes + sum(checkpoint.nbytes for checkpoint in held.checkpoints.values())
+        return parked.num_bytes
 
     def unpark(self, slot: int) -> None:
         parked, sequence = self._parked[slot], self._idle_sequence()
         self._cells.add(slot, parked.reserved)
-        if parked.length:
-            self._native.restore(sequence, parked.state, partial=False)
-        self._slots[slot] = _Slot(sequence, parked.length, parked.checkpoints)
+        try:
+            if parked.length:
+                self._native.restore(sequence, parked.state, partial=False)
+        except UnusableState:
+            self._native.cut(sequence, 0)
+            self._cells.remove(slot)
+            raise
+        self._slots[slot] = Slot(sequence, parked.length, parked.checkpoints)
         del self._parked[slot]
 
+    def dump(self, slot: int) -> list[Bytes]:
+        return self._parked[slot].to_parts()
+
+    def load(self, parts: Sequence[Bytes]) -> int:
+        self._parked[slot := next(self._slot_ids)] = ParkedSlot.from_parts(parts)
+        return slot
+
     def free(self, slot: int) -> None:
+        self._undos.pop(slot, None)
         if self._parked.pop(slot, None) is None:
             self._native.cut(self._slots.pop(slot).sequence, 0)
             self._cells.remove(slot)
@@ -140,6 +177,9 @@ class LlamaCppBackend:
             for held, span in zip(slots, spans, strict=True)
         ]
         self._last_spans = ()
+        if not self.rewinds:
+            exact_draft = self._rollback.among(len(spans)).exact_draft
+            self._undos = {span.slot: self._undo(span, exact_draft) for span in spans if span.num_logits > 1}
         self._process(appends)
         for held, span in zip(slots, spans, strict=True):
             held.length += len(span.tokens)
@@ -165,6 +205,28 @@ class LlamaCppBackend:
         self._last_spans = ()
         self._native.close()
         self._native.model.close()
+
+    def _plan_rollback(self) -> Rollback:
+        longest = MAX_LOGITS - 1
+        if not self._native.model.is_recurrent:
+            return Rollback(longest, longest)  # a window's cells are reused only in a later pass
+        seconds = measure_snapshot_seconds(self._native)
+        # llama.cpp runs spans of unequal length one after another, each reading the weights again. A later
+        # one may also move an earlier one's state, and leave behind the copies that would undo its draft.
+        shared = Rollback(longest, 0, seconds + self.cost(1))
+        return Rollback(longest, self._native.num_undoable, seconds, shared)
+
+    def _undo(self, span: Span, exact_draft: int) -> Undo:
+        held, num_drafted = self._slots[span.slot], span.num_logits - 1
+        shortest_cut = held.length + len(span.tokens) - min(num_drafted, exact_draft)
+        if num_drafted <= exact_draft or not held.length:
+            return Undo(shortest_cut, {})
+        snapshot = held.checkpoints.get(held.length) or self._native.save(held.sequence, partial=True)
+        return Undo(shortest_cut, {held.length: snapshot})
+
+    def _read_logits(self, span_index: int, position: int) -> Logits:
+        end = sum(len(span.tokens) for span in self._last_spans[: span_index + 1])
+        return self._native.logits(end - self._last_spans[span_index].num_logits + position)
 
     def _process(self, appends: list[Append]) -> None:
         rows = sum(len(append.tokens) for append in appends)
@@ -208,18 +270,14 @@ class LlamaCppBackend:
             if self._slots[span.slot].length + len(span.tokens) > self._cells.claim(span.slot):
                 raise ValueError(f"Slot {span.slot} has not reserved room for its span.")
 
-    def _reachable(self, held: _Slot, length: int) -> int:
+    def _reachable(self, held: Slot, length: int) -> int:
         """The most tokens, up to `length`, to which the slot can return."""
         if self.rewinds or length >= held.length:
             return min(length, held.length)
-        return max(_within(held.checkpoints, length), default=0)
+        return max(within(held.checkpoints, length), default=0)
 
     def _idle_sequence(self) -> int:
         idle = set(range(self._native.num_sequences)) - {held.sequence for held in self._slots.values()}
         if not idle:
             raise CacheFull(f"All {self._native.num_sequences} sequences are taken.")
         return min(idle)
-
-
-def _within(checkpoints: dict[int, State], length: int) -> dict[int, State]:
-    return {position: state for position, state in checkpoints.items() if position <= length}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from trunkline_inference.backends.llama_cpp.library import library
+from trunkline_inference.backend import Bytes, UnusableState
+from trunkline_inference.backends.llama_cpp.library import Pointer, library
 from trunkline_inference.backends.llama_cpp.model import Model
 from trunkline_runtime.errors import StartupError
 
@@ -15,9 +16,11 @@ MAX_LOGITS = 64
 # From this many rows on, attention on the CPU works on tiles, and takes a fraction of the time for a row.
 TILE_ROWS = 64
 
-State = NDArray[np.uint8]
+State = tuple[Bytes, ...]
+Hidden = NDArray[np.float32]
 
 _CACHE_TYPES = {16: 1, 8: 8, 4: 2}  # ggml's numbers for F16, Q8_0 and Q4_0
+_CONTEXT_TYPE_HEAD = 1
 _PROCESS_DECODE = 1
 _TO_THE_END = -1
 
@@ -30,12 +33,21 @@ class Append:
     start: int
     tokens: Sequence[int]
     num_logits: int
+    hidden: Hidden | None = None  # for a draft head: a row for each token
 
 
 class Context:
     def __init__(
-        self, model: Model, num_cells: int, num_sequences: int, num_threads: int, cache_bits: int
+        self,
+        model: Model,
+        num_cells: int,
+        num_sequences: int,
+        num_threads: int,
+        cache_bits: int,
+        num_undoable: int = 0,
+        head_of: "Context | None" = None,
     ) -> None:
+        """A recurrent state can be cut back by `num_undoable` tokens of its last pass."""
         self._library = library()
         c = self._library.c
         params = c.llama_context_default_params()
@@ -47,6 +59,9 @@ class Context:
         params.kv_unified = True  # without it, copying part of a sequence aborts the process
         params.swa_full = False
         params.type_k = params.type_v = _CACHE_TYPES[cache_bits]
+        params.n_rs_seq = num_undoable
+        if head_of:
+            params.ctx_type, params.ctx_other = _CONTEXT_TYPE_HEAD, head_of._pointer
         pointer = c.llama_init_from_model(model.pointer, params)
         if not pointer:
             raise StartupError(
@@ -55,11 +70,12 @@ class Context:
         self.model = model
         self.num_cells = num_cells
         self.num_sequences = num_sequences
-        self._pointer = pointer
+        self.num_undoable: int = c.llama_n_rs_seq(pointer)
+        self._pointer: Pointer = pointer
         self._memory = c.llama_get_memory(pointer)
         self._batch = c.llama_batch_ext_init(pointer)
         if model.has_encoder or not self._memory:
-            self.close()
+            Context.close(self)
             raise StartupError(f"{model.path} is not a model that writes text token by token.")
 
     def process(self, appends: Sequence[Append]) -> None:
@@ -73,6 +89,10 @@ class Context:
                 if row < 0:
                     raise ValueError(f"llama.cpp refused token {token}: the batch is full, or no such token.")
                 c.llama_batch_ext_set_pos(batch, row, [append.start + offset])
+                if append.hidden is not None:
+                    state = self._library.ffi.from_buffer("float[]", append.hidden[offset])
+                    if not c.llama_batch_ext_set_embd_state(batch, row, [state, 1, len(state)]):
+                        raise ValueError(f"llama.cpp refused a hidden state: {self._library.failure()}.")
                 if offset >= first_with_logits:
                     c.llama_batch_ext_set_output_logits(batch, row, True)
         if status := c.llama_process(self._pointer, _PROCESS_DECODE, batch):
@@ -86,8 +106,20 @@ class Context:
             raise ValueError(f"Row {row} has no logits: {self._library.failure()}.")
         return np.frombuffer(self._library.ffi.buffer(pointer, 4 * self.model.num_tokens), np.float32)
 
+    def keep_hidden(self, only_with_logits: bool) -> None:
+        self._library.c._Z26llama_set_embeddings_nextnP13llama_contextbb(
+            self._pointer, True, only_with_logits
+        )
+
+    def hidden(self, row: int) -> Hidden:
+        """What a draft head reads of that row. A view, which the next pass overwrites."""
+        pointer = self._library.c._Z30llama_get_embeddings_nextn_ithP13llama_contexti(self._pointer, row)
+        if not pointer:
+            raise ValueError(f"Row {row} has no hidden state: {self._library.failure()}.")
+        return np.frombuffer(self._library.ffi.buffer(pointer, 4 * self.model.hidden_width), np.float32)
+
     def cut(self, sequence: int, length: int) -> None:
-        """Drops the tokens from `length` on. A recurrent state must stand there already, unless it is 0."""
+        """Drops the tokens from `length` on. A recurrent state must be able to return there."""
         if not self._library.c.llama_memory_seq_rm(self._memory, sequence, length, _TO_THE_END):
             raise RuntimeError(f"llama.cpp cannot return this model to token {length}.")
 
@@ -95,25 +127,24 @@ class Context:
         """Gives an empty sequence the source's first cells, without a copy."""
         self._library.c.llama_memory_seq_cp(self._memory, source, target, 0, length)
 
-    def state_size(self, sequence: int, partial: bool) -> int:
-        return int(self._library.c.llama_state_seq_get_size_ext(self._pointer, sequence, partial))
-
     def save(self, sequence: int, partial: bool) -> State:
         """A partial state holds what cannot be cut back: the recurrent layers and the sliding windows."""
-        state = np.empty(self.state_size(sequence, partial), np.uint8)
+        state = np.empty(
+            self._library.c.llama_state_seq_get_size_ext(self._pointer, sequence, partial), np.uint8
+        )
         buffer = self._library.ffi.from_buffer(state)
         if not self._library.c.llama_state_seq_get_data_ext(
             self._pointer, buffer, state.size, sequence, partial
         ):
             raise RuntimeError(f"Cannot save a sequence: {self._library.failure()}.")
-        return state
+        return (state,)
 
     def restore(self, sequence: int, state: State, partial: bool) -> None:
-        buffer = self._library.ffi.from_buffer(state)
+        buffer = self._library.ffi.from_buffer(state[0])
         if not self._library.c.llama_state_seq_set_data_ext(
-            self._pointer, buffer, state.size, sequence, partial
+            self._pointer, buffer, len(buffer), sequence, partial
         ):
-            raise RuntimeError(f"Cannot restore a sequence: {self._library.failure()}.")
+            raise UnusableState(f"Cannot restore a sequence: {self._library.failure()}.")
 
     def close(self) -> None:
         self._library.c.llama_batch_ext_free(self._batch)

@@ -22,7 +22,7 @@ from trunkline_inference.model_folder import read_chat_template, read_json, read
 from trunkline_runtime.errors import StartupError
 
 # Raise it when the same folder would give another file.
-_CONVERTER_VERSION = 1
+_CONVERTER_VERSION = 2
 _SOURCE_PATTERNS = ("*.json", "*.safetensors", "*.jinja", "*/*.jinja")
 
 _log = logging.getLogger(__name__)
@@ -101,6 +101,7 @@ def _describe_sampling(writer: gguf.GGUFWriter, sampling: SamplingSettings) -> N
     writer.add_sampling_top_k(sampling.top_k or 0)
     writer.add_sampling_top_p(sampling.top_p)
     writer.add_sampling_min_p(sampling.min_p)
+    writer.add_sampling_penalty_repeat(sampling.repetition_penalty)
 
 
 def _write(writer: gguf.GGUFWriter, tensors: list[Tensor], path: Path) -> None:

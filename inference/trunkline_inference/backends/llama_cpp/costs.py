@@ -1,6 +1,7 @@
 """What a forward pass costs on this machine."""
 
 import time
+import timeit
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,5 +95,13 @@ def _time_pass(context: Context, rows: int) -> float:
     started = time.perf_counter()
     context.process([Append(0, 0, tokens, rows)])
     seconds = time.perf_counter() - started
+    context.cut(0, 0)
+    return seconds
+
+
+def measure_snapshot_seconds(context: Context) -> float:
+    """The time that it takes to save a recurrent state. Leaves the context empty."""
+    context.process([Append(0, 0, [0], 1)])
+    seconds = min(timeit.repeat(lambda: context.save(0, partial=True), number=1, repeat=_ROUNDS))
     context.cut(0, 0)
     return seconds

@@ -34,6 +34,7 @@ struct context_params {
     size_t n_samplers;
     void *ctx_other;
 };
+struct embedding { const float *data; size_t n_rows, n_embd; };
 struct gguf_init_params { bool no_alloc; void *ctx; };
 
 void llama_backend_init(void);
@@ -44,6 +45,11 @@ void ggml_backend_dev_memory(void *device, size_t *free, size_t *total);
 
 void *gguf_init_from_file(const char *path, struct gguf_init_params params);
 void gguf_free(void *gguf);
+int64_t gguf_find_key(void *gguf, const char *key);
+int gguf_get_kv_type(void *gguf, int64_t key);
+const char *gguf_get_val_str(void *gguf, int64_t key);
+int64_t gguf_get_n_tensors(void *gguf);
+const char *gguf_get_tensor_name(void *gguf, int64_t tensor);
 int64_t gguf_remove_key(void *gguf, const char *key);
 void gguf_set_arr_str(void *gguf, const char *key, const char **texts, size_t count);
 void gguf_set_arr_data(void *gguf, const char *key, int type, const void *items, size_t count);
@@ -56,6 +62,7 @@ int32_t llama_model_meta_val_str(void *model, const char *key, char *buffer, siz
 const char *llama_model_chat_template(void *model, const char *name);
 int32_t llama_model_n_ctx_train(void *model);
 int32_t llama_model_n_embd(void *model);
+int32_t llama_model_n_embd_out(void *model);
 uint64_t llama_model_n_params(void *model);
 int32_t llama_model_n_swa(void *model);
 bool llama_model_is_hybrid(void *model);
@@ -79,15 +86,20 @@ int32_t llama_tokenize(void *vocab, const char *text, int32_t size, int32_t *tok
 struct context_params llama_context_default_params(void);
 void *llama_init_from_model(void *model, struct context_params params);
 void llama_free(void *context);
+uint32_t llama_n_rs_seq(void *context);
 void *llama_batch_ext_init(void *context);
 void llama_batch_ext_free(void *batch);
 void llama_batch_ext_clear(void *batch);
 int32_t llama_batch_ext_add_token(void *batch, int32_t sequence, int32_t token);
 bool llama_batch_ext_set_pos(void *batch, int32_t row, const int32_t *position);
+bool llama_batch_ext_set_embd_state(void *batch, int32_t row, struct embedding state);
 bool llama_batch_ext_set_output_logits(void *batch, int32_t row, bool wanted);
 int32_t llama_process(void *context, int type, void *batch);
 void llama_synchronize(void *context);
 float *llama_get_logits_ith(void *context, int32_t row);
+// These two are exported only under their C++ names.
+void _Z26llama_set_embeddings_nextnP13llama_contextbb(void *context, bool wanted, bool only_with_logits);
+float *_Z30llama_get_embeddings_nextn_ithP13llama_contexti(void *context, int32_t row);
 
 void *llama_get_memory(void *context);
 bool llama_memory_seq_rm(void *memory, int32_t sequence, int32_t start, int32_t end);

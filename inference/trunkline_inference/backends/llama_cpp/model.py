@@ -12,11 +12,12 @@ _FALLBACK_SAMPLING = SamplingSettings(temperature=0.8, top_k=40, top_p=0.95, min
 
 
 class Model:
-    def __init__(self, path: Path, vocabulary_only: bool = False) -> None:
+    def __init__(self, path: Path, vocabulary_only: bool = False, has_head: bool = False) -> None:
         self._library = library()
         c = self._library.c
         params = c.llama_model_default_params()
         params.vocab_only = vocabulary_only
+        params.load_mtp = has_head
         pointer = c.llama_model_load_from_file(os.fsencode(path), params)
         if not pointer:
             raise StartupError(f"Cannot load {path}: {self._library.failure()}.")
@@ -26,8 +27,10 @@ class Model:
         self.num_tokens: int = c.llama_vocab_n_tokens(self.vocab)
         self.trained_context: int = c.llama_model_n_ctx_train(pointer)
         self.sliding_window: int = c.llama_model_n_swa(pointer)  # 0 where every layer sees all tokens
-        is_recurrent = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
-        self.rewinds = not (is_recurrent or self.sliding_window)
+        self.is_recurrent: bool = c.llama_model_is_recurrent(pointer) or c.llama_model_is_hybrid(pointer)
+        self.rewinds = not (self.is_recurrent or self.sliding_window)
+        self.has_head = has_head
+        self.hidden_width: int = c.llama_model_n_embd_out(pointer)
         self.has_encoder: bool = c.llama_model_has_encoder(pointer)
 
     def chat_template(self) -> str:
@@ -38,7 +41,8 @@ class Model:
 
     def sampling(self) -> SamplingSettings:
         """The maker's settings. Where the file names any, a filter that it leaves out is off."""
-        named = {key: self._number(f"general.sampling.{key}") for key in ("temp", "top_k", "top_p", "min_p")}
+        keys = "temp", "top_k", "top_p", "min_p", "penalty_repeat"
+        named = {key: self._number(f"general.sampling.{key}") for key in keys}
         values = {key: value for key, value in named.items() if value is not None}
         if not values:
             return _FALLBACK_SAMPLING
@@ -48,6 +52,7 @@ class Model:
             top_k=top_k if top_k > 0 else None,
             top_p=values.get("top_p", 1.0),
             min_p=values.get("min_p", 0.0),
+            repetition_penalty=penalty if (penalty := values.get("penalty_repeat", 1.0)) > 0 else 1.0,
         )
 
     @property

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from trunkline_inference.backends.llama_cpp.context import MAX_ROWS, TILE_ROWS, Append, Context
+from trunkline_inference.backends.llama_cpp.context import MAX_ROWS, TILE_ROWS, Append
 from trunkline_inference.backends.llama_cpp.hardware import Hardware
+from trunkline_inference.backends.llama_cpp.head import open_context
 from trunkline_inference.backends.llama_cpp.model import Model
 from trunkline_inference.loaded_model import DEFAULT_CONTEXT
 from trunkline_runtime.errors import StartupError
 
-MAX_CHECKPOINTS = 3  # for each slot
+# For each slot: the fewest, and as many as spare memory is spent on.
+_MIN_CHECKPOINTS, _MAX_CHECKPOINTS = 3, 8
 CELL_STEP = 256  # llama.cpp rounds its cache up to this
 # Activations, logits and the vocabulary.
 WORKING_BYTES = 512 * 2**20
@@ -31,9 +33,13 @@ class Footprint:
     per_cell: int
     per_sequence: int  # recurrent state and sliding windows; a checkpoint takes as much again
     sliding_window: int
+    num_states: int = 1  # that llama.cpp holds for each sequence
 
-    def total(self, num_cells: int, num_sequences: int) -> int:
-        return num_cells * self.per_cell + num_sequences * (1 + MAX_CHECKPOINTS) * self.per_sequence
+    def total(self, num_cells: int, num_sequences: int, num_checkpoints: int = _MIN_CHECKPOINTS) -> int:
+        return (
+            num_cells * self.per_cell
+            + num_sequences * (self.num_states + num_checkpoints) * self.per_sequence
+        )
 
 
 @dataclass(frozen=True)
@@ -41,16 +47,17 @@ class CachePlan:
     context: int
     num_cells: int
     num_sequences: int
+    num_checkpoints: int
 
 
 def measure_footprint(model: Model, num_threads: int, cache_bits: int = 16) -> Footprint:
     """Watches a sequence's saved state grow, which holds for any architecture."""
-    context = Context(model, CELL_STEP, 1, num_threads, cache_bits)
+    context = open_context(model, CELL_STEP, 1, num_threads, cache_bits)
     try:
         sizes = []
         for position in range(2):
             context.process([Append(0, position, [0], 1)])
-            sizes.append((context.state_size(0, partial=False), context.state_size(0, partial=True)))
+            sizes.append([sum(part.nbytes for part in context.save(0, partial)) for partial in (False, True)])
     finally:
         context.close()
     (whole, partial), (next_whole, next_partial) = sizes
@@ -62,11 +69,12 @@ def measure_footprint(model: Model, num_threads: int, cache_bits: int = 16) -> F
         per_cell=next_whole - whole - per_window_cell + mask_bytes,
         per_sequence=partial + per_window_cell * model.sliding_window,
         sliding_window=model.sliding_window,
+        num_states=1 + context.num_undoable,
     )
 
 
 def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, asked: int | None) -> CachePlan:
-    """`free_bytes` is what the weights leave. A long context comes first, then many sequences."""
+    """`free_bytes` is what the weights leave. The context comes first, then sequences, then checkpoints."""
     if asked is not None and asked > trained_context:
         raise StartupError(
             f"A context of {asked:,} tokens is more than the {trained_context:,} that this model was "
@@ -88,7 +96,13 @@ def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, aske
     spare_bytes = (budget - footprint.total(context, 1)) // 2
     spare_cells = min(context, min(spare_bytes // 2, _SPARE_CELL_BYTES) // footprint.per_cell)
     num_cells = -(-(context + spare_cells) // CELL_STEP) * CELL_STEP
-    return CachePlan(context, num_cells, _num_sequences(footprint, num_cells, spare_bytes))
+    num_sequences = _num_sequences(footprint, num_cells, spare_bytes)
+    affordable = (
+        count
+        for count in range(_MAX_CHECKPOINTS, _MIN_CHECKPOINTS, -1)
+        if footprint.total(0, num_sequences, count) - footprint.total(0, 1) <= spare_bytes
+    )
+    return CachePlan(context, num_cells, num_sequences, next(affordable, _MIN_CHECKPOINTS))
 
 
 def _num_sequences(footprint: Footprint, num_cells: int, spare_bytes: int) -> int:

@@ -1,0 +1,139 @@
+"""A model's own draft head (MTP): one more layer, in a context of its own that mirrors the model's.
+
+At each position the head reads that token and the model's hidden state from the position before.
+"""
+
+import os
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from trunkline_inference.backends.llama_cpp.context import Append, Context, Hidden, State
+from trunkline_inference.backends.llama_cpp.library import Pointer, library
+from trunkline_inference.backends.llama_cpp.model import Model
+
+# Each takes one more copy of every recurrent state, to undo a wrong guess from.
+HEAD_DRAFT = 3
+# For an architecture whose head it has no graph for, llama.cpp may end the process.
+_ARCHITECTURES = ("qwen35", "qwen35moe")
+_GGUF_STRING = 8
+# For each pass, so that one slow guess does not rule the head out for good.
+_COST_MEMORY = 0.995
+_MAX_COST_RISE = 1.2
+
+
+def has_draft_head(parts: Iterable[Path]) -> bool:
+    """By the tensors, since many files announce a head whose weights were left out."""
+    ffi, c = library().ffi, library().c
+    architecture, has_weights = "", False
+    for part in parts:
+        if gguf := c.gguf_init_from_file(os.fsencode(part), {"no_alloc": True, "ctx": ffi.NULL}):
+            architecture = architecture or _architecture(gguf)
+            names = (ffi.string(c.gguf_get_tensor_name(gguf, n)) for n in range(c.gguf_get_n_tensors(gguf)))
+            has_weights |= any(name.endswith(b".nextn.eh_proj.weight") for name in names)
+            c.gguf_free(gguf)
+        else:
+            library().failure()  # loading the model will say what is wrong
+    return has_weights and architecture in _ARCHITECTURES
+
+
+def _architecture(gguf: Pointer) -> str:
+    c = library().c
+    key = c.gguf_find_key(gguf, b"general.architecture")
+    is_text = key >= 0 and c.gguf_get_kv_type(gguf, key) == _GGUF_STRING
+    return library().text(c.gguf_get_val_str(gguf, key)) if is_text else ""
+
+
+def open_context(
+    model: Model, num_cells: int, num_sequences: int, num_threads: int, cache_bits: int
+) -> Context:
+    kind = HeadedContext if model.has_head else Context
+    return kind(model, num_cells, num_sequences, num_threads, cache_bits)
+
+
+class HeadedContext(Context):
+    """All that is done to a sequence is done to the head's too."""
+
+    def __init__(
+        self, model: Model, num_cells: int, num_sequences: int, num_threads: int, cache_bits: int
+    ) -> None:
+        shape = model, num_cells, num_sequences, num_threads, cache_bits
+        super().__init__(*shape, num_undoable=HEAD_DRAFT)
+        self._head = Context(*shape, head_of=self)
+        self.keep_hidden(only_with_logits=False)
+        self._head.keep_hidden(only_with_logits=True)
+        # By sequence: its length, and the hidden states of its last tokens.
+        self._recent: dict[int, tuple[int, Hidden]] = {}
+        self.guess_seconds = 0.0  # for one token of one sequence
+
+    def process(self, appends: Sequence[Append]) -> None:
+        super().process(appends)
+        self.guess_seconds *= _COST_MEMORY
+        followed, row = [], 0
+        for append in appends:
+            if count := len(append.tokens):
+                hidden = np.stack(
+                    [self._last_hidden(append.sequence), *map(self.hidden, range(row, row + count))]
+                )
+                followed.append(Append(append.sequence, append.start, append.tokens, 0, hidden[:-1]))
+                self._recent[append.sequence] = append.start + count, hidden[-1 - HEAD_DRAFT :].copy()
+                row += count
+        self._head.process(followed)
+
+    def guess(self, next_tokens: Sequence[Append], length: int) -> list[list[int]]:
+        """For each sequence, the head's likeliest tokens behind the one token of its append."""
+        started = time.perf_counter()
+        texts = [list(append.tokens) for append in next_tokens]
+        hidden = [self._last_hidden(append.sequence) for append in next_tokens]
+        for depth in range(length):
+            self._head.process(
+                [
+                    Append(append.sequence, append.start + depth, text[-1:], 1, state[None])
+                    for append, text, state in zip(next_tokens, texts, hidden, strict=True)
+                ]
+            )
+            for row, text in enumerate(texts):
+                text.append(int(self._head.logits(row).argmax()))
+                hidden[row] = self._head.hidden(row).copy()
+        for append in next_tokens:
+            self._head.cut(append.sequence, append.start)
+        seconds = (time.perf_counter() - started) / (length * len(texts))
+        self.guess_seconds = min(seconds, _MAX_COST_RISE * self.guess_seconds or seconds)
+        return [text[1:] for text in texts]
+
+    def cut(self, sequence: int, length: int) -> None:
+        super().cut(sequence, length)
+        self._head.cut(sequence, length)
+        if recent := self._recent.pop(sequence, None):
+            end, hidden = recent
+            if length and end - length < len(hidden):
+                self._recent[sequence] = length, hidden[: len(hidden) - (end - length)]
+
+    def share(self, source: int, target: int, length: int) -> None:
+        super().share(source, target, length)
+        self._head.share(source, target, length)
+
+    def save(self, sequence: int, partial: bool) -> State:
+        end = np.array([self._recent[sequence][0] if sequence in self._recent else 0], np.int64)
+        own = end.view(np.uint8), self._last_hidden(sequence).copy().view(np.uint8)
+        return (
+            *super().save(sequence, partial),
+            *own,
+            *(() if partial else self._head.save(sequence, False)),
+        )
+
+    def restore(self, sequence: int, state: State, partial: bool) -> None:
+        super().restore(sequence, state[:1], partial)
+        self._recent[sequence] = int(state[1].view(np.int64)[0]), state[2].view(np.float32)[None]
+        if not partial:
+            self._head.restore(sequence, state[3:], partial=False)
+
+    def close(self) -> None:
+        self._head.close()
+        super().close()
+
+    def _last_hidden(self, sequence: int) -> Hidden:
+        recent = self._recent.get(sequence)
+        return recent[1][-1] if recent else np.zeros(self.model.hidden_width, np.float32)
