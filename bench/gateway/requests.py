@@ -57,6 +57,7 @@ class Requests:
         return {
             "model": MODEL,
             "stream": True,
+            "store": False,
             "instructions": self._instructions,
             "tools": self._tools,
             "input": [self.user_message()],

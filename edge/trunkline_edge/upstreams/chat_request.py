@@ -119,7 +119,7 @@ class _Messages:
 
     def _add_turn(self, turn: ModelTurn) -> None:
         items = [step for step in turn.steps if not isinstance(step, Exchange)]
-        text = "\n\n".join([text_of(item.message.parts) for item in items if item.HasField("message")])
+        text = _said(items) if items else ""
         if not text and not turn.exchanges:
             return
         message: Json = {"role": "assistant", "content": text or None}
@@ -160,8 +160,10 @@ class _Messages:
         """A tool message holds only text, so its images follow all results in a user message."""
         shown: list[Part] = []
         for exchange in exchanges:
-            parts = exchange.parts()
-            if self._quirks.text_only or not has_image(parts):
+            parts = exchange.result
+            if isinstance(parts, str):
+                text = parts
+            elif self._quirks.text_only:
                 text = text_of(parts)
             else:
                 text = text_of(parts, _IMAGE_FOLLOWS)
@@ -170,6 +172,10 @@ class _Messages:
             self._messages.append({"role": "tool", "tool_call_id": exchange.call_id, "content": text})
         if shown:
             self._messages.append({"role": "user", "content": self._content(shown)})
+
+
+def _said(items: Iterable[Item]) -> str:
+    return "\n\n".join([text_of(item.message.parts) for item in items if item.HasField("message")])
 
 
 def _call(exchange: Exchange) -> Json:

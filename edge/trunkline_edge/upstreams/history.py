@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -26,10 +25,8 @@ class Exchange:
     call: ToolCall
     # Unique in the history, and the same on every turn.
     call_id: str
-    result: Sequence[Part] | None = None
-
-    def parts(self) -> Sequence[Part]:
-        return [Part(text=_NO_RESULT)] if self.result is None else self.result
+    # The result: its text, or its parts if an image is among them.
+    result: str | Sequence[Part] = _NO_RESULT
 
 
 @dataclass(slots=True)
@@ -51,15 +48,18 @@ def arrange(conversation: Conversation, short_ids: bool) -> History:
     entries: list[Message | ModelTurn] = []
     turn: ModelTurn | None = None
     # Some servers number the calls of each turn from 0, so a result is for the latest turn with its id.
-    unanswered: dict[str, tuple[ModelTurn, deque[Exchange]]] = {}
+    unanswered: dict[str, tuple[ModelTurn, list[Exchange]]] = {}
     used_ids: set[str] = set()
     for item in conversation.items[len(leading) :]:
         kind = item.WhichOneof("kind")
         if kind == "result":
-            turn, result = None, item.result
+            result = item.result
             if (waiting := unanswered.get(result.call_id)) and waiting[1]:
-                waiting[1].popleft().result = result.parts
+                waiting[1].pop(0).result = _text_or_parts(result.parts)
+                # A late result moves up to its call, and so does not part the text of another turn.
+                turn = turn if turn and not turn.exchanges else None
             else:
+                turn = None
                 entries.append(Message(parts=[Part(text=_NO_CALL), *result.parts]))
             continue
         if kind == "message" and item.message.role != ROLE_ASSISTANT:
@@ -76,7 +76,7 @@ def arrange(conversation: Conversation, short_ids: bool) -> History:
         if (waiting := unanswered.get(call.call_id)) and waiting[0] is turn:
             waiting[1].append(exchange)
         else:
-            unanswered[call.call_id] = turn, deque([exchange])
+            unanswered[call.call_id] = turn, [exchange]
         turn.steps.append(exchange)
         turn.exchanges.append(exchange)
     return History("\n\n".join(text_of(item.message.parts) for item in leading), entries)
@@ -92,6 +92,13 @@ def _fit_id(call_id: str, used: set[str], short: bool) -> str:
         call_id = hashlib.sha256(f"{len(used)} {call_id}".encode()).hexdigest()[:9]
     used.add(call_id)
     return call_id
+
+
+def _text_or_parts(parts: Sequence[Part]) -> str | Sequence[Part]:
+    # Nearly every result is one text, and looping over a protobuf field costs more than the rest of its work.
+    if len(parts) == 1 and (text := parts[0].text):
+        return text
+    return parts if has_image(parts) else text_of(parts)
 
 
 def has_image(parts: Iterable[Part]) -> bool:

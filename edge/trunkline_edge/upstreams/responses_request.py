@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from trunkline_edge.upstreams.chat_state import OWN_PREFIX
-from trunkline_edge.upstreams.history import Exchange, ModelTurn, arrange, has_image, text_of
+from trunkline_edge.upstreams.history import Exchange, ModelTurn, arrange, text_of
 from trunkline_edge.upstreams.hosted_tools import item_entry, tool_entry
 from trunkline_edge.upstreams.wire import (
     CUSTOM_INPUT_KEY,
@@ -65,7 +65,7 @@ def _format(order: Order) -> Json:
 
 
 def _is_bare(tool: Tool | ToolCall, order: Order) -> bool:
-    return tool.kind == TOOL_KIND_CUSTOM and "custom" in order.tool_types
+    return "custom" in order.tool_types and tool.kind == TOOL_KIND_CUSTOM
 
 
 def _tools(order: Order) -> Json:
@@ -164,8 +164,7 @@ class _Items:
         return {"type": "function_call", **item, "arguments": replayed_arguments(call.arguments)}
 
     def _result(self, exchange: Exchange) -> Json:
-        parts = exchange.parts()
-        is_text = self._order.quirks.text_only or not has_image(parts)
+        result = exchange.result
         kind = "custom_tool_call_output" if _is_bare(exchange.call, self._order) else "function_call_output"
-        output = text_of(parts) if is_text else self._parts(parts)
+        output = result if isinstance(result, str) else self._parts(result)
         return {"type": kind, "call_id": exchange.call_id, "output": output}

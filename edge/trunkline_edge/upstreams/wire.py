@@ -115,11 +115,19 @@ def schema_fields(output: OutputFormat) -> Json | None:
     }
 
 
+class _AnyObject(msgspec.Struct, gc=False):
+    pass
+
+
+_OBJECT = msgspec.json.Decoder(_AnyObject)
+
+
 def is_json_object(text: str) -> bool:
     try:
-        return isinstance(json.loads(text), dict)
+        _OBJECT.decode(text)
     except (ValueError, RecursionError):
         return False
+    return True
 
 
 def replayed_arguments(arguments: str) -> str:
