@@ -1,6 +1,7 @@
 """Adds drafts to a pass where they are expected to save time: the reply's guesses, or the model's head's."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 
 from trunkline_inference.backend import Backend, CacheFull, DraftHead, Rollback, abilities_of
@@ -10,6 +11,10 @@ from trunkline_inference.prefix_cache import PrefixCache
 
 # A span that would have to be read again gets no draft past this length, so misses cannot pile up.
 _MAX_TOKENS_AT_RISK = 64
+
+
+def _expected(chances: Sequence[float]) -> float:
+    return sum(itertools.accumulate(chances, operator.mul))
 
 
 class _HeadRecord:
@@ -69,7 +74,7 @@ class Drafting:
             if len(draft) > rollback.exact_draft:
                 del draft[self._worth_the_risk(part, noted[: len(draft)], rows, len(sampling), rollback) :]
             if draft and self._reserve(part.running, len(draft)):
-                part.draft = draft
+                part.draft, part.expected = draft, _expected(noted[: len(draft)])
 
     def _guesses(self, running: Running, limit: int, chances: list[float]) -> Iterator[Guess]:
         guesses = running.calibration.corrected(running.generation.writing.guesses())
@@ -96,27 +101,31 @@ class Drafting:
         return gains.index(max(gains))
 
     def _add_from_head(self, parts: Sequence[Part], head: DraftHead, limit: int) -> None:
-        bare = [part for part in parts if part.running.num_unread == 1 and not part.draft]
-        length = self._head_length(parts, len(bare), head, limit) if bare else 0
+        """Fresh text has some weak match at most places, which must not keep the head from guessing."""
+        chances = [self._head_record.next_chance()] * limit
+        weak = [p for p in parts if p.running.num_unread == 1 and p.expected < _expected(chances)]
+        length = self._head_length(parts, weak, head, chances) if weak else 0
         if not length:
             return
-        bare = [p for p in bare if self._room(p.running) >= length and self._reserve(p.running, length)]
-        next_tokens = [(part.running.entry.slot, part.running.generation.tokens[-1]) for part in bare]
-        for part, draft in zip(bare, head.guess(next_tokens, length) if bare else [], strict=True):
+        weak = [p for p in weak if self._room(p.running) >= length and self._reserve(p.running, length)]
+        next_tokens = [(part.running.entry.slot, part.running.generation.tokens[-1]) for part in weak]
+        for part, draft in zip(weak, head.guess(next_tokens, length) if weak else [], strict=True):
             part.draft, part.is_from_head = draft, True
 
-    def _head_length(self, parts: Sequence[Part], num_bare: int, head: DraftHead, limit: int) -> int:
-        """The one that gives the pass the most expected tokens per second."""
+    def _head_length(
+        self, parts: Sequence[Part], weak: Sequence[Part], head: DraftHead, chances: Sequence[float]
+    ) -> int:
+        """The one that gives the pass the most expected tokens per second; 0 leaves the drafts alone."""
         rows, spare = self._rows(parts)
-        chance = self._head_record.next_chance()
-        # The other drafts are taken to be right, which errs towards asking the head less.
-        certain = sum(1 + len(part.draft) for part in parts if part.samples)
-
-        def rate(length: int) -> float:
-            expected = certain + num_bare * sum(chance**depth for depth in range(1, length + 1))
-            return expected / (self._backend.cost(rows + num_bare * length) + length * head.cost(num_bare))
-
-        return max(range(max(min(limit, spare // num_bare), 0) + 1), key=rate)
+        expected = sum(1 + part.expected for part in parts if part.samples)
+        rates = [expected / self._backend.cost(rows)]
+        rows -= sum(len(part.draft) for part in weak)
+        expected -= sum(part.expected for part in weak)
+        # A draft that the head cannot replace after all keeps its rows, so those are not counted as spare.
+        for length in range(1, min(len(chances), spare // len(weak)) + 1):
+            seconds = self._backend.cost(rows + len(weak) * length) + length * head.cost(len(weak))
+            rates.append((expected + len(weak) * _expected(chances[:length])) / seconds)
+        return rates.index(max(rates))
 
     def _rows(self, parts: Sequence[Part]) -> tuple[int, int]:
         """How many the pass has, and how many more drafts may take."""

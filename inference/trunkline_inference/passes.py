@@ -50,6 +50,7 @@ class Part:
     num_tokens: int
     draft: list[int] = field(default_factory=list)
     is_from_head: bool = False
+    expected: float = 0.0  # how many of the draft's tokens are likely to be right
 
     @property
     def samples(self) -> bool:

@@ -296,13 +296,13 @@ def test_drafts_that_must_be_read_again_are_used_only_where_they_pay(row_seconds
         assert drafted_seconds(rollback, wrong_every, row_seconds) <= 1.02 * plain
 
 
-def test_a_draft_head_guesses_only_where_the_reply_has_no_guess():
+def test_a_draft_head_guesses_only_where_the_reply_has_no_good_guess():
     backend, turn = (
         CheckpointBackend(chaotic, rollback=Rollback(15, 3)),
         generation([1], 200, settings=GREEDY),
     )
     head, truth = FakeHead(backend, likeliest), alone(turn, 200)[1:]
-    turn.writing = Endless(lambda written: [(token, 0.999) for token in truth[written:160]])
+    turn.writing = Endless(lambda written: [(token, 0.999) for token in truth[written:160]] or [(0, 0.3)])
     run(Scheduler(backend), backend, turn)
     assert list(turn.tokens) == alone(turn)
     assert (len(backend.passes), head.num_steps) == (160 / 16 + 40 / 4, 30)
