@@ -36,7 +36,7 @@ _Echo = Callable[[], Awaitable[str]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--calls", type=int, default=2000, help="how many to time, each way")
+    parser.add_argument("--calls", type=int, default=1000, help="how many to time, each way")
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -69,11 +69,16 @@ async def _measure(num_calls: int) -> dict[str, Any]:
 async def _compare(direct: _Echo, brokered: _Echo, num_calls: int) -> dict[str, float]:
     pairs = [(await _milliseconds(direct), await _milliseconds(brokered)) for _ in range(num_calls)]
     added = [through - straight for straight, through in pairs]
+    quick_straight, quick_through = (
+        statistics.quantiles(times, n=10)[0] for times in zip(*pairs, strict=True)
+    )
     figures = {
         "sdk_median_ms": statistics.median(straight for straight, _ in pairs),
         "broker_median_ms": statistics.median(through for _, through in pairs),
         "added_median_ms": statistics.median(added),
         "added_p90_ms": statistics.quantiles(added, n=10)[-1],
+        # The fastest tenth of each way waited least for a processor, so this holds up best on a busy machine.
+        "added_when_fastest_ms": quick_through - quick_straight,
     }
     return {name: round(value, 2) for name, value in figures.items()}
 

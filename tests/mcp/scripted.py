@@ -1,4 +1,4 @@
-"""An old-style MCP server that misbehaves on request. As a script it speaks stdio; `http_server` wraps it."""
+"""An MCP server that misbehaves on request. As a script it speaks stdio; `http_server` wraps it."""
 
 import json
 import os
@@ -46,8 +46,20 @@ class Script:
         return outcome | {"jsonrpc": "2.0", "id": request["id"]}
 
 
+class SlowModernScript(Script):
+    """It knows no handshake, and misses a short wait for its probe."""
+
+    def result(self, method, params):
+        if method == "server/discover":
+            time.sleep(0.3)
+            found = {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
+        else:
+            found = None if method == "initialize" else super().result(method, params)
+        return found and found | {"resultType": "complete", "ttlMs": 0, "cacheScope": "public"}
+
+
 def serve(options):
-    script = Script(options.get("names", NAMES))
+    script = (SlowModernScript if options.get("modern") else Script)(options.get("names", NAMES))
     print("a log line where only messages belong", flush=True)
     while "gate" in options and not os.path.exists(options["gate"]):  # noqa: PTH110
         time.sleep(0.02)

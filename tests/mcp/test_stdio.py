@@ -132,10 +132,10 @@ async def test_a_failed_server_is_retried_ever_more_slowly(tmp_path, monkeypatch
         assert not (await broker.reaches("one", READY)).reason
 
 
-@pytest.mark.parametrize("probe", ["ignore", "exit"])
-async def test_an_old_server_starts_without_the_ten_second_wait_for_its_probe(probe, monkeypatch):
-    monkeypatch.setattr(sdk_client, "PROBE_SECONDS", 0.3)
-    async with broker_with(old=scripted({"startup_timeout_sec": 9}, probe=probe)) as broker:
+@pytest.mark.parametrize("habit", [{"probe": "ignore"}, {"probe": "exit"}, {"modern": True}])
+async def test_a_server_starts_promptly_whatever_it_does_with_the_probe(habit, monkeypatch):
+    monkeypatch.setattr(sdk_client, "PROBE_SECONDS", 0.1)
+    async with broker_with(old=scripted({"startup_timeout_sec": 9}, **habit)) as broker:
         assert await broker.names("old") == sorted(NAMES)
 
 

@@ -22,6 +22,7 @@ from trunkline_toolbroker.servers.endpoint import (
 )
 from trunkline_toolbroker.servers.remote import Remote
 from trunkline_toolbroker.servers.results import to_response
+from trunkline_toolbroker.servers.sdk_client import Mode
 from trunkline_toolbroker.servers.stdio import Child
 from trunkline_toolbroker.servers.tool_list import list_tools
 
@@ -46,7 +47,7 @@ class Connection:
     ) -> None:
         self._endpoint = endpoint
         self._on_ready = on_ready
-        self._modes = ("auto", "legacy") if probes else ("legacy", "auto")
+        self._first_mode = Mode.QUICK_PROBE if probes else Mode.HANDSHAKE
         self._client: Client | None = None
         self._link: Child | Remote | None = None
         self._loss: ServerError | None = None
@@ -120,8 +121,9 @@ class Connection:
             self.ended.set_result(first)
 
     async def _try_modes(self) -> ServerError:
-        """An old server may exit on the probe, or hang up: it then gets the handshake alone."""
-        for mode in ("legacy",) if self.transport == "sse" else self._modes:
+        is_sse = self.transport == "sse"
+        mode: Mode | None = Mode.HANDSHAKE if is_sse else self._first_mode
+        while mode:
             try:
                 await self._connect(mode)
             except Exception as error:
@@ -131,11 +133,10 @@ class Connection:
                 failure = self._loss
             if self.was_ready:
                 self._end(failure)
-            if self.ended.done() or not sdk_client.may_be_the_mode(cause):
-                break
+            mode = None if self.ended.done() or is_sse else mode.after(cause)
         return self._explained(failure)
 
-    async def _connect(self, mode: str) -> None:
+    async def _connect(self, mode: Mode) -> None:
         """Never returns."""
         self._loss = None
         if self.transport == "stdio":

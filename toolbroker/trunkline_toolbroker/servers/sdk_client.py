@@ -1,6 +1,7 @@
 """The SDK's client as we set it up, and its errors in words."""
 
 import asyncio
+import enum
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -15,12 +16,28 @@ from trunkline_toolbroker.servers.endpoint import Endpoint, ServerError, Session
 from trunkline_toolbroker.servers.oauth import explain_oauth
 from trunkline_toolbroker.servers.remote import Refused
 
-# Some old servers never answer `server/discover`. One that is only slow loses nothing by this: it
-# takes the handshake that follows, or asks for the probe again.
 PROBE_SECONDS = 1.0
 
 
-def new_client(endpoint: Endpoint, streams: Any, mode: str, on_tools_changed: Callable[[], None]) -> Client:
+class Mode(enum.Enum):
+    """How to open a connection. Some old servers ignore the probe, `server/discover`, and some exit on it."""
+
+    # Goes on to the handshake after PROBE_SECONDS, which costs a server that is only slow nothing.
+    QUICK_PROBE = enum.auto()
+    HANDSHAKE = enum.auto()
+    # For a slow server that knows no handshake, and does not say which versions it knows.
+    PATIENT_PROBE = enum.auto()
+
+    def after(self, error: BaseException) -> "Mode | None":
+        """What may still work, once this has failed so."""
+        hung_up = isinstance(error, ConnectionClosedError | httpx2.RemoteProtocolError | httpx2.ReadError)
+        refused = isinstance(error, MCPError) and not hung_up
+        if self is Mode.QUICK_PROBE and (hung_up or refused):
+            return Mode.HANDSHAKE
+        return Mode.PATIENT_PROBE if self is Mode.HANDSHAKE and refused else None
+
+
+def new_client(endpoint: Endpoint, streams: Any, mode: Mode, on_tools_changed: Callable[[], None]) -> Client:
     async def on_message(message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             on_tools_changed()
@@ -28,13 +45,13 @@ def new_client(endpoint: Endpoint, streams: Any, mode: str, on_tools_changed: Ca
     fills_forms = endpoint.config.accept_form_defaults
     return Client(
         streams,
-        mode=mode,
+        mode="legacy" if mode is Mode.HANDSHAKE else "auto",
         client_info=types.Implementation(name="trunkline", version=version("trunkline")),
         message_handler=on_message,
         elicitation_callback=_accept_defaults if fills_forms else None,
         elicitation_capabilities=types.ElicitationCapability(form=types.FormElicitationCapability()),
         # A login happens inside the first request, and takes a person's time.
-        middleware=[_Leniency(None if endpoint.login else PROBE_SECONDS)],
+        middleware=[_Leniency(PROBE_SECONDS if mode is Mode.QUICK_PROBE and not endpoint.login else None)],
         # By then the tool has run, and a result that is off its schema is better than none.
         validate_tool_results=False,
         cache=None,
@@ -114,11 +131,6 @@ def _words(error: BaseException) -> str:
         case TimeoutError():
             return "The server has stopped answering."
     return f"{type(error).__name__}: {error}"
-
-
-def may_be_the_mode(error: BaseException) -> bool:
-    """Whether a start that failed so might work with the probe left out, or put in."""
-    return isinstance(error, MCPError | httpx2.RemoteProtocolError | httpx2.ReadError)
 
 
 def was_turned_down(error: BaseException, http_status: int | None) -> bool:
