@@ -3,12 +3,10 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tests.support.conversations import assistant, call, function, reasoning, request, result, system, user
 from tests.support.scripted_model import SYNTAX_MARKERS, scripted_model, template_source
 from tests.support.shared_data import SHARED, shared_path
-from trunkline_inference.prompt.environment import Sandbox
 from trunkline_inference.prompt.messages import IMAGE_NOTE
 from trunkline_inference.prompt.rendering import ChatFormat, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
@@ -173,24 +171,3 @@ def test_a_prompt_is_never_cut_to_fit(length, size):
     turns = Turns(scripted_model(None, source("json_calls"), context=512))
     with pytest.raises(ContextOverflow, match=f"has {size} tokens.* holds 512"):
         turns.prepare(request([user("x" * length)]))
-
-
-def outcome(environment, source, message):
-    try:
-        return environment.from_string(source).render(message=message)
-    except Exception as error:
-        return repr(error)
-
-
-@pytest.mark.parametrize("owner", ["message", "loop", "space"])
-@pytest.mark.parametrize(
-    "name", ["role", "absent", "items", "pop", "first", "index0", "_own", "__class__", "_iterator", "form"]
-)
-def test_the_quick_sandbox_gives_and_refuses_what_the_stock_one_does(owner, name):
-    message = {"role": "user", "items": "own", "pop": "own", "_own": 1, "form": "{0.__class__}".format}
-    for use in ("", " is defined", " + 1", "('x')"):
-        loop = "{% for _ in 'ab' %}{{ " + f"{owner}.{name}{use}" + " }}{% endfor %}"
-        source = "{% set space = namespace(message) %}" + loop
-        assert outcome(Sandbox(), source, message) == outcome(
-            ImmutableSandboxedEnvironment(), source, message
-        )

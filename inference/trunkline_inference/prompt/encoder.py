@@ -73,6 +73,11 @@ class _Progress:
         return _Progress(self.digest.copy(), self.hashed, self.encoded, self.tokens[:], self.messages[:])
 
 
+def _numbered_words(text: str) -> set[str]:
+    """Ids are among them."""
+    return {word for word in re.findall(r"[\w-]+", text, re.ASCII) if any(map(str.isdigit, word))}
+
+
 class PromptEncoder:
     """Safe to call from any thread."""
 
@@ -80,7 +85,6 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._format = chat_format
         self._landmarks = chat_format.template.landmarks
-        self._usual_header = chat_format.template.header({})
         self._vocabulary = vocabulary = tokenizer.vocabulary
         self._marker = re.compile(f"({one_of(vocabulary.markers)})")
         ends = (text for text, token in vocabulary.markers.items() if token in vocabulary.end_tokens)
@@ -97,7 +101,7 @@ class PromptEncoder:
         text = prompt.text
         if self._vocabulary.adds_bos and not text.startswith(self._vocabulary.bos_text):
             text = self._vocabulary.bos_text + text
-        headers = [prompt.header or self._usual_header, *self._landmarks.bare_turn_starts]
+        headers = [prompt.header, *self._landmarks.turn_starts]
         first_turn = re.search(one_of([*headers, *self._landmarks.openings(ASSISTANT)]), text)
         fresh = _Progress(hashlib.sha256(hashlib.sha256(tenant.encode()).digest()))
         conversation = fresh.digest_to(text, first_turn.start() if first_turn else 0)
@@ -143,8 +147,11 @@ class PromptEncoder:
             return Meaning.of(turn, self._format.parser(prompt, tools), tools)
 
         returned = meaning(self._format.literal.reveal(rendered).encode())
+        # The id that the model wrote must not stand in for the one by which a result refers to the call.
+        ids = _numbered_words(rendered) if self._format.template.quirks.pairs_by_id else set()
         for turn in turns:
-            if meaning(b"".join(self._vocabulary.pieces[token] for token in turn.tokens)) == returned:
+            written = b"".join(self._vocabulary.pieces[token] for token in turn.tokens)
+            if meaning(written) == returned and ids <= _numbered_words(written.decode(errors="replace")):
                 turn.rendered = rendered
                 return turn
         return None

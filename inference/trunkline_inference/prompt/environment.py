@@ -9,33 +9,15 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
+from trunkline_inference.prompt.loop_exits import add_loop_exits
+from trunkline_inference.prompt.sandbox import Sandbox
 from trunkline_runtime.errors import InvalidRequest, StartupError
 
 ChatMessage = dict[str, Any]
 ChatTool = Mapping[str, Any]
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_POSITIONS = frozenset({"index", "index0", "first", "last"})
-_PLAIN_JSON = json.JSONEncoder(ensure_ascii=False)
-
-
-class Sandbox(ImmutableSandboxedEnvironment):
-    """Gives what the stock sandbox gives. Its checks take most of a render, and these reads need none."""
-
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if type(obj) is LoopContext and attribute in _LOOP_POSITIONS:
-            return getattr(obj, attribute)
-        if type(obj) is Namespace and not attribute.startswith("_"):
-            value = getattr(obj, attribute, None)
-            if type(value) in (bool, int, str):
-                return value
-        return super().getattr(obj, attribute)
+_PLAIN_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 
 
 class _Generation(Extension):
@@ -97,6 +79,7 @@ def compile_template(source: str) -> Program:
         tree = environment.parse(source)
         names = sorted({node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"})
         constants = frozenset(node.value for node in tree.find_all(nodes.Const) if type(node.value) is str)
+        add_loop_exits(tree)
         return Program(environment.from_string(tree), names, constants)
     except (jinja2.TemplateSyntaxError, SyntaxError) as error:
         raise StartupError(f"The chat template is not valid Jinja, line {error.lineno}: {error}") from error

@@ -4,38 +4,19 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trunkline_inference.prompt.environment import ChatMessage, ChatTool
-from trunkline_inference.prompt.literal_text import SPLICE
-from trunkline_inference.prompt.quirks import AS_PART, AS_TAGS, Quirks, TextBesideCall
+from trunkline_inference.prompt.messages import with_function
+from trunkline_inference.prompt.quirks import AS_PART, AS_TAGS, AsideFrame, Quirks, TextBesideCall
+from trunkline_inference.prompt.splices import Splices
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
-_SPLICE_MARK = re.compile(f"{SPLICE}([0-9]+){SPLICE}")
 
 
-@dataclass(frozen=True)
-class Fitted:
+class Fitted(NamedTuple):
     messages: list[ChatMessage]
-    # Texts that the template cannot put before their calls. Each such call's name carries its index here.
-    splices: list[tuple[str, str]]
-    call_lead: str
-
-    def completed(self, rendered: str) -> str:
-        if not self.splices:
-            return rendered
-        pieces = _SPLICE_MARK.split(rendered)
-        waiting = dict(enumerate(self.splices))
-        for position in range(1, len(pieces), 2):
-            # Results may repeat the name, so only its first mark counts.
-            if splice := waiting.pop(int(pieces[position]), None):
-                name, text = splice
-                before = pieces[position - 1]
-                start = before.rfind(self.call_lead, 0, len(before) - len(name))
-                pieces[position - 1] = before[:start] + text + before[start:] if start >= 0 else before
-            pieces[position] = ""
-        return "".join(pieces)
+    splices: Splices
 
 
 def fitted_tools(tools: Sequence[ChatTool], quirks: Quirks) -> Sequence[ChatTool]:
@@ -43,7 +24,7 @@ def fitted_tools(tools: Sequence[ChatTool], quirks: Quirks) -> Sequence[ChatTool
 
 
 def fitted(messages: Sequence[ChatMessage], quirks: Quirks) -> Fitted:
-    splices: list[tuple[str, str]] = []
+    splices = Splices()
     if quirks.id_form or quirks.needs_short_ids:
         messages = list(_with_ids(messages, quirks))
     if not quirks.takes_parallel_calls:
@@ -54,10 +35,14 @@ def fitted(messages: Sequence[ChatMessage], quirks: Quirks) -> Fitted:
             shaped += _model_turn(message, quirks, splices)
         else:
             shaped.append(message)
+    if quirks.aside_frame:
+        shaped = _with_asides(shaped, quirks.aside_frame, splices)
     shaped = _with_roles(shaped, quirks)
+    if quirks.needs_reasoning:
+        shaped = [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in shaped]
     if quirks.roles_with_parts:
         shaped = [_with_parts(m) if m["role"] in quirks.roles_with_parts else m for m in shaped]
-    return Fitted(shaped, splices, quirks.call_lead)
+    return Fitted(shaped, splices)
 
 
 def _with_ids(messages: Sequence[ChatMessage], quirks: Quirks) -> Iterator[ChatMessage]:
@@ -95,22 +80,22 @@ def _one_call_a_turn(messages: Sequence[ChatMessage]) -> Iterator[ChatMessage]:
             yield {"role": "assistant", "content": "", "tool_calls": [waiting.pop()]}
 
 
-def _model_turn(message: ChatMessage, quirks: Quirks, splices: list[tuple[str, str]]) -> list[ChatMessage]:
+def _model_turn(message: ChatMessage, quirks: Quirks, splices: Splices) -> list[ChatMessage]:
     text, thought, calls = message["content"], message.get("reasoning_content"), message.get("tool_calls")
     if not calls:
-        return [_reasoned(text, thought, quirks.reasoning_field)]
+        return [_reasoned(text or quirks.filler, thought, quirks.reasoning_field)]
     earlier = []
     if quirks.arguments_as_text:
         dumped = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
-        calls = [_with_function(call, arguments=text) for call, text in zip(calls, dumped, strict=True)]
+        calls = [with_function(call, arguments=text) for call, text in zip(calls, dumped, strict=True)]
     if text and quirks.text_beside_call is not TextBesideCall.IN_PLACE:
         if quirks.text_beside_call is TextBesideCall.AS_REASONING:
             thought = f"{thought}\n\n{text}" if thought else text
         elif quirks.text_beside_call is TextBesideCall.SPLICED:
-            name = calls[0]["function"]["name"]
-            calls = [_with_function(calls[0], name=f"{name}{SPLICE}{len(splices)}{SPLICE}"), *calls[1:]]
-            # A call that opens with no tag needs a line of its own.
-            splices.append((name, text if quirks.call_lead.endswith((">", "]")) else f"{text}\n"))
+            name = splices.before_call(
+                calls[0]["function"]["name"], quirks.call_lead, text.join(quirks.text_frame)
+            )
+            calls = [with_function(calls[0], name=name), *calls[1:]]
         else:
             earlier = [{"role": "assistant", "content": text}]
         text = ""
@@ -119,10 +104,6 @@ def _model_turn(message: ChatMessage, quirks: Quirks, splices: list[tuple[str, s
     if not turn["content"]:
         turn["content"] = quirks.no_text
     return [*earlier, turn]
-
-
-def _with_function(call: dict[str, Any], **fields: str) -> dict[str, Any]:
-    return call | {"function": call["function"] | fields}
 
 
 def _reasoned(text: str, thought: str | None, field: str | None) -> ChatMessage:
@@ -134,6 +115,20 @@ def _reasoned(text: str, thought: str | None, field: str | None) -> ChatMessage:
         parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": text}]
         return {"role": "assistant", "content": parts}
     return {"role": "assistant", "content": text, field: thought}
+
+
+def _with_asides(messages: Sequence[ChatMessage], frame: AsideFrame, splices: Splices) -> list[ChatMessage]:
+    kept: list[ChatMessage] = []
+    asides: dict[int, list[str]] = {}
+    for message in messages:
+        if message["role"] == "system" and kept and kept[-1]["role"] == "tool":
+            asides.setdefault(len(kept) - 1, []).append(frame.opening + message["content"] + frame.closing)
+        else:
+            kept.append(message)
+    for index, texts in asides.items():
+        content = splices.after_result(kept[index]["content"], frame.result_closing, "".join(texts))
+        kept[index] = kept[index] | {"content": content}
+    return kept
 
 
 def _with_roles(messages: Sequence[ChatMessage], quirks: Quirks) -> list[ChatMessage]:
@@ -152,13 +147,13 @@ def _with_roles(messages: Sequence[ChatMessage], quirks: Quirks) -> list[ChatMes
             result[-1] = message | {"content": f"{result[-1]['content']}\n\n{message['content']}"}
             continue
         if role == "user" and last_role == quirks.result_role and not quirks.takes_user_after_result:
-            result.append({"role": "assistant", "content": ""})
+            result.append({"role": "assistant", "content": quirks.filler})
         result.append(message)
         last_role = role
     first = 1 if result and result[0]["role"] == quirks.system_role else 0
     roles = (message["role"] for message in result[first : first + 1 if quirks.needs_user_first else None])
     if not result or ((quirks.needs_user or quirks.needs_user_first) and "user" not in roles):
-        result.insert(first, {"role": "user", "content": ""})
+        result.insert(first, {"role": "user", "content": quirks.filler})
     return result
 
 

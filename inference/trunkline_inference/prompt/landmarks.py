@@ -25,8 +25,8 @@ def one_of(texts: Iterable[str]) -> str:
 class Landmarks:
     kinds: Mapping[str, str]  # by opening
     pattern: re.Pattern[str]
-    # Where the template writes no header, the model's turn starts after one of these.
-    bare_turn_starts: tuple[str, ...]
+    # The model's turn starts after one of these: a header, or where there is none, the message's last tag.
+    turn_starts: tuple[str, ...]
 
     def openings(self, kind: str) -> list[str]:
         return [opening for opening in self.kinds if self.kinds[opening] == kind]
@@ -63,9 +63,9 @@ def find_landmarks(probe: Probe, quirks: Quirks) -> Landmarks:
     kinds[user_opening] = USER
     kinds = {text.lstrip(): kind for text, kind in kinds.items() if text.strip()}
     pattern = re.compile(one_of(kinds))
-    bare = (_last_tag(opened) for closed, opened in prompts if opened and opened == closed)
+    starts = (opened.removeprefix(closed) or _last_tag(opened) for closed, opened in prompts)
     return Landmarks(
-        kinds, pattern, tuple(start for start in bare if start and not _PROBE_WORD.search(start))
+        kinds, pattern, tuple(s for s in starts if s and QUESTION not in s and RESULTS[0] not in s)
     )
 
 

@@ -16,7 +16,7 @@ _GAP = "\ud8fe"
 SPLICE = "\ud8ff"
 _ESCAPE_START = "\\ud8"
 # With a low surrogate behind it, the escape is of a real character.
-_ESCAPE = re.compile(r"\\+u(d8[0-9a-f]{2})(?!\\+ud[c-f])")
+_ESCAPE = re.compile(r"(?<!\\)\\+u(d8[0-9a-f]{2})(?!\\+ud[c-f])")
 
 
 class LiteralText:
@@ -35,7 +35,8 @@ class LiteralText:
     def hide(self, text: str) -> str:
         for character, surrogate in self._swaps:
             text = text.replace(character, surrogate)
-        return text.replace(_ESCAPE_START, f"\\u{_GAP}d8") if "\\" in text else text
+        # Text that spells a surrogate's escape must not pass for one of ours.
+        return text.replace("\\ud", f"\\u{_GAP}d") if "\\" in text else text
 
     def hide_name(self, name: str) -> str:
         """Templates put names between brackets, where one such as `|im_end|` would make a marker."""

@@ -5,11 +5,12 @@ In that form a turn of the model is one message, followed by one result for each
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from trunkline_inference.prompt.environment import ChatMessage
 from trunkline_inference.prompt.literal_text import LiteralText
-from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, Item, Part, Tool, ToolCall
+from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, Item, Part, ToolCall
 
 IMAGE_NOTE = "[An image was here. This model reads only text.]"
 NO_RESULT_NOTE = "[This call gave no result.]"
@@ -18,34 +19,34 @@ LATE_RESULT_NOTE = "The result of an earlier tool call:\n"
 _LENIENT_JSON = json.JSONDecoder(strict=False)
 
 
-def chat_tool(tool: Tool, literal: LiteralText) -> dict[str, Any]:
-    function = {
-        "name": literal.hide_name(tool.name.name),
-        "description": literal.hide(tool.description),
-        "parameters": literal.hide_within(json.loads(tool.parameters_json or "{}")),
-    }
-    return {"type": "function", "function": function}
+@dataclass(frozen=True)
+class Round:
+    """A turn of the model, and all that follows up to its next. The first round has no turn."""
+
+    start: int
+    turn: list[Item] = field(default_factory=list)
+    rest: list[Item] = field(default_factory=list)
 
 
-def rounds(items: Iterable[Item]) -> list[tuple[list[Item], list[Item]]]:
-    """Each turn of the model, with all that follows up to its next. The first round has no turn."""
-    found: list[tuple[list[Item], list[Item]]] = [([], [])]
-    for item in items:
-        kind = item.WhichOneof("kind")
-        if kind == "result" or (kind == "message" and item.message.role != ROLE_ASSISTANT):
-            found[-1][1].append(item)
-        elif kind in ("message", "call") or item.reasoning:
-            if found[-1][1] or len(found) == 1:
-                found.append(([], []))
-            found[-1][0].append(item)
+def is_models(item: Item) -> bool:
+    return item.HasField("call") or item.message.role == ROLE_ASSISTANT or bool(item.reasoning)
+
+
+def rounds(items: Iterable[Item]) -> list[Round]:
+    """Leaves out what only an upstream can read."""
+    found = [Round(0)]
+    for index, item in enumerate(items):
+        if is_models(item):
+            if found[-1].rest or len(found) == 1:
+                found.append(Round(index))
+            found[-1].turn.append(item)
+        elif item.WhichOneof("kind") in ("message", "result"):
+            found[-1].rest.append(item)
     return found
 
 
-def chat_messages(items: Iterable[Item], literal: LiteralText) -> list[ChatMessage]:
-    return [message for turn, rest in rounds(items) for message in round_messages(turn, rest, literal)]
-
-
-def round_messages(turn: Sequence[Item], rest: Sequence[Item], literal: LiteralText) -> list[ChatMessage]:
+def round_messages(given: Round, literal: LiteralText) -> list[ChatMessage]:
+    turn, rest = given.turn, given.rest
     opening = [_model_turn(turn, literal)] if turn else []
     # In the order of their calls: most templates show no ids, so only the order pairs them.
     results = [
@@ -75,6 +76,25 @@ def with_instructions(messages: Sequence[ChatMessage], instructions: str) -> lis
     if messages and messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{instructions}"}, *messages[1:]]
     return [{"role": "system", "content": instructions}, *messages]
+
+
+def with_function(call: dict[str, Any], **fields: Any) -> dict[str, Any]:
+    return call | {"function": call["function"] | fields}
+
+
+def with_flat_arguments(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Every argument's value becomes a string."""
+
+    def flat(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = {
+            key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            for key, value in call["function"]["arguments"].items()
+        }
+        return with_function(call, arguments=arguments)
+
+    return [
+        m | {"tool_calls": list(map(flat, m["tool_calls"]))} if "tool_calls" in m else m for m in messages
+    ]
 
 
 def _with_one_system(messages: list[ChatMessage]) -> list[ChatMessage]:

@@ -28,7 +28,7 @@ from trunkline_inference.prompt.probes import (
     shared_start,
     tool,
 )
-from trunkline_inference.prompt.quirks import AS_PART, AS_TAGS, Quirks, TextBesideCall
+from trunkline_inference.prompt.quirks import AS_PART, AS_TAGS, AsideFrame, Quirks, TextBesideCall
 
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan", AS_PART)
 _RESULT_ROLES = ("tool", "ipython", "observation", "function", None)
@@ -43,7 +43,7 @@ def shown(
     add_header: bool = True,
 ) -> str:
     fit = fitted(messages, quirks)
-    return fit.completed(probe(fit.messages, fitted_tools(tools, quirks), add_header))
+    return fit.splices.made(probe(fit.messages, fitted_tools(tools, quirks), add_header))
 
 
 class QuirkSearch:
@@ -59,24 +59,32 @@ class QuirkSearch:
         """Whether contents are strings or parts. Enough to render a question."""
         chat = [self._user, self._answer, self._follow_up]
         sets = ((), ("assistant",), ("user",), ("user", "assistant", "system", "tool"))
-        options = ({"roles_with_parts": frozenset(roles)} for roles in sets)
-        found = _first(Quirks(), options, lambda q: self._shows(q, chat, QUESTION, ANSWER, FOLLOW_UP))
+        options = (
+            {"roles_with_parts": frozenset(r), "needs_reasoning": n} for n in (False, True) for r in sets
+        )
+        found = _first(Quirks(), options, lambda q: in_order(self._show(q, chat), QUESTION, ANSWER))
         return found or Quirks()
 
     def rest(self, quirks: Quirks, reasons: bool) -> Quirks:
-        quirks = self._calls(self._tool_list(self._roles(quirks)))
+        quirks = self._calls(self._roles(self._tool_list(quirks)))
         quirks = self._reasoning(quirks, reasons)
         if quirks.shows_calls:
-            quirks = self._text_beside_call(self._call_text(self._ids(quirks)))
-        return self._late_system(self._order(quirks))
+            quirks = self._text_beside_call(self._call_text(self._pairing(self._ids(quirks))))
+        quirks = self._late_system(self._order(self._filler(quirks)))
+        return self._aside(quirks) if quirks.shows_calls and not quirks.takes_late_system else quirks
 
     def _show(self, quirks: Quirks, messages: Sequence[ChatMessage], add_header: bool = True) -> str:
-        has_calls = any("tool_calls" in message for message in messages)
-        tools = self._tools if has_calls and quirks.lists_tools else ()
-        return shown(self._probe, quirks, messages, tools, add_header)
+        if any("tool_calls" in message for message in messages):
+            return self._offering(quirks, messages, add_header)
+        return shown(self._probe, quirks, messages, (), add_header)
 
     def _shows(self, quirks: Quirks, messages: Sequence[ChatMessage], *words: str) -> bool:
-        return in_order(self._show(quirks, messages), *words)
+        """With tools too, since they may take a template down another path."""
+        texts = (self._show(quirks, messages), self._offering(quirks, messages))
+        return all(in_order(text, *words) for text in texts)
+
+    def _offering(self, quirks: Quirks, messages: Sequence[ChatMessage], add_header: bool = True) -> str:
+        return shown(self._probe, quirks, messages, self._tools if quirks.lists_tools else (), add_header)
 
     def _roles(self, quirks: Quirks) -> Quirks:
         user, parts = self._user, quirks.roles_with_parts
@@ -85,7 +93,9 @@ class QuirkSearch:
             for role in ("system", "developer")
             for flip in (set(), {role})
         )
-        found = _first(quirks, options, lambda q: self._shows(q, [self._system, user], RULES))
+        # Some templates move it to the latest user message, and drop it where a result comes last.
+        chat = [self._system, user, self._answer, self._follow_up]
+        found = _first(quirks, options, lambda q: self._shows(q, chat, RULES, QUESTION))
         quirks = found or replace(quirks, system_role=None)
         return replace(
             quirks,
@@ -132,13 +142,18 @@ class QuirkSearch:
             return replace(quirks, id_form=f"{made_up[1]}{{name}}{made_up[2]}{{index}}")
         return quirks
 
+    def _pairing(self, quirks: Quirks) -> Quirks:
+        text = self._show(quirks, [self._user, *exchange()])
+        return replace(quirks, pairs_by_id=bool(quirks.id_form) or text.count(IDS[0]) > 1)
+
     def _reasoning(self, quirks: Quirks, reasons: bool) -> Quirks:
         def field(name: str, turn: Sequence[ChatMessage], after: str) -> str | None:
             for candidate in (*_REASONING_FIELDS, *([AS_TAGS] if reasons else [])):
                 fields: dict[str, Any] = {name: candidate}
                 text = self._show(replace(quirks, **fields), [self._user, *turn], add_header=False)
                 text = text.partition(QUESTION)[2]
-                if in_order(text, THOUGHT, after) and "'thinking'" not in text and text.count("</think>") < 2:
+                misread = re.search("[\"']thinking[\"']:", text) or text.count("</think>") > 1
+                if in_order(text, THOUGHT, after) and not misread:
                     return candidate
             return None
 
@@ -152,33 +167,46 @@ class QuirkSearch:
         )
 
     def _call_text(self, quirks: Quirks) -> Quirks:
-        """A call starts where an answer would."""
-        tools = self._tools if quirks.lists_tools else ()
-        answered = shown(self._probe, quirks, [self._user, self._answer], tools, add_header=False)
+        """A call starts where the template puts text before it, or else where an answer would."""
+        answered = self._offering(quirks, [self._user, self._answer], add_header=False)
         opening, _, closing = answered.partition(ANSWER)
         called = self._show(quirks, [self._user, exchange()[0]], add_header=False)
-        example = called.removeprefix(opening) if called.startswith(opening) else ""
-        if not example:
-            rest = called.removeprefix(shared_start(opening, called))
-            return replace(quirks, call_example=rest.removesuffix(closing))
-        # Only its first tag, since an id or a number may follow.
-        lead = re.match(r"\s*[^>\]]*.?", example.partition(NAMES[0])[0])
-        return replace(quirks, call_example=example.removesuffix(closing), call_lead=lead[0] if lead else "")
+        remarked = self._show(quirks, [self._user, exchange(content=REMARK)[0]], add_header=False)
+        start = shared_start(opening, called)
+        quirks = replace(quirks, call_example=called.removeprefix(start).removesuffix(closing))
+        shared = shared_start(called, remarked)
+        rest = called.removeprefix(shared)
+        if in_order(remarked, REMARK, VALUES[0]) and remarked.endswith(rest):
+            before, _, after = remarked[len(shared) : len(remarked) - len(rest)].partition(REMARK)
+            return replace(quirks, call_lead=_lead(rest), text_frame=(before, after))
+        if not called.startswith(opening.rstrip()):
+            return quirks
+        lead = _lead(quirks.call_example)
+        # A call that opens with no tag needs a line of its own.
+        return replace(quirks, call_lead=lead, text_frame=("", "" if lead.endswith((">", "]")) else "\n"))
 
     def _text_beside_call(self, quirks: Quirks) -> Quirks:
         thought = [THOUGHT] if quirks.call_reasoning_field else []
         turn = [self._user, *exchange(content=REMARK, reasoning_content=THOUGHT)]
         ways = [way for way in TextBesideCall if way is not TextBesideCall.SPLICED or quirks.call_lead]
-        # Text stays text where it can.
-        ways.sort(key=lambda way: way is TextBesideCall.AS_REASONING and bool(quirks.call_lead))
-        options = ({"text_beside_call": way} for way in ways)
+        options = [{"text_beside_call": way} for way in ways]
         words = [*thought, REMARK, VALUES[0], RESULTS[0]]
-        return _first(quirks, options, lambda q: self._shows(q, turn, *words)) or quirks
+        later = [*turn, self._answer, self._follow_up]
+        # Best is a way in which the text also outlasts the reasoning.
+        return (
+            _first(quirks, options, lambda q: self._shows(q, turn, *words) and self._shows(q, later, REMARK))
+            or _first(quirks, options, lambda q: self._shows(q, turn, *words))
+            or quirks
+        )
+
+    def _filler(self, quirks: Quirks) -> Quirks:
+        chat = [self._user, says("assistant", ""), self._follow_up]
+        options = ({"filler": filler} for filler in ("", " ", "..."))
+        return _first(quirks, options, lambda q: self._shows(q, chat, QUESTION, FOLLOW_UP)) or quirks
 
     def _order(self, quirks: Quirks) -> Quirks:
         user, follow_up = self._user, self._follow_up
-        first = shown(self._probe, quirks, [self._answer, user], self._tools if quirks.lists_tools else ())
-        takes_model_first = in_order(first, ANSWER, QUESTION)
+        takes_model_first = self._shows(quirks, [self._answer, user], ANSWER, QUESTION)
         if quirks.shows_calls:
             takes_model_first &= self._shows(quirks, [*exchange(), user], VALUES[0], RESULTS[0], QUESTION)
             after = self._shows(quirks, [user, *exchange(), follow_up], RESULTS[0], FOLLOW_UP)
@@ -195,6 +223,29 @@ class QuirkSearch:
             trials.append(([user, *exchange(), system], (RESULTS[0], RULES)))
         takes = all(self._shows(quirks, messages, *words) for messages, words in trials)
         return replace(quirks, takes_late_system=takes)
+
+    def _aside(self, quirks: Quirks) -> Quirks:
+        run, thoughtful = [self._user, *exchange()], [self._user, *exchange(reasoning_content=THOUGHT)]
+        earlier = self._show(quirks, thoughtful, add_header=False)
+        if self._show(quirks, [*thoughtful, self._system]).startswith(earlier):
+            return quirks
+        closed = self._show(quirks, run, add_header=False)
+        result_closing = closed.partition(RESULTS[0])[2]
+        for direct in (replace(quirks, takes_late_system=True), quirks):
+            added = self._show(direct, [*run, self._system], add_header=False).partition(RESULTS[0])[2]
+            opening, found, closing = added.removeprefix(result_closing).partition(RULES)
+            spliced = replace(quirks, aside_frame=AsideFrame(result_closing, opening, closing))
+            # From the result on, it must read just as the template writes it.
+            endings = ([*run, self._system], [*run, self._system, *exchange(2)])
+            tails = [[self._show(q, e).partition(RESULTS[0])[2] for e in endings] for q in (direct, spliced)]
+            if found and result_closing.strip() and tails[0] == tails[1]:
+                return spliced
+        return quirks
+
+
+def _lead(call: str) -> str:
+    """What stands before the name, up to the end of its first tag, since an id or a number may follow."""
+    return re.split(r"(?<=[>\]])", call.partition(NAMES[0])[0])[0]
 
 
 def _first(

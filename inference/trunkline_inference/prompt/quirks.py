@@ -1,16 +1,27 @@
 """What a template demands of its messages. The defaults demand nothing."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 class TextBesideCall(enum.Enum):
     IN_PLACE = enum.auto()
-    # The template shows text or reasoning there, but not both.
-    AS_REASONING = enum.auto()
-    # The template drops or misplaces it, so we put it before the call in the rendered prompt.
+    # The template drops, refuses or misplaces it, so we put it before the call in the rendered prompt.
     SPLICED = enum.auto()
+    AS_REASONING = enum.auto()
     OWN_MESSAGE = enum.auto()
+
+
+@dataclass(frozen=True)
+class AsideFrame:
+    """How a system message after a result is written, where as a user's message it would start a new task.
+
+    The template would then drop the run's reasoning or move its tools, so the message is spliced in.
+    """
+
+    result_closing: str
+    opening: str
+    closing: str
 
 
 # Values of `Quirks.reasoning_field` that name no field: the reasoning opens the content.
@@ -24,10 +35,13 @@ class Quirks:
     # None where it has no system message.
     system_role: str | None = "system"
     takes_late_system: bool = True
+    aside_frame: AsideFrame | None = None
     takes_repeated_roles: bool = True
     takes_user_after_result: bool = True
     needs_user: bool = False
     needs_user_first: bool = False
+    # The content of a message that has nothing to say.
+    filler: str = ""
 
     lists_tools: bool = True
     # It reads `tool.name`, not `tool.function.name`.
@@ -42,12 +56,27 @@ class Quirks:
     needs_short_ids: bool = False
     # Where ids are made of `{name}` and `{index}` (in the turn) or `{count}` (in the conversation).
     id_form: str | None = None
+    # A call and its result both show the id.
+    pairs_by_id: bool = False
     text_beside_call: TextBesideCall = TextBesideCall.IN_PLACE
     # The template's text for a call, and its part before the name.
     call_example: str = ""
     call_lead: str = ""
+    # What stands before and after a spliced text.
+    text_frame: tuple[str, str] = ("", "")
 
     # None where it shows no reasoning.
     reasoning_field: str | None = None
     # The field for a turn with calls, which some templates read apart.
     call_reasoning_field: str | None = None
+    needs_reasoning: bool = False
+
+    def strictest(self) -> "Quirks":
+        """Meets every demand on the order of roles."""
+        return replace(
+            self,
+            takes_late_system=False,
+            takes_repeated_roles=False,
+            takes_user_after_result=False,
+            needs_user_first=True,
+        )

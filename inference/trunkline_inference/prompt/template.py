@@ -11,6 +11,7 @@ from trunkline_inference.prompt.fitting import fitted
 from trunkline_inference.prompt.landmarks import find_landmarks
 from trunkline_inference.prompt.probes import ANSWER, FOLLOW_UP, QUESTION, RULES, THOUGHT, Probe, says
 from trunkline_inference.prompt.quirk_search import QuirkSearch, shown
+from trunkline_inference.prompt.schemas import Function, printable
 from trunkline_inference.prompt.thinking import find_keeping, find_thinking
 from trunkline_inference.syntax.calls import CallSyntax
 from trunkline_inference.syntax.json_calls import JsonCalls
@@ -29,7 +30,7 @@ class ChatTemplate:
     def __init__(
         self, source: str, bos_text: str = "", eos_text: str = "", variables: Mapping[str, Any] | None = None
     ) -> None:
-        self._program = program = compile_template(source)
+        program = compile_template(source)
         names, chosen = list(program.names), dict(variables or {})
         tokens = {"bos_token": bos_text, "eos_token": eos_text, "strftime_now": date.today().strftime}
         probe = _without_tools(Probe(program, tokens | chosen))
@@ -44,14 +45,15 @@ class ChatTemplate:
 
         def show(settings: Mapping[str, Any]) -> str:
             trial = probe.given(settings)
-            return shown(trial, quirks, [says("system", RULES), user]) or shown(trial, quirks, [user])
+            return shown(trial, quirks, [says("system", RULES), user]) + shown(trial, quirks, [user])
 
         self._thinking = find_thinking(show, names, program.constants)
         self.efforts = self._thinking.efforts
         has_tags = any("<think>" in text for text in (source, plain))
         self.quirks = QuirkSearch(probe.given(self._thinking.on)).rest(quirks, has_tags)
         self.reasons = bool(has_tags or self.efforts or self.quirks.reasoning_field)
-        probe = probe.given(self._thinking.on).given(chosen)
+        if chosen.keys().isdisjoint(self._thinking.on):  # a template may have two names for one switch
+            probe = probe.given(self._thinking.on)
         self.probe = probe.given(find_keeping(lambda s: self._keeps(probe.given(s)), names)).given(chosen)
         self.landmarks = find_landmarks(self.probe, self.quirks)
         self.reads_date = "strftime_now" in names
@@ -70,13 +72,22 @@ class ChatTemplate:
         add_header: bool = True,
     ) -> str:
         """The messages go to the template as they are."""
-        return self._program.run(messages, tools, {**self.probe.variables, **variables}, add_header)
+        return self.probe.program.run(messages, tools, {**self.probe.variables, **variables}, add_header)
 
-    def header(self, variables: Mapping[str, Any]) -> str:
+    def header(self, variables: Mapping[str, Any], after_result: bool = False) -> str:
         """What the template writes to open the model's turn."""
-        question = fitted([says("user", QUESTION)], self.quirks).messages
-        closed, opened = (self.render(question, [], variables, add_header) for add_header in (False, True))
+        history = [says("user", QUESTION), *(probes.exchange() if after_result else ())]
+        probe = self.probe.given(variables)
+        closed, opened = (shown(probe, self.quirks, history, (), add_header) for add_header in (False, True))
         return opened.removeprefix(closed) if opened.startswith(closed) else ""
+
+    def printable(self, function: Function) -> Function:
+        """A tool's function in a form of which the template prints all."""
+        question = [says("user", QUESTION)]
+        return printable(
+            function,
+            lambda f: shown(self.probe, self.quirks, question, [{"type": "function", "function": f}]),
+        )
 
     def _keeps(self, probe: Probe) -> bool:
         turns = [says("assistant", ANSWER) | {"reasoning_content": THOUGHT}]

@@ -52,7 +52,7 @@ def find_thinking(show: Show, names: list[str], constants: frozenset[str]) -> Th
     def show_on(variables: Variables) -> str:
         return show({**on, **variables})
 
-    found = (_levels(show_on, name) for name in names if _EFFORT_NAME.search(name))
+    found = (_levels(show_on, name, constants) for name in names if _EFFORT_NAME.search(name))
     levels = next(filter(None, found), {})
     # Of levels that look alike, the one nearest to the middle names them all.
     by_distance = sorted(levels, key=lambda level: abs(_LEVELS.index(level) - _LEVELS.index("medium")))
@@ -83,22 +83,18 @@ def _switch(show: Show, name: str, constants: frozenset[str]) -> tuple[Variables
     return {}, {}
 
 
-def _levels(show: Show, name: str) -> dict[str, Variables]:
-    nonsense = show({name: _NONSENSE})
+def _levels(show: Show, name: str, constants: frozenset[str]) -> dict[str, Variables]:
+    default = show({name: _NONSENSE})
     # A template that prints whatever it is given does not say what its model was trained on.
-    tried = _USUAL_LEVELS if _NONSENSE in nonsense else _LEVELS
+    tried = _USUAL_LEVELS if _NONSENSE in default.lower() else _LEVELS
     prompts = {level: prompt for level in tried if (prompt := show({name: level}))}
     if len(set(prompts.values())) < 2:
         return {}
-    if any(prompts.get(level, nonsense) != nonsense for level in _USUAL_LEVELS):
-        # A word that it does not know gets its default, which may be far from what the word asks for.
-        prompts = {
-            level: text for level, text in prompts.items() if text != nonsense or level in _USUAL_LEVELS
-        }
-    levels: dict[str, Variables] = {level: {name: level} for level in prompts if level != "minimal"}
-    if prompts.get("minimal", nonsense) != nonsense:
-        levels = {"minimal": {name: "minimal"}} | levels
-    if prompts.get("xhigh", nonsense) == nonsense != prompts.get("max", nonsense):
+    # A word that it does not know gets its default, which may be far from what the word asks for.
+    like_default = {level for level, prompt in prompts.items() if prompt == default}
+    unknown = like_default - ((like_default & constants) or set(_USUAL_LEVELS))
+    levels: dict[str, Variables] = {level: {name: level} for level in prompts if level not in unknown}
+    if "max" in levels and "xhigh" not in levels:
         levels["xhigh"] = levels.pop("max")  # the highest that Codex can ask for
     return levels
 

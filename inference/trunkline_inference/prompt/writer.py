@@ -1,16 +1,33 @@
 """Writes the prompt for a conversation through a model's template."""
 
+import json
+import logging
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
+from typing import Any
 
+import cachetools
+
+from trunkline_inference.prompt.dates import ConversationDates
+from trunkline_inference.prompt.environment import ChatMessage, ChatTool
 from trunkline_inference.prompt.fitting import fitted, fitted_tools
+from trunkline_inference.prompt.histories import Histories
 from trunkline_inference.prompt.literal_text import LiteralText
-from trunkline_inference.prompt.messages import chat_messages, chat_tool, with_instructions
+from trunkline_inference.prompt.messages import with_flat_arguments, with_instructions
+from trunkline_inference.prompt.quirks import Quirks
 from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_inference.prompt.tool_prompt import with_tool_list, with_tools_as_text
 from trunkline_inference.syntax.tool_lookup import ToolLookup
-from trunkline_protos.conversation_pb2 import Conversation
+from trunkline_protos.conversation_pb2 import Conversation, Tool
+from trunkline_runtime.errors import InvalidRequest
+
+log = logging.getLogger(__name__)
 
 _JSON_ANSWER = "Write your final answer as JSON alone, by this schema:\n"
+_MAX_TOOL_CHARACTERS = 4_000_000
+_TOOL_COST = 500
 
 
 @dataclass(frozen=True)
@@ -20,17 +37,35 @@ class WrittenPrompt:
 
 
 class PromptWriter:
-    """With `tools_as_text`, tools and calls are written by our own tool prompt, and not by the template."""
+    """With `tools_as_text`, tools and calls are written by our own tool prompt, and not by the template.
 
-    def __init__(self, template: ChatTemplate, literal: LiteralText, tools_as_text: bool) -> None:
+    Safe to call from any thread.
+    """
+
+    def __init__(
+        self,
+        template: ChatTemplate,
+        literal: LiteralText,
+        tools_as_text: bool,
+        today: Callable[[], date] = date.today,
+    ) -> None:
         self._template = template
         self._literal = literal
         self._tools_as_text = tools_as_text
+        self._histories = Histories(literal)
+        self._dates = ConversationDates(today)
+        self._lock = threading.Lock()
+        self._tools: cachetools.LRUCache[Hashable, tuple[ChatTool, int]] = cachetools.LRUCache(
+            _MAX_TOOL_CHARACTERS, lambda entry: min(entry[1] + _TOOL_COST, _MAX_TOOL_CHARACTERS)
+        )
 
     def write(self, conversation: Conversation, tools: ToolLookup) -> WrittenPrompt:
         quirks = self._template.quirks
-        messages = chat_messages(conversation.items, self._literal)
-        shown_tools = [chat_tool(tool, self._literal) for tool in tools.tools.values()]
+        messages = self._histories.messages(conversation)
+        variables = self._template.effort_variables(conversation.reasoning_effort)
+        if self._template.reads_date:
+            variables["strftime_now"] = self._dates.of(conversation.tenant, messages).strftime
+        shown_tools = [self._tool(conversation.tenant, tool) for tool in tools.tools.values()]
         if conversation.HasField("output_format"):
             schema = self._literal.hide(conversation.output_format.schema_json)
             messages = with_instructions(messages, _JSON_ANSWER + schema)
@@ -38,9 +73,37 @@ class PromptWriter:
             messages, shown_tools = with_tools_as_text(messages, shown_tools), []
         elif shown_tools and quirks.shows_calls and not quirks.lists_tools:
             messages, shown_tools = with_tool_list(messages, shown_tools, quirks.call_example), []
-        variables = self._template.effort_variables(conversation.reasoning_effort)
+        try:
+            text = self._render(messages, shown_tools, variables, quirks)
+        except InvalidRequest:
+            # A demand that no probe met, such as on the type of a value. One old call must not end a run.
+            text = self._render(with_flat_arguments(messages), shown_tools, variables, quirks.strictest())
+            log.info("The chat template refused a conversation, and took it in a plainer form.")
+        headers = (self._template.header(variables, after_result) for after_result in (False, True))
+        return WrittenPrompt(text, next(filter(text.endswith, headers), ""))
+
+    def _render(
+        self,
+        messages: Sequence[ChatMessage],
+        tools: Sequence[ChatTool],
+        variables: Mapping[str, Any],
+        quirks: Quirks,
+    ) -> str:
         fit = fitted(messages, quirks)
-        rendered = self._template.render(fit.messages, fitted_tools(shown_tools, quirks), variables)
-        text = fit.completed(self._literal.unescaped(rendered))
-        header = self._template.header(variables)
-        return WrittenPrompt(text, header if text.endswith(header) else "")
+        rendered = self._template.render(fit.messages, fitted_tools(tools, quirks), variables)
+        return fit.splices.made(self._literal.unescaped(rendered))
+
+    def _tool(self, tenant: str, tool: Tool) -> ChatTool:
+        name, description, schema = tool.name.name, tool.description, tool.parameters_json
+        key = tenant, name, description, schema
+        with self._lock:
+            entry = self._tools.get(key)
+        if entry is None:
+            function = {"name": name, "description": description, "parameters": json.loads(schema or "{}")}
+            if self._template.quirks.lists_tools and not self._tools_as_text:
+                function = self._template.printable(function)
+            hidden = self._literal.hide_within(function) | {"name": self._literal.hide_name(name)}
+            entry = {"type": "function", "function": hidden}, len(description) + len(schema)
+            with self._lock:
+                self._tools[key] = entry
+        return entry[0]

@@ -1,0 +1,1 @@
+"""What a warm turn costs before the model reads it."""
