@@ -30,8 +30,9 @@ export class Conversations extends EventTarget {
     this.#inTurn(() => this.#loadList());
   }
 
+  /** Until its last answer has ended and is stored. */
   get isBusy() {
-    return this.current.exchanges.at(-1)?.status === "running";
+    return this.runsHere(this.current.id) || this.current.exchanges.at(-1)?.status === "running";
   }
 
   runsHere(id) {
@@ -45,7 +46,7 @@ export class Conversations extends EventTarget {
   /** Adds an exchange and sends `body`. False, with nothing sent, if another tab got there first. */
   async begin(conversation, fields, title, body) {
     const { id, exchanges } = conversation;
-    if (exchanges.at(-1)?.status === "running") return false;
+    if (this.runsHere(id) || exchanges.at(-1)?.status === "running") return false;
     const start = { id, number: exchanges.length, started: Date.now(), status: "running" };
     const exchange = { ...start, ...fields, output: [], times: [] };
     const run = new Run(
@@ -74,8 +75,12 @@ export class Conversations extends EventTarget {
   }
 
   #ended(exchange) {
-    if (this.#runs.get(exchange.id)?.conversation.exchanges.at(-1) === exchange)
-      this.#runs.delete(exchange.id);
+    this.#runs.delete(exchange.id);
+    // It may have saved once more after its conversation was deleted.
+    this.#inTurn(async () => {
+      const isKept = (await this.#store.list()).some(({ id }) => id === exchange.id);
+      if (!isKept) await this.#store.delete(exchange.id);
+    });
     this.#changed();
     this.dispatchEvent(new CustomEvent("ended", { detail: exchange }));
   }

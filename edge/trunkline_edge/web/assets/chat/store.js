@@ -70,10 +70,11 @@ export class Store {
   /** `changed` holds pairs of an output index and its item. */
   update(head, changed) {
     const { id, number } = head;
-    return this.#transact("readwrite", async ({ exchanges, items }) => {
-      if (!(await result(exchanges.count([id, number])))) return;
+    return this.#transact("readwrite", ({ exchanges, items }) => {
       exchanges.put(head);
       for (const [index, item] of changed) items.put({ id, number, index, item });
+      // Left to itself it commits on a later turn of the event loop, which a reload would take away.
+      items.transaction.commit();
     });
   }
 

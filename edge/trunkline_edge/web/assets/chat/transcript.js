@@ -30,7 +30,7 @@ function exchangeView(place) {
   const output = keptOutput(exchange, next);
   const views = exchange.output.map((item, index) => itemView(item, index, place));
   const hasEarlierAnswer = exchange.output.slice(output.length).some((item) => item.type === "message");
-  const isRunning = exchange.status === "running";
+  const isRunning = !next && chat.conversations.isBusy;
   const isWriting = output.some((item, index) => !exchange.times[index]?.ended);
   const isReplaced = next?.isRetry;
   return h(
@@ -67,8 +67,8 @@ function itemView(item, index, place) {
   return isClientCall(item) ? clientCall(item, time) : otherItem(item, time);
 }
 
-function approvalView(item, { exchange, next, chat }) {
-  if (!next) return approval(item, chat.decisions.get(item.id), exchange.status === "running" ? null : chat);
+function approvalView(item, { next, chat }) {
+  if (!next) return approval(item, chat.decisions.get(item.id), chat.conversations.isBusy ? null : chat);
   // The call's own block takes its place.
   if (next.output.some((later) => later.approval_request_id === item.id)) return null;
   return approval(
