@@ -215,11 +215,12 @@ def edge(
     host: Host = DEFAULT_HOST,
     port: Port = DEFAULT_PORT,
     config: ConfigFile = None,
+    switchboard: FromServe = None,
 ) -> None:
     """Run the HTTP edge alone."""
     from trunkline_cli import services
 
-    services.run_edge(load_config(config), host, port, toolbroker, worker or [])
+    services.run_edge(load_config(config), host, port, toolbroker, worker or [], switchboard)
 
 
 def main(args: list[str] | None = None) -> None:

@@ -48,7 +48,10 @@ def check(model: WantedModel, hardware: Hardware, workers: int, config: Config, 
         plan = plans.make_plan(model.source, hardware)
         devices = placement.usable_devices(plan.engine, hardware, model.settings.gpus, workers)
         say(_summary(model.name, plan, devices, hardware))
-        plans.check_plan(plan, devices if model.settings.gpus else devices[:workers])
+        needed = devices if model.settings.gpus else devices[:workers]
+        plans.check_plan(plan, needed)
+        # A spare GPU that the engine cannot use, such as an old one for the screen, is left out.
+        devices = (*needed, *engines.supported(plan.engine, devices[len(needed) :]))
         if plan.engine is Engine.LLAMA_CPP:
             placement.check_weights(devices, plan.loaded_size, 1, config.memory_bytes)
         else:

@@ -33,7 +33,7 @@ def run_inference(
         raise StartupError(f"A worker runs one model, and the configuration has {len(wanted)}. Pass --model.")
     named = dataclasses.replace(wanted[0], name=name or wanted[0].name)
     if wanted[0].settings.source is None and (settings := config.models.get(named.name)):
-        settings = msgspec.structs.replace(settings, context=context or settings.context)
+        settings = msgspec.structs.replace(settings, context=context)
         named = dataclasses.replace(named, settings=settings)
     [model] = preparation.prepare([named], 1, config, logger.info)
     os.environ.update(environment_for(model.demand.seats[0]))
@@ -75,8 +75,10 @@ def run_toolbroker(config: Config, address: str) -> None:
     uvloop.run(serve(config, address))
 
 
-def run_edge(config: Config, host: str, port: int, toolbroker: str, workers: Sequence[str]) -> None:
+def run_edge(
+    config: Config, host: str, port: int, toolbroker: str, workers: Sequence[str], switchboard: str | None
+) -> None:
     from trunkline_edge.server import serve
 
     configure_logging("edge")
-    uvloop.run(serve(config, host, port, toolbroker, workers))
+    uvloop.run(serve(config, host, port, toolbroker, workers, switchboard))

@@ -78,7 +78,7 @@ async def _run(
     url, board = _url(host, port), switchboard.board_of_processes(models, commands, config)
     broker, board_address = commands.folder / "toolbroker.sock", f"unix:{commands.folder}/switchboard.sock"
     edge = ["edge", f"--host={host}", f"--port={port}", f"--toolbroker=unix:{broker}"]
-    edge += [f"--worker=unix:{commands.folder}/worker-1.sock"] if models else []
+    edge += [f"--switchboard={board_address}"] if models else []
     services = [
         Service("toolbroker", commands.trunkline("toolbroker", f"--listen=unix:{broker}"), socket=broker),
         Service("edge", commands.trunkline(*edge)),

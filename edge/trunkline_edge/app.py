@@ -17,6 +17,7 @@ from trunkline_edge.catalog import model_list
 from trunkline_edge.errors import quoted
 from trunkline_edge.guards import KeyGuard, OriginGuard
 from trunkline_edge.http_io import LEFT_OUT_HEADER, error_response, json_response
+from trunkline_edge.local_models import local_models_router
 from trunkline_edge.refusals import Refusal
 from trunkline_edge.services import Services
 from trunkline_edge.web.routes import web_router
@@ -28,6 +29,7 @@ def create_app(services: Services) -> FastAPI:
     app = FastAPI(openapi_url=None)
     for router in (responses_router, chat_router, messages_router, web_router):
         app.include_router(router(services))
+    app.include_router(local_models_router(services.workers))
     started = int(time.time())
 
     @app.get("/health")

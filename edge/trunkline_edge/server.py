@@ -26,22 +26,34 @@ IDLE_CONNECTION_SECONDS = 120
 logger = logging.getLogger(__name__)
 
 
-async def serve(config: Config, host: str, port: int, toolbroker: str, workers: Sequence[str]) -> None:
-    """Serves until SIGINT or SIGTERM. `toolbroker` and `workers` are gRPC addresses, up or not."""
+async def serve(
+    config: Config,
+    host: str,
+    port: int,
+    toolbroker: str,
+    workers: Sequence[str],
+    switchboard: str | None = None,
+) -> None:
+    """Serves until SIGINT or SIGTERM. The last three are gRPC addresses, up or not."""
     stop = stop_signal()
-    async with running(config, host, port, toolbroker, workers):
+    async with running(config, host, port, toolbroker, workers, switchboard):
         await stop.wait()
 
 
 @contextlib.asynccontextmanager
 async def running(
-    config: Config, host: str, port: int, toolbroker: str, workers: Sequence[str]
+    config: Config,
+    host: str,
+    port: int,
+    toolbroker: str,
+    workers: Sequence[str],
+    switchboard: str | None = None,
 ) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port, which is a free one if `port` is 0."""
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         key = required_key(address, config.state_path)
-        async with connected(config, toolbroker, workers) as services:
+        async with connected(config, toolbroker, workers, switchboard) as services:
             app = guarded(create_app(services), [host, *config.allowed_hosts], config.allowed_origins, key)
             server = _Server(app)
             serving = asyncio.create_task(server.serve([listener]))

@@ -10,7 +10,7 @@ from trunkline_edge.offers import Offers
 from trunkline_edge.store.responses import ResponseStore, opened_store
 from trunkline_edge.toolbroker import RemoteBroker
 from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
-from trunkline_edge.workers import Worker, WorkerPool
+from trunkline_edge.worker_pool import WorkerPool, connected_workers
 from trunkline_runtime.config import Config
 from trunkline_runtime.config.store import StoreConfig
 
@@ -34,32 +34,29 @@ class Services:
 
 
 @contextlib.asynccontextmanager
-async def connected(config: Config, toolbroker: str, addresses: Sequence[str]) -> AsyncIterator[Services]:
+async def connected(
+    config: Config, toolbroker: str, addresses: Sequence[str], switchboard: str | None = None
+) -> AsyncIterator[Services]:
     state_dir = config.state_path
     broker = RemoteBroker(toolbroker, state_dir)
-    workers = [Worker(address, state_dir) for address in addresses]
-    workers += [
-        Worker(model.workers, state_dir, name, model.context)
-        for name, model in config.models.items()
-        if model.workers
-    ]
-    peers: list[RemoteBroker | Worker] = [broker, *workers]
-    watchers = [asyncio.create_task(peer.watch()) for peer in peers]
+    watcher = asyncio.create_task(broker.watch())
     try:
-        async with connected_upstreams(config) as upstreams, opened_store(StoreConfig(), state_dir) as store:
+        async with (
+            connected_workers(config, addresses, switchboard) as workers,
+            connected_upstreams(config) as upstreams,
+            opened_store(StoreConfig(), state_dir) as store,
+        ):
             yield Services(
                 broker,
                 Offers(broker),
-                WorkerPool(workers),
+                workers,
                 upstreams,
                 Monitor(),
                 store,
-                needs_workers=bool(workers or not config.upstreams),
+                needs_workers=not (workers.is_empty and config.upstreams),
                 stopping=asyncio.get_running_loop().create_future(),
             )
     finally:
-        for watcher in watchers:
-            watcher.cancel()
-        await asyncio.wait(watchers)
-        for peer in peers:
-            await peer.link.channel.close()
+        watcher.cancel()
+        await asyncio.wait([watcher])
+        await broker.link.channel.close()

@@ -1,6 +1,5 @@
 """Inference workers over gRPC, and the choice of one for a conversation."""
 
-import asyncio
 import hashlib
 import itertools
 from collections.abc import AsyncGenerator, Sequence, Set
@@ -10,12 +9,11 @@ from pathlib import Path
 
 import grpc
 
-from trunkline_edge.errors import TooLarge, UnknownModel, quoted
+from trunkline_edge.errors import TooLarge
 from trunkline_edge.feed import Feed
 from trunkline_edge.hosted import hosted_types
 from trunkline_edge.limits import megabytes
 from trunkline_edge.link import Link
-from trunkline_edge.seams import Model
 from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, Conversation, Event
 from trunkline_protos.inference_pb2 import (
     DescribeRequest,
@@ -171,47 +169,3 @@ def _opening(conversation: Conversation) -> bytes:
         lambda item: item.HasField("message") and item.message.role != ROLE_ASSISTANT, conversation.items
     )
     return b"".join(item.SerializeToString() for item in items)
-
-
-class WorkerPool:
-    def __init__(self, workers: Sequence[Worker]) -> None:
-        self._workers = workers
-
-    def problem(self) -> str | None:
-        """Why no model can answer, or None if one can."""
-        problems = [worker.link.problem for worker in self._workers]
-        if not problems:
-            return "No model is configured."
-        return problems[0] if all(problems) else None
-
-    def descriptions(self) -> list[DescribeResponse]:
-        """One for each model, with the context that all of its workers can hold."""
-        models: dict[str, DescribeResponse] = {}
-        for worker in self._workers:
-            if described := worker.description:
-                known = models.get(described.model, described)
-                models[described.model] = min(known, described, key=lambda model: model.context)
-        return list(models.values())
-
-    async def stats(self) -> dict[str, StatsResponse]:
-        """By label, of the workers that answer."""
-        answers = await asyncio.gather(*(worker.stats() for worker in self._workers), return_exceptions=True)
-        return {
-            worker.label: answer
-            for worker, answer in zip(self._workers, answers, strict=True)
-            if isinstance(answer, StatsResponse)
-        }
-
-    def serves(self, name: str) -> bool:
-        return any(worker.name == name for worker in self._workers)
-
-    def model(self, name: str, affinity: str | None) -> Model:
-        if workers := [worker for worker in self._workers if worker.name == name]:
-            return Replicas(workers, affinity)
-        names = dict.fromkeys(worker.name for worker in self._workers)
-        served = f"The models served are: {', '.join(filter(None, names)) or 'none'}."
-        if name and None in names:
-            raise Unavailable(f"{quoted(name)} is not served yet, and a worker is still starting. {served}")
-        raise UnknownModel(
-            f"There is no model {quoted(name)}. {served}" if name else f"Name a `model`. {served}"
-        )

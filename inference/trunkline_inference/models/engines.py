@@ -6,6 +6,8 @@ import importlib
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +54,12 @@ def _runs(engine: Engine, config: dict[str, Any]) -> bool:
 def check_prerequisites(engine: Engine, device: Device) -> None:
     if absent := missing(engine, device):
         raise StartupError("\n  - ".join([f"{engine.value} lacks what it needs on this machine:", *absent]))
+
+
+def supported(engine: Engine, devices: Sequence[Device]) -> list[Device]:
+    with ThreadPoolExecutor() as threads:
+        answers = threads.map(functools.partial(missing, engine), devices)
+        return [device for device, absent in zip(devices, answers, strict=True) if not absent]
 
 
 @functools.cache
