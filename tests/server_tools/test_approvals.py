@@ -1,3 +1,4 @@
+import msgspec
 import openai
 import pytest
 
@@ -104,3 +105,14 @@ async def test_the_openai_sdk_approves_and_streams(edge, worker):
             final = await events.get_final_response()
     assert [item.type for item in final.output] == ["mcp_list_tools", "mcp_call", "message"]
     assert final.output[1].output == "read {}"
+
+
+class TestConfiguredApprovals:
+    @pytest.fixture
+    def servers(self, servers):
+        return {"one": msgspec.structs.replace(servers["one"], default_tools_approval_mode="prompt")}
+
+    async def test_a_request_cannot_lift_them(self, edge, worker, ran):
+        worker.say(call("read"))
+        assert items_of(await edge.respond(tools=[mcp()]), "mcp_approval_request")
+        assert ran() == []

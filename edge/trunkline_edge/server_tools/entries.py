@@ -54,6 +54,8 @@ class McpEntry(Struct, omit_defaults=True):
         return tool.name in allowed if isinstance(allowed, list) else allowed is None or allowed.matches(tool)
 
     def needs_approval(self, tool: ServerTool) -> bool:
+        if tool.needs_approval:
+            return True
         rule = self.require_approval
         if not isinstance(rule, ApprovalFilter):
             return rule != "never"

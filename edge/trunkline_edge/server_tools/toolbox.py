@@ -120,7 +120,7 @@ class Toolbox:
         if self._must_ask(call) and not self._request.can_ask:
             return (
                 "This call needs approval, and this API has no step for that, so it did not run. "
-                'The request can set `require_approval` to "never".'
+                'It runs if `require_approval` is "never" and the configuration demands no approval.'
             )
         return ""
 
