@@ -24,7 +24,7 @@ CONFIG = {
 
 @pytest.mark.parametrize(
     ("weight_gb", "gpus", "visible"),
-    [(16, (), "GPU-2abc"), (30, (), "GPU-2abc,GPU-0abc"), (1, (0, 2), "GPU-0abc,GPU-2abc")],
+    [(16, (), "GPU-2abc"), (28, (), "GPU-2abc,GPU-0abc"), (1, (0, 2), "GPU-0abc,GPU-2abc")],
 )
 def test_a_worker_sees_its_own_gpus_and_never_one_that_is_too_old(
     tmp_path, monkeypatch, weight_gb, gpus, visible

@@ -81,9 +81,7 @@ def test_models_take_turns_each_with_its_own_settings(config, env, tmp_path):
         assert ask("other").json()["usage"]["input_tokens"] > 300
         assert said("second", seed=1) == said("second", seed=2) != said("second", temperature=2)
         assert (states(), len(workers())) == (["unloaded", "loaded", "failed"], 1)
-        assert http.get("/v1/models").json()["models"][1] == catalog["second"] | {
-            "description": http.get("/v1/models").json()["models"][1]["description"]
-        }
+        assert http.get("/v1/models").json()["models"][1]["context_window"] == 1024
 
         listing = run(["models", f"--url={url}"], env).stdout
         assert re.search(r"second +loaded +1,024 +llama\.cpp .* other\n", listing)

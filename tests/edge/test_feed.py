@@ -9,7 +9,7 @@ import pytest
 from tests.edge.client import DEADLINE, function, outline
 from tests.edge.scripted_worker import ACCEPTED, call, finish, text
 from trunkline_edge import heavy_work
-from trunkline_edge.apis.responses import routes
+from trunkline_edge.apis.responses import creation
 from trunkline_edge.feed import MAX_BATCH_EVENTS
 from trunkline_edge.workers import Worker
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -32,7 +32,7 @@ async def start(worker, state):
             turns.append(
                 await stack.enter_async_context(contextlib.aclosing(remote.generate(GenerateRequest())))
             )
-            assert list(await anext(turns[-1])) == [ACCEPTED]
+            assert [event.WhichOneof("kind") for event in await anext(turns[-1])] == ["accepted"]
         feed = await worker.open_feeds.get()
         move.set()
         for turn in turns:
@@ -109,7 +109,7 @@ async def test_a_refusal_keeps_its_status_while_the_feed_is_open(edge, worker):
     ("owner", "name", "fields"),
     [
         (
-            routes,
+            creation,
             "decode_request",
             {"input": [{"role": "user", "content": "x" * 600}] * (heavy_work.HEAVY_ITEMS + 1)},
         ),
@@ -122,11 +122,11 @@ async def test_others_are_answered_during_the_work_on_a_large_request(
 ):
     work, has_begun, release = getattr(owner, name), threading.Event(), threading.Event()
 
-    def first_is_held(*arguments):
+    def first_is_held(*arguments, **named):
         if not has_begun.is_set():
             has_begun.set()
             assert release.wait(DEADLINE)
-        return work(*arguments)
+        return work(*arguments, **named)
 
     monkeypatch.setattr(owner, name, first_is_held)
     large = asyncio.create_task(edge.respond(**{"tools": [function("t1")]} | fields))

@@ -33,19 +33,19 @@ def on_gpus(weight_gb, gpus=GPUS, workers=1, uses_all=False, **settings):
 
 
 def test_a_model_takes_the_fewest_gpus_that_leave_it_an_agents_context():
-    assert on_gpus(1).seats == ((BIG,), (TWIN,), (SMALL,))
+    assert on_gpus(1, cache_bits=8).seats == ((BIG,), (TWIN,), (SMALL,))
     assert on_gpus(16).seats == ((BIG,), (TWIN,))
-    assert on_gpus(20).seats == ((BIG, TWIN),)
-    assert on_gpus(20, cache_bits=4).seats == on_gpus(20, context=4096).seats == ((BIG,), (TWIN,))
+    assert on_gpus(18).seats == ((BIG, TWIN),)
+    assert on_gpus(18, cache_bits=4).seats == on_gpus(18, context=4096).seats == ((BIG,), (TWIN,))
     assert on_gpus(44).seats == (GPUS,)
     assert environment_for(on_gpus(20).seats[0]) == {"CUDA_VISIBLE_DEVICES": "GPU-Big,GPU-Twin"}
 
 
 def test_the_promised_context_holds_on_the_smallest_seat():
-    assert [on_gpus(1).context, on_gpus(1, (BIG,)).context, on_gpus(20, (BIG,)).context] == [
-        43_008,
+    assert [on_gpus(0).context, on_gpus(0, (BIG,)).context, on_gpus(18, (BIG,)).context] == [
+        33_792,
         65_536,
-        12_288,
+        17_408,
     ]
 
 
@@ -90,7 +90,7 @@ def test_only_those_leave_who_are_in_the_way():
         return list(seats), [resident.name for resident in evicted]
 
     old, new = Resident("old", on_gpus(16), [(TWIN,)]), Resident("new", on_gpus(16), [(BIG,)])
-    assert leaving(on_gpus(1), old, new) == ([(SMALL,)], [])
+    assert leaving(on_gpus(0), old, new) == ([(SMALL,)], [])
     assert leaving(on_gpus(16), on_host("cpu", 9), old, new) == ([(TWIN,)], ["old"])
     assert leaving(on_gpus(20), old, new) == ([(BIG, TWIN)], ["old", "new"])
     assert leaving(on_host("", 6).demand, old, on_host("tiny", 1), on_host("large", 8))[1] == ["large"]

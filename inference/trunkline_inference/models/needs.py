@@ -11,7 +11,7 @@ LEAST_CONTEXT = 4096
 _CONTEXT_STEP = 1024
 # Activations and logits; on a GPU also CUDA itself, its graphs and its kernels.
 _HOST_WORKING_BYTES = 512 * 2**20
-_GPU_WORKING_BYTES = 2560 * 2**20
+_GPU_WORKING_BYTES = 3584 * 2**20
 # llama.cpp's cells beyond one context, and its attention mask for each cell.
 _SPARE_CACHE_BYTES = 512 * 2**20
 _MASK_BYTES = 2048
@@ -38,7 +38,8 @@ class Needs:
         return self.weight_bytes + workers * worker
 
     def gpu_bytes(self, context: int, num_gpus: int) -> int:
-        return self.weight_bytes + num_gpus * _GPU_WORKING_BYTES + self._cache_bytes(context)
+        # A quarter more, for other conversations' states and a draft head's cache.
+        return self.weight_bytes + num_gpus * _GPU_WORKING_BYTES + self._cache_bytes(context) * 5 // 4
 
     @property
     def contexts(self) -> list[int]:

@@ -24,8 +24,8 @@ _TRIAL = "Shows that an install works; too small for coding"
 
 # Within a kind the largest comes first, and the last default takes whatever is left.
 RECOMMENDED = (
-    Recommendation(_NVIDIA, 21, "turboderp/Qwen3.8-27B-exl3@SC_4.00bpw_H5", 16, _V3),
-    Recommendation(_NVIDIA, 19, "turboderp/Qwen3.8-27B-exl3@3.00bpw", 14, _V3),
+    Recommendation(_NVIDIA, 22, "turboderp/Qwen3.8-27B-exl3@SC_4.00bpw_H5", 16, _V3),
+    Recommendation(_NVIDIA, 20, "turboderp/Qwen3.8-27B-exl3@3.00bpw", 14, _V3),
     Recommendation(_NVIDIA, 15, "TheMelonGod/Qwen3-14B-exl2@8hb-4.5bpw", 10, _V2, note="An older model"),
     Recommendation(_NVIDIA, 11, "turboderp/Qwen3.5-9B-exl3@4.00bpw", 7, _V3),
     Recommendation(_NVIDIA, 0, "JunHowie/Qwen3-4B-Instruct-2507-GPTQ-Int4", 3, _V2),
