@@ -79,8 +79,8 @@ def _growing(size: int, count: int) -> Iterator[GenerateRequest]:
         conversation.items.add(message=pb.Message(role=role, parts=[pb.Part(text=text)]))
     while count:
         call, output = texts.turn()
-        call_id, name = call["call_id"], pb.ToolName(name=call["name"])
-        conversation.items.add(call=pb.ToolCall(call_id=call_id, name=name, arguments=call["arguments"]))
+        call_id, called = call["call_id"], pb.ToolName(name=call["name"])
+        conversation.items.add(call=pb.ToolCall(call_id=call_id, name=called, arguments=call["arguments"]))
         conversation.items.add(result=pb.ToolResult(call_id=call_id, parts=[pb.Part(text=output["output"])]))
         if conversation.ByteSize() >= size:
             count -= 1

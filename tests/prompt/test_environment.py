@@ -99,7 +99,11 @@ def test_the_quick_sandbox_gives_and_refuses_what_the_stock_one_does(owner):
     ):
         for read in (f"{owner}.{name}", f"{owner}['{name}']"):
             for use in (f"{read} is defined }}}}{{{{ {read} if {read} is string", f"{read}('u')"):
-                text = "{% set space = namespace(role='r') %}{% for _ in 'ab' %}{{ " + use + " }}{% endfor %}"
+                text = (
+                    "{% set space = namespace(role='r') %}{% set space.first = 1 %}{% for _ in 'ab' %}{{ "
+                    + use
+                    + " }}{% endfor %}"
+                )
                 ours, stock = (e.from_string(text) for e in environments)
                 assert outcome(lambda t=ours: t.render(message=message)) == outcome(
                     lambda t=stock: t.render(message=message)

@@ -21,7 +21,7 @@ from trunkline_protos.conversation_pb2 import Conversation
 MARKER = re.compile(
     r"<[|\uff5c][^<>\s]+>|<\w+\|>|</?(?:think|tool_call|s)>|\[/?[A-Z_]{2,}\]|\]~b\]|\[e~\[|\uff5cDSML\uff5c"
 )
-ENDS = ("</s>", "<|im_end|>", "<|tool_response>")
+ENDS = ("</s>", "<|im_end|>", "<|tool_response>", "<\uff5cend▁of▁sentence\uff5c>")
 
 
 class Model:
@@ -155,3 +155,13 @@ def test_a_past_is_kept_for_its_tenant_alone_and_within_a_bound():
     assert memo.find("a", "one two") is None and memo.find("huge", "x" * 20_000_000) is None
     model, items = Model("json_calls"), [user("hi")]
     assert model.encode(items, tenant="a").digest != model.encode(items, tenant="b").digest
+
+
+@pytest.mark.parametrize("name", ["json_calls", "strict_turns", "Mistral-Small-3.2-24B-Instruct-2506"])
+def test_a_turn_comes_back_in_the_tokens_that_the_model_wrote_even_with_no_header(name):
+    model, items = Model(name), [user("hi"), call("read", {}), result("ok")]
+    first, spelled_out = model.encode(items, ()), list(b"in the string")
+    assert spelled_out != model.tokenizer.encode("in the string")
+    model.encoder.remember(first, spelled_out)
+    second = model.encode([*items, assistant("in the string"), user("More.")], ())
+    assert list(second.tokens[: len(first.tokens) + len(spelled_out)]) == [*first.tokens, *spelled_out]

@@ -114,8 +114,10 @@ class PromptEncoder:
                 progress.digest_to(text, cut.start())
                 self._histories.keep(conversation, text[: cut.end()], progress.copy())
             so_far = progress.digest_to(text, header.end())
-            end = self._turn_end.search(text, header.end())
-            if end and (turn := self._recall(so_far, text[header.end() : end.start()], prompt, tools)):
+            with self._lock:
+                turns = self._turns.get(so_far, ())
+            end = self._turn_end.search(text, header.end()) if turns else None
+            if end and (turn := self._recall(turns, text[header.end() : end.start()], prompt, tools)):
                 self._advance(progress, tenant, text, header.end())
                 progress.tokens += turn.tokens
                 progress.encoded = end.start()
@@ -135,13 +137,11 @@ class PromptEncoder:
             earlier = self._turns.get(prompt.digest, ())
             self._turns[prompt.digest] = (_Turn(array("i", output)), *earlier[: _TURNS_PER_PROMPT - 1])
 
-    def _recall(self, digest: bytes, rendered: str, prompt: Prompt, tools: ToolLookup) -> _Turn | None:
-        with self._lock:
-            turns = self._turns.get(digest, ())
+    def _recall(
+        self, turns: Sequence[_Turn], rendered: str, prompt: Prompt, tools: ToolLookup
+    ) -> _Turn | None:
         if known := next((turn for turn in turns if turn.rendered == rendered), None):
             return known
-        if not turns:
-            return None
 
         def meaning(turn: bytes) -> Meaning:
             return Meaning.of(turn, self._format.parser(prompt, tools), tools)

@@ -11,7 +11,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 
 from trunkline_inference.prompt.loop_exits import add_loop_exits
-from trunkline_inference.prompt.sandbox import Sandbox
+from trunkline_inference.prompt.sandbox import Lasting, Sandbox
 from trunkline_runtime.errors import InvalidRequest, StartupError
 
 ChatMessage = dict[str, Any]
@@ -42,7 +42,10 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     if indent is None and not (ensure_ascii or separators or sort_keys):
-        return _PLAIN_JSON.encode(value)
+        if type(value) is Lasting:
+            value._json = value._json or _PLAIN_JSON.encode(value)
+            return value._json
+        return str(value) if type(value) is int else _PLAIN_JSON.encode(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

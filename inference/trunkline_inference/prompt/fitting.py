@@ -97,7 +97,7 @@ def _model_turn(message: ChatMessage, quirks: Quirks, splices: Splices) -> list[
             )
             calls = [with_function(calls[0], name=name), *calls[1:]]
         else:
-            earlier = [{"role": "assistant", "content": text}]
+            earlier, thought = [_reasoned(text, thought, quirks.reasoning_field)], None
         text = ""
     turn = _reasoned(text, thought, quirks.call_reasoning_field)
     turn["tool_calls"] = calls

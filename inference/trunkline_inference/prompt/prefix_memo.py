@@ -40,9 +40,9 @@ class PrefixMemo(Generic[AnyStr, Value]):
     def keep(self, key: Hashable, prefix: AnyStr, value: Value) -> None:
         """It takes the place of the prefixes that it extends."""
         with self._lock:
-            others = [entry for entry in self._entries.get(key, ()) if not prefix.startswith(entry.prefix)]
-            entries = [_Entry(prefix, value), *others[: _BRANCHES - 1]]
-            while self._entries.getsizeof(tuple(entries)) > _MAX_LENGTH:
+            entries: list[_Entry[AnyStr, Value]] = [_Entry(prefix, value)]
+            entries += (entry for entry in self._entries.get(key, ()) if not prefix.startswith(entry.prefix))
+            while len(entries) > _BRANCHES or self._entries.getsizeof(tuple(entries)) > _MAX_LENGTH:
                 entries.pop()
             if entries:
                 self._entries[key] = tuple(entries)

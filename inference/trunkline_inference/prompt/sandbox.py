@@ -5,6 +5,7 @@ known, and everything else still goes through them.
 """
 
 from collections.abc import Mapping
+from types import BuiltinMethodType
 from typing import Any
 
 from jinja2 import nodes
@@ -19,12 +20,18 @@ _DICT_ATTRIBUTES = frozenset(dir(dict))
 _DICT_READERS = frozenset({"get", "items", "keys", "values"})
 _LOOP_FACTS = frozenset({"index", "index0", "first", "last", "length", "previtem", "nextitem"})
 _TEXT_METHODS = frozenset({"startswith", "endswith", "split", "strip", "lstrip", "rstrip", "replace"})
-_BUILT_IN_METHOD = type("".strip)
 _TESTS = {
     "string": "isinstance({}, str)",
     "defined": "(not isinstance({}, Undefined))",
     "undefined": "isinstance({}, Undefined)",
 }
+
+
+class Lasting(dict[str, Any]):
+    """A mapping that is rendered turn after turn and never changes, so that its JSON is written once."""
+
+    # With an underscore, so that templates cannot read it.
+    _json: str | None = None
 
 
 class _Namespace(Namespace):
@@ -48,11 +55,18 @@ class _Namespace(Namespace):
 class _Generator(CodeGenerator):
     """Writes the most common reads and tests in line."""
 
+    def visit_Template(self, node: nodes.Template, frame: Frame | None = None) -> None:
+        self._namespaces = {reference.name for reference in node.find_all(nodes.NSRef)}
+        super().visit_Template(node, frame)
+
     @optimizeconst
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
         key = repr(node.attr)
         if node.attr in _DICT_ATTRIBUTES:
             super().visit_Getattr(node, frame)
+        elif isinstance(node.node, nodes.Name) and node.node.name in self._namespaces:
+            holds = f"environment.namespace_class and {key} in held.__dict__"
+            self._read(node.node, frame, f"held.__dict__[{key}]", holds, f"getattr(held, {key})")
         elif node.attr in _LOOP_FACTS:
             self._read(node.node, frame, f"held.{node.attr}", "LoopContext", f"getattr(held, {key})")
         else:
@@ -90,7 +104,7 @@ def _takes_only(macro: Macro, args: tuple[Any, ...]) -> bool:
 
 
 def _is_mapping(value: Any) -> bool:
-    return type(value) is dict or (type(value) not in (str, list) and isinstance(value, Mapping))
+    return isinstance(value, dict) or (type(value) not in (str, list) and isinstance(value, Mapping))
 
 
 def _trim(value: Any, chars: str | None = None) -> str:
@@ -99,6 +113,7 @@ def _trim(value: Any, chars: str | None = None) -> str:
 
 class Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = _Generator
+    namespace_class = _Namespace
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
@@ -111,7 +126,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if kind is _Namespace:
             if attribute in obj.__dict__:
                 return obj.__dict__[attribute]
-        elif kind is dict:
+        elif kind is dict or (kind is Lasting and not attribute.startswith("_")):
             if attribute in _DICT_READERS:
                 return getattr(obj, attribute)
             if attribute not in _DICT_ATTRIBUTES:
@@ -120,11 +135,11 @@ class Sandbox(ImmutableSandboxedEnvironment):
             return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Jinja adds the loop's variables, for callables that ask for the context. These do not.
         if not kwargs or (len(kwargs) == 1 and "_loop_vars" in kwargs):
             if type(obj) is Macro and _takes_only(obj, args) and not context.eval_ctx.autoescape:
                 return obj._func(*args, *[missing] * (len(obj.arguments) - len(args)))
-            if type(obj) is _BUILT_IN_METHOD and type(obj.__self__) in (str, dict):
+            if type(obj) is BuiltinMethodType and type(obj.__self__) in (str, dict, Lasting):
                 return obj(*args)
         return super().call(context, obj, *args, **kwargs)

@@ -51,7 +51,7 @@ def _traced(node: Any, numbers: Iterator[int], words: list[str]) -> Any:
     if not isinstance(node, dict):
         words.append(str(number := next(numbers)))
         return f"z{number}" if isinstance(node, str) else number
-    traced = {}
+    traced: dict[str, Any] = {}
     for key, value in node.items():
         if key in _STRUCTURES:
             words.append(key)

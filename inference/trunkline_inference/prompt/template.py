@@ -99,5 +99,5 @@ class ChatTemplate:
 def _without_tools(probe: Probe) -> Probe:
     """Says "no tools" with None, as transformers does, unless the template can only count or loop."""
     question = [says("user", QUESTION)]
-    trials = [probe.given({"tools": nothing, "documents": None}) for nothing in (None, [])]
+    trials = [probe.given({"tools": None, "documents": None}), probe.given({"tools": [], "documents": None})]
     return next((trial for trial in (*trials, probe) if trial(question)), trials[0])

@@ -47,7 +47,8 @@ def find_thinking(show: Show, names: list[str], constants: frozenset[str]) -> Th
     for name in names:
         if _SWITCH_NAME.search(name) and not _HISTORY_NAME.search(name):
             switched_on, switched_off = _switch(show, name, constants)
-            on, off = on | switched_on, off | switched_off
+            on |= switched_on
+            off |= switched_off
 
     def show_on(variables: Variables) -> str:
         return show({**on, **variables})

@@ -1,5 +1,6 @@
 """Writes the prompt for a conversation through a model's template."""
 
+import functools
 import json
 import logging
 import threading
@@ -17,6 +18,7 @@ from trunkline_inference.prompt.histories import Histories
 from trunkline_inference.prompt.literal_text import LiteralText
 from trunkline_inference.prompt.messages import with_flat_arguments, with_instructions
 from trunkline_inference.prompt.quirks import Quirks
+from trunkline_inference.prompt.sandbox import Lasting
 from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_inference.prompt.tool_prompt import with_tool_list, with_tools_as_text
 from trunkline_inference.syntax.tool_lookup import ToolLookup
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 _JSON_ANSWER = "Write your final answer as JSON alone, by this schema:\n"
 _MAX_TOOL_CHARACTERS = 4_000_000
 _TOOL_COST = 500
+_MAX_EFFORTS = 8
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class PromptWriter:
         self._tools_as_text = tools_as_text
         self._histories = Histories(literal)
         self._dates = ConversationDates(today)
+        self._headers = functools.lru_cache(_MAX_EFFORTS)(self._find_headers)
         self._lock = threading.Lock()
         self._tools: cachetools.LRUCache[Hashable, tuple[ChatTool, int]] = cachetools.LRUCache(
             _MAX_TOOL_CHARACTERS, lambda entry: min(entry[1] + _TOOL_COST, _MAX_TOOL_CHARACTERS)
@@ -79,8 +83,12 @@ class PromptWriter:
             # A demand that no probe met, such as on the type of a value. One old call must not end a run.
             text = self._render(with_flat_arguments(messages), shown_tools, variables, quirks.strictest())
             log.info("The chat template refused a conversation, and took it in a plainer form.")
-        headers = (self._template.header(variables, after_result) for after_result in (False, True))
+        headers = self._headers(conversation.reasoning_effort)
         return WrittenPrompt(text, next(filter(text.endswith, headers), ""))
+
+    def _find_headers(self, effort: str) -> tuple[str, str]:
+        variables = self._template.effort_variables(effort)
+        return self._template.header(variables), self._template.header(variables, after_result=True)
 
     def _render(
         self,
@@ -103,7 +111,7 @@ class PromptWriter:
             if self._template.quirks.lists_tools and not self._tools_as_text:
                 function = self._template.printable(function)
             hidden = self._literal.hide_within(function) | {"name": self._literal.hide_name(name)}
-            entry = {"type": "function", "function": hidden}, len(description) + len(schema)
+            entry = Lasting(type="function", function=Lasting(hidden)), len(description) + len(schema)
             with self._lock:
                 self._tools[key] = entry
         return entry[0]
