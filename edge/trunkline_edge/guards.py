@@ -1,5 +1,6 @@
 """ASGI middleware that keeps out web pages, rebound host names and callers without the key."""
 
+import hashlib
 import hmac
 import ipaddress
 import re
@@ -9,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline_edge.errors import Forbidden, Unauthorized, quoted
-from trunkline_edge.http_io import error_response
+from trunkline_edge.http_io import TENANT_KEY, error_response
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import TrunklineError
 
@@ -57,10 +58,11 @@ class KeyGuard:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
         self._key = key.encode()
+        self._tenant = hashlib.sha256(self._key).hexdigest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if _is_open(scope) or self._has_key(Headers(scope=scope)):
-            await self._app(scope, receive, send)
+            await self._app({**scope, TENANT_KEY: self._tenant}, receive, send)
             return
         message = (
             f"The API key is missing or wrong. Send the server's {API_KEY.variable} "

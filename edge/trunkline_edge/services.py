@@ -12,7 +12,6 @@ from trunkline_edge.toolbroker import RemoteBroker
 from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
 from trunkline_edge.worker_pool import WorkerPool, connected_workers
 from trunkline_runtime.config import Config
-from trunkline_runtime.config.store import StoreConfig
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ async def connected(
         async with (
             connected_workers(config, addresses, switchboard) as workers,
             connected_upstreams(config) as upstreams,
-            opened_store(StoreConfig(), state_dir) as store,
+            opened_store(config.store, state_dir) as store,
         ):
             yield Services(
                 broker,

@@ -10,7 +10,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
-from trunkline_edge.http_io import json_response
+from trunkline_edge.http_io import json_response, tenant_of
 from trunkline_edge.services import Services
 from trunkline_protos.inference_pb2 import StatsResponse
 from trunkline_protos.toolbroker_pb2 import ServersResponse, ServerStatus, ServerTool
@@ -59,9 +59,13 @@ def web_router(services: Services) -> APIRouter:
         return _servers_response(await services.broker.reconnect(name))
 
     @router.get("/monitor")
-    async def monitor() -> Response:
+    async def monitor(http: Request) -> Response:
         workers = {label: _totals(stats) for label, stats in (await services.workers.stats()).items()}
-        figures = {"now": time.time(), "workers": workers, "requests": services.monitor.recent("")}
+        figures = {
+            "now": time.time(),
+            "workers": workers,
+            "requests": services.monitor.recent(tenant_of(http)),
+        }
         return json_response(figures, headers=_LIVE)
 
     return router

@@ -8,6 +8,7 @@ import msgspec
 
 from trunkline_runtime.config.mcp_servers import McpServerConfig, complete_servers
 from trunkline_runtime.config.models import MIN_CONTEXT, ModelConfig, complete_models
+from trunkline_runtime.config.store import StoreConfig
 from trunkline_runtime.config.tables import check_named_tables, read_table
 from trunkline_runtime.config.upstreams import UpstreamConfig
 from trunkline_runtime.errors import StartupError
@@ -41,6 +42,7 @@ class Config(msgspec.Struct, frozen=True):
     mcp_server_files: tuple[str, ...] = ()
     # What a request's own `server_url` may be.
     allowed_mcp_urls: tuple[str, ...] = ()
+    store: StoreConfig = StoreConfig()
 
     @property
     def state_path(self) -> Path:
@@ -64,6 +66,8 @@ def load_config(path: Path | None) -> Config:
 def _convert(table: dict[str, Any]) -> Config:
     for key, section in _NAMED_TABLES.items():
         check_named_tables(table, key, section)
+    if isinstance(store := table.get("store"), dict):
+        read_table(store, StoreConfig, "[store]")
     return read_table(table, Config)
 
 
