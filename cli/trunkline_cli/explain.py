@@ -49,10 +49,17 @@ class _GivenReply:
         tools = callable_tools(request.conversation, request.spellings)
         prompt = self._format.prompt(request.conversation, tools)
         self.prompt = self._format.literal.reveal(prompt.text)
-        parser = self._format.parser(prompt, tools, request.conversation.tool_choice.single_call)
-        parser.feed(self._reply.encode())
+        parser = self._format.parser(prompt, tools, request.conversation)
+        parser.feed(self._before_end_token().encode())
+        if parser.is_looping():
+            parser.halt(Finish.REASON_REPETITION)
         finish = Finish(reason=parser.end(Finish.REASON_STOP))
         yield [Event(accepted=Accepted()), *parser.take_events(), Event(finish=finish)]
+
+    def _before_end_token(self) -> str:
+        """A saved reply may include the token that ended it, which a worker does not parse."""
+        ends = (end for end in self._format.layout.turn_ends if self._reply.rstrip().endswith(end))
+        return self._reply.rpartition(end)[0] if (end := next(ends, "")) else self._reply
 
 
 def explain(request: Path, template: Path, reply: Path | None, as_json: bool) -> None:
@@ -66,7 +73,7 @@ def explain(request: Path, template: Path, reply: Path | None, as_json: bool) ->
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    print(f"=== Call syntax\n{chat_format.description}\n\n=== Prompt\n{model.prompt}")
+    print("=== Call syntax", *chat_format.findings, f"\n=== Prompt\n{model.prompt}", sep="\n")
     if reply:
         print(f"\n=== Output\n{json.dumps(report['output'], indent=2, ensure_ascii=False)}")
     if "error" in report:

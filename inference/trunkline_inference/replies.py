@@ -1,5 +1,6 @@
 """Starts a model's replies, each with its parser, grammar and drafter."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,31 +10,45 @@ from trunkline_inference.grammar.compiler import GrammarCompiler
 from trunkline_inference.grammar.guide import Guide
 from trunkline_inference.prompt.encoder import EncodedPrompt
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt
-from trunkline_inference.reply import Reply
-from trunkline_inference.syntax.json_calls import JsonCalls
+from trunkline_inference.reply import Caps, Reply, ReplyTokens
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_inference.tokenizer import Tokenizer
 from trunkline_protos.conversation_pb2 import Conversation
 
+DEFAULT_CAPS = Caps()
+
 
 class Replies:
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
-        self._vocabulary = tokenizer.vocabulary
+        vocabulary, layout = tokenizer.vocabulary, chat_format.layout
+        inner_ends = {vocabulary.markers.get(marker) for marker in layout.inner_ends}
+        ends = vocabulary.end_tokens - inner_ends or vocabulary.end_tokens
+        self._tokens = ReplyTokens(vocabulary.pieces, ends, _encoded(layout.reasoning.close.text, tokenizer))
         self._format = chat_format
-        self._grammars = GrammarCompiler(tokenizer, chat_format.syntax)
-        self._corpus = DraftCorpus(tokenizer, isinstance(chat_format.syntax, JsonCalls))
+        self._grammars = GrammarCompiler(tokenizer, layout, ends)
+        self._corpus = DraftCorpus(tokenizer, layout.calls.escapes_strings)
 
     def start(
         self, conversation: Conversation, prompt: Prompt, encoded: EncodedPrompt, tools: ToolLookup
     ) -> Reply:
         grammars = self._grammars.for_turn(conversation, prompt, tools)
         return Reply(
-            self._vocabulary,
-            self._format.parser(prompt, tools, conversation.tool_choice.single_call),
-            Guide(grammars, self._grammars.tokenizer, self._format.syntax, tools),
+            self._tokens,
+            None if conversation.sampling.max_output_tokens else DEFAULT_CAPS,
+            self._format.parser(prompt, tools, conversation),
+            Guide(grammars, self._grammars.tokenizer, self._format.calls, tools),
             self._corpus.drafter(conversation, encoded),
         )
 
     def remember(self, tenant: str, prompt: EncodedPrompt, reply: Reply, output: Sequence[int]) -> None:
         """Keeps a finished turn for later drafts to copy from."""
         self._corpus.remember(tenant, prompt, np.array(output, np.int32), reply.drafter.output_sources)
+
+
+def _encoded(text: str, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """With each marker as its own token."""
+    markers = tokenizer.vocabulary.markers
+    present = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
+    parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+    encoded = ([markers[part]] if part in markers else tokenizer.encode(part) for part in parts if part)
+    return tuple(token for tokens in encoded for token in tokens)

@@ -5,22 +5,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.conversations import function, json_call, request, tag_call
-from trunkline_inference.syntax.json_calls import JsonCalls
-from trunkline_inference.syntax.parser import ReplyParser
-from trunkline_inference.syntax.tag_calls import TagCalls
+from tests.syntax.families import family_named
+from trunkline_inference.prompt.rendering import Prompt
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import Finish
 
 OFFER = request([], [function("sh", {"cmd": {"type": "string"}}), function("rm")])
 TOOLS = ToolLookup(OFFER.conversation.tools, OFFER.spellings)
+JSON, TAGS = "json_calls", "tag_calls"
 LS = ("sh", {"cmd": "ls"})
 both_syntaxes = pytest.mark.parametrize(
-    ("syntax", "write"), [(JsonCalls(), json_call), (TagCalls(), tag_call)], ids=["json", "tags"]
+    ("syntax", "write"), [(JSON, json_call), (TAGS, tag_call)], ids=["json", "tags"]
 )
 
 
+def new_parser(syntax, tools=TOOLS, in_reasoning=False):
+    return family_named(syntax).format.parser(Prompt("", "", in_reasoning, may_reason=True), tools)
+
+
 def read(syntax, pieces, in_reasoning=False, cut_off=False, tools=TOOLS):
-    parser, events = ReplyParser(syntax, tools, in_reasoning), []
+    parser, events = new_parser(syntax, tools, in_reasoning), []
     for piece in pieces:
         parser.feed(piece)
         events += parser.take_events()
@@ -47,15 +51,15 @@ def test_reasoning_text_and_parallel_calls_come_apart(syntax, write):
 
 @pytest.mark.parametrize("opening", ["", "<think>\n"])
 def test_a_prompt_may_end_inside_the_reasoning(opening):
-    assert parse(TagCalls(), f"{opening}Hm.\n</think>\n\n  Yes.", in_reasoning=True) == ("Hm.", "  Yes.", [])
+    assert parse(TAGS, f"{opening}Hm.\n</think>\n\n  Yes.", in_reasoning=True) == ("Hm.", "  Yes.", [])
 
 
 @pytest.mark.parametrize("closer", ["\n</tool_call>", ""])
 def test_a_call_without_its_wrapper_is_a_call_of_an_offered_tool_only(closer):
     output = "On it.\n<function=sh>\n<parameter=cmd>\nls\n</parameter>\n</function>" + closer
-    assert parse(TagCalls(), output) == ("", "On it.", [LS])
+    assert parse(TAGS, output) == ("", "On it.", [LS])
     unknown = output.replace("=sh", "=nope")
-    assert parse(TagCalls(), unknown) == ("", unknown, [])
+    assert parse(TAGS, unknown) == ("", unknown, [])
 
 
 @both_syntaxes
@@ -145,7 +149,7 @@ def test_ending_inside_a_call_is_reported(syntax, write):
     ],
 )
 def test_json_arguments_are_passed_on_as_written(body, arguments):
-    assert read(JsonCalls(), [f"<tool_call>{body}</tool_call>".encode()]) == (
+    assert read(JSON, [f"<tool_call>{body}</tool_call>".encode()]) == (
         "",
         "",
         [("sh", arguments)],
@@ -156,11 +160,11 @@ def test_json_arguments_are_passed_on_as_written(body, arguments):
 def test_only_the_template_s_own_line_breaks_leave_a_value():
     output = "<tool_call><function=sh><parameter=old>\n    return 1\n\n</parameter>"
     output += "<parameter=n> 2 </parameter></function>"
-    assert parse(TagCalls(), output)[2] == [("sh", {"old": "    return 1\n", "n": " 2 "})]
+    assert parse(TAGS, output)[2] == [("sh", {"old": "    return 1\n", "n": " 2 "})]
 
 
 def test_text_streams_at_once_but_for_what_may_start_a_tag():
-    parser = ReplyParser(JsonCalls(), TOOLS, starts_in_reasoning=False)
+    parser = new_parser(JSON)
     sent = []
     for piece in (b"a < b", b" <tool", b"box>", "é".encode()[:1], "é".encode()[1:]):
         parser.feed(piece)

@@ -3,8 +3,10 @@
 What cannot be repaired stays as written, so that the client's own error reaches the model.
 """
 
+import ast
 import contextlib
 import enum
+import json
 from typing import Any, NamedTuple
 
 from trunkline_toolbroker import exact_json
@@ -65,6 +67,10 @@ def _decoded(text: str) -> Json:
     with contextlib.suppress(ValueError):
         while isinstance(value, str):
             value = exact_json.read(value)
+    if isinstance(text, _Untyped) and value is text and text.lstrip().startswith(("[", "{")):
+        # Some templates print lists and objects with str() too.
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            value = exact_json.read(json.dumps(ast.literal_eval(text.strip())))
     return value
 
 

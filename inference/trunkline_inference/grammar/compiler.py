@@ -4,25 +4,23 @@ import json
 import logging
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import cachetools
+import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
+from trunkline_inference.backend import TokenMask
+from trunkline_inference.grammar.calls import CallGrammar
 from trunkline_inference.grammar.custom_text import Unenforceable
-from trunkline_inference.grammar.json_calls import JsonCallGrammar
 from trunkline_inference.grammar.json_values import JsonValues, exact_json
 from trunkline_inference.grammar.lark import ANYTHING, Rules, literal
-from trunkline_inference.grammar.schemas import Schema
-from trunkline_inference.grammar.tag_calls import TagCallGrammar
 from trunkline_inference.prompt.rendering import Prompt
-from trunkline_inference.syntax.calls import CallSyntax
-from trunkline_inference.syntax.tag_calls import TagCalls
+from trunkline_inference.syntax.layout import Layout
 from trunkline_inference.syntax.tool_lookup import ToolLookup
-from trunkline_inference.syntax.words import CALL_CLOSE, THINK_CLOSE, THINK_OPEN
-from trunkline_inference.tokenizer import Tokenizer
+from trunkline_inference.tokenizer import Tokenizer, Vocabulary
 from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Conversation, OutputFormat, Tool, ToolChoice
 from trunkline_runtime.errors import InvalidRequest
 
@@ -31,47 +29,35 @@ log = logging.getLogger(__name__)
 # A small tool's takes about 150 KB. The cache grows only for a request whose tools would not fit.
 _CACHED_GRAMMARS = 256
 
-
-class CallGrammar(Protocol):
-    """Lark expressions for one call syntax. Those of a tool run from the end of its name."""
-
-    @property
-    def opener(self) -> str: ...
-
-    @property
-    def any_name(self) -> str: ...
-
-    @property
-    def after_name(self) -> str:
-        """How every tool's expression starts. No token reaches past it from inside the name."""
-
-    def function(self, rules: Rules, schema: Schema, strict: bool) -> str: ...
-
-    def custom(self, rules: Rules, tool: Tool) -> str: ...
+# Matchers at their start, shared between turns: copy one before use. Output must fit one of them; with none
+# it is free. They are apart because llguidance's lexer never steps back from the longer of two beginnings.
+Grammar = tuple[LLMatcher, ...]
+# Writes a grammar's start rule, or says that it does not apply.
+_Start = Callable[[Rules], str | None]
 
 
 @dataclass(frozen=True)
 class TurnGrammars:
-    """Matchers at their start, shared between turns: copy one before use. None leaves the model free."""
-
     # From the start of the output, and from the end of a call, up to the end of the next call's name.
-    opening: LLMatcher | None
-    between_calls: LLMatcher | None
+    opening: Grammar
+    between_calls: Grammar
     # From the start of a name to its end, where neither of those applies.
-    any_name: LLMatcher
+    any_name: Grammar
+    # The tokens that do not end a name.
+    within_name: TokenMask
     # From the end of a name to the end of the call.
-    tools: dict[str, LLMatcher]
-    unknown_tool: LLMatcher
+    tools: dict[str, Grammar]
+    unknown_tool: Grammar
 
 
 class _Vocabulary:
     """What llguidance reads of a tokenizer. To it a marker is its text, so either form fits a grammar."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
         vocabulary = tokenizer.vocabulary
         self._tokenizer = tokenizer
         self.tokens = vocabulary.pieces
-        self.special_token_ids = sorted(vocabulary.end_tokens)
+        self.special_token_ids = sorted(end_tokens)
         self.eos_token_id = self.special_token_ids[0]
         self.bos_token_id = None
 
@@ -82,32 +68,36 @@ class _Vocabulary:
 class GrammarCompiler:
     """Safe to call from any thread."""
 
-    def __init__(self, tokenizer: Tokenizer, syntax: CallSyntax) -> None:
-        vocabulary = _Vocabulary(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, layout: Layout, end_tokens: Collection[int]) -> None:
+        vocabulary = _Vocabulary(tokenizer, end_tokens)
         self.tokenizer = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=vocabulary.special_token_ids)
-        self._calls: CallGrammar = TagCallGrammar() if isinstance(syntax, TagCalls) else JsonCallGrammar()
-        self._cache: cachetools.LRUCache[object, LLMatcher] = cachetools.LRUCache(_CACHED_GRAMMARS)
+        self._layout = layout
+        self._calls = calls = CallGrammar(layout.calls)
+        self._cache: cachetools.LRUCache[object, Grammar] = cachetools.LRUCache(_CACHED_GRAMMARS)
         self._lock = threading.Lock()
-        self._any_name = self._compile(
-            Rules().text(f"{self._calls.any_name} {self._calls.after_name} {ANYTHING}")
-        )
+        name = f"{layout.calls.name.lark} {calls.after_name}"
+        self._any_name = self._grammar([lambda rules: rules.terminal(name)], "A name")
+        self._within_name = _starting_otherwise(tokenizer.vocabulary, layout.calls.stop_characters)
         self._unknown_tool = self._tool(Tool(parameters_json="{}"))
 
     def for_turn(self, conversation: Conversation, prompt: Prompt, tools: ToolLookup) -> TurnGrammars:
         self._make_room(len(tools.tools))
         choice = conversation.tool_choice
         required = choice.mode == ToolChoice.MODE_REQUIRED
-        opening = between_calls = None
+        opening: Grammar = ()
+        between_calls: Grammar = ()
         if required or conversation.HasField("output_format"):
             names = self._names(tools, choice) if required else self._calls.any_name if tools.tools else None
             answer = None if required else conversation.output_format
             opening = self._opening(prompt, names, answer)
-            between_calls = self._between_calls(names) if names else None
+            between_calls = self._between_calls(names) if names else ()
         matchers = {
             name: self._cached(tool.SerializeToString(), lambda tool=tool: self._tool(tool))  # type: ignore[misc]
             for name, tool in tools.tools.items()
         }
-        return TurnGrammars(opening, between_calls, self._any_name, matchers, self._unknown_tool)
+        return TurnGrammars(
+            opening, between_calls, self._any_name, self._within_name, matchers, self._unknown_tool
+        )
 
     @staticmethod
     def _names(tools: ToolLookup, choice: ToolChoice) -> str:
@@ -121,56 +111,80 @@ class GrammarCompiler:
         others = "".join(f" & ~{literal(name)}" for name in sorted(taken))
         return f"({' | '.join(spellings)}){others}"
 
-    def _call_start(self, rules: Rules, names: str) -> str:
-        return f"{self._calls.opener} {rules.terminal(names)} {self._calls.after_name} {ANYTHING}"
+    def _call_starts(self, names: str, is_first: bool) -> list[_Start]:
+        calls, lead = self._calls, self._layout.before_call.lark
+        return [
+            lambda rules: rules.terminal(f"{lead} {calls.start(rules, names, is_first)}"),
+            lambda rules: calls.start_with_name_last(rules, names),
+        ]
 
-    def _opening(self, prompt: Prompt, names: str | None, answer: OutputFormat | None) -> LLMatcher:
-        def build() -> LLMatcher:
-            rules = Rules()
-            answers = [self._call_start(rules, names)] if names else []
-            if answer is not None:
-                answers.append(f"GAP? {_json_answer(rules, answer)} GAP?")
-            thought = rules.lazy(f"{ANYTHING} {literal(THINK_CLOSE)}")
-            answer_rule = rules.rule(*answers)
+    def _json_answer(self, rules: Rules, answer: OutputFormat) -> str:
+        layout, schema = self._layout, json.loads(answer.schema_json)
+        value = rules.rule(exact_json(schema)) if answer.strict else JsonValues(rules, schema).value(schema)
+        before, after = (
+            rules.terminal(f"{side.lark} GAP?") for side in (layout.before_answer, layout.after_answer)
+        )
+        return f"{before} {value} {after}"
+
+    def _after_reasoning(self, start: _Start, prompt: Prompt, may_call: bool) -> _Start:
+        def reasoned(rules: Rules) -> str | None:
+            if (answer := start(rules)) is None:
+                return None
+            layout = self._layout
+            opener = "" if prompt.starts_in_reasoning else layout.reasoning_start.lark
+            thought = rules.lazy(f"{opener} {ANYTHING} {layout.reasoning_end.lark}")
             # A call that is made before the reasoning closes may end the turn.
-            unclosed = [rules.terminal(f"{ANYTHING} {literal(CALL_CLOSE)} GAP?")] if names else []
-            start = rules.rule(f"{thought} {answer_rule}", *unclosed)
-            if not prompt.starts_in_reasoning:
-                start = (
-                    f"{answer_rule} | GAP? {literal(THINK_OPEN)} {start}"
-                    if prompt.may_reason
-                    else answer_rule
-                )
+            last_word = layout.calls.closers[-1:].pattern.lark
+            unclosed = rules.terminal(f"{opener} {ANYTHING} ({last_word or literal('}')}) GAP?")
+            return f"{thought} {answer}" + f" | {unclosed}" * may_call
+
+        return reasoned
+
+    def _opening(self, prompt: Prompt, names: str | None, answer: OutputFormat | None) -> Grammar:
+        def build() -> Grammar:
+            answers = self._call_starts(names, is_first=True) if names else []
+            if answer is not None:
+                answers.append(lambda rules: self._json_answer(rules, answer))
+            starts = [] if prompt.starts_in_reasoning else answers[:]
+            if prompt.starts_in_reasoning or prompt.may_reason:
+                starts += [self._after_reasoning(start, prompt, may_call=bool(names)) for start in answers]
+            subject = "tool_choice" if answer is None else "The output schema"
             try:
-                matcher = self._compile(rules.text(start))
+                return self._grammar(starts, subject)
             except Unenforceable as error:
-                subject = "tool_choice" if answer is None else "The output schema"
                 raise InvalidRequest(f"{subject} cannot be enforced: {error}") from error
-            _log_relaxed("The output schema", rules)
-            return matcher
 
         schema = None if answer is None else answer.SerializeToString()
         return self._cached((prompt.starts_in_reasoning, prompt.may_reason, names, schema), build)
 
-    def _between_calls(self, names: str) -> LLMatcher:
-        rules = Rules()
-        lark = rules.text(f"GAP? | {self._call_start(rules, names)}")
-        return self._cached(lark, lambda: self._compile(lark))
+    def _between_calls(self, names: str) -> Grammar:
+        starts = [*self._call_starts(names, is_first=False), lambda _: "GAP?"]
+        return self._cached(names, lambda: self._grammar(starts, "tool_choice"))
 
-    def _tool(self, tool: Tool) -> LLMatcher:
+    def _tool(self, tool: Tool) -> Grammar:
         """Enforces what it can: one awkward schema must not fail a request."""
-        rules = Rules()
-        try:
+
+        def start(rules: Rules) -> str:
             if tool.kind == TOOL_KIND_CUSTOM:
-                call = self._calls.custom(rules, tool)
-            else:
-                call = self._calls.function(rules, json.loads(tool.parameters_json), tool.strict)
-            matcher = self._compile(rules.text(f"{call} GAP?"))
+                return self._calls.custom(rules, tool)
+            return self._calls.function(rules, json.loads(tool.parameters_json), tool.strict)
+
+        try:
+            return self._grammar([start], f"Tool {tool.name.name!r}")
         except (Unenforceable, RecursionError) as error:
             log.warning("Tool %r: its schema or grammar is not enforced: %r", tool.name.name, str(error))
-            return self._tool(Tool(kind=tool.kind, parameters_json="{}"))
-        _log_relaxed(f"Tool {tool.name.name!r}", rules)
-        return matcher
+            return self._tool(Tool(kind=tool.kind, parameters_json="{}")) if tool.name.name else ()
+
+    def _grammar(self, starts: Sequence[_Start], subject: str) -> Grammar:
+        matchers, relaxed = [], []
+        for start in starts:
+            rules = Rules()
+            if (expression := start(rules)) is not None:
+                matchers.append(self._compile(rules.text(expression)))
+                relaxed += rules.relaxed
+        if relaxed:
+            log.info("%s: the grammar does not enforce %s.", subject, ", ".join(dict.fromkeys(relaxed)))
+        return tuple(matchers)
 
     def _compile(self, lark: str) -> LLMatcher:
         matcher = LLMatcher(self.tokenizer, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
@@ -184,21 +198,24 @@ class GrammarCompiler:
                 kept, self._cache = self._cache, cachetools.LRUCache(2 * num_tools)
                 self._cache.update(kept)
 
-    def _cached(self, key: object, build: Callable[[], LLMatcher]) -> LLMatcher:
+    def _cached(self, key: object, build: Callable[[], Grammar]) -> Grammar:
         with self._lock:
-            matcher = self._cache.get(key)
-        if matcher is None:
-            matcher = build()
+            grammar = self._cache.get(key)
+        if grammar is None:
+            grammar = build()
             with self._lock:
-                self._cache[key] = matcher
-        return matcher
+                self._cache[key] = grammar
+        return grammar
 
 
-def _json_answer(rules: Rules, answer: OutputFormat) -> str:
-    schema = json.loads(answer.schema_json)
-    return rules.rule(exact_json(schema)) if answer.strict else JsonValues(rules, schema).value(schema)
+def _starting_otherwise(vocabulary: Vocabulary, characters: str) -> TokenMask:
+    """The tokens that start with none of the characters."""
+    firsts = {character.encode()[:1] for character in characters}
+    return token_mask(np.array([piece[:1] not in firsts for piece in vocabulary.pieces]))
 
 
-def _log_relaxed(subject: str, rules: Rules) -> None:
-    if rules.relaxed:
-        log.info("%s: the grammar does not enforce %s.", subject, ", ".join(dict.fromkeys(rules.relaxed)))
+def token_mask(allowed: NDArray[np.bool_]) -> TokenMask:
+    """From a truth value for each token."""
+    packed = np.packbits(allowed, bitorder="little")
+    # As long as llguidance's masks, which have a bit to spare.
+    return np.pad(packed, (0, 4 * (len(allowed) // 32 + 1) - len(packed))).view(np.int32)

@@ -1,24 +1,28 @@
 """Follows the parser, and holds the model to the grammar of the place where it is writing."""
 
 import copy
+import functools
 import logging
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from trunkline_inference.backend import TokenMask
-from trunkline_inference.grammar.compiler import TurnGrammars
-from trunkline_inference.syntax.calls import CallSyntax
+from trunkline_inference.grammar.compiler import Grammar, TurnGrammars
+from trunkline_inference.syntax.calls import Calls
 from trunkline_inference.syntax.parser import ReplyParser
+from trunkline_inference.syntax.patterns import Miss, as_text
 from trunkline_inference.syntax.tool_lookup import ToolLookup
-from trunkline_inference.syntax.words import as_text, match_name
 from trunkline_runtime.errors import InvalidRequest
 
 log = logging.getLogger(__name__)
 
-# A grammar, and where in the output it starts.
-_Place = tuple[LLMatcher | None, int]
+
+class _Place(NamedTuple):
+    grammar: Grammar
+    # Where in the output it starts.
+    start: int
 
 
 class Guide:
@@ -28,69 +32,88 @@ class Guide:
     """
 
     def __init__(
-        self, grammars: TurnGrammars, tokenizer: LLTokenizer, syntax: CallSyntax, tools: ToolLookup
+        self, grammars: TurnGrammars, tokenizer: LLTokenizer, calls: Calls, tools: ToolLookup
     ) -> None:
         self._grammars = grammars
         self._tokenizer = tokenizer
-        self._syntax = syntax
+        self._calls = calls
         self._tools = tools
-        self._place: _Place = (grammars.opening, 0)
-        self._matcher = grammars.opening.deep_copy() if grammars.opening else None
+        self._place = _Place(grammars.opening, 0)
+        self._matchers = [matcher.deep_copy() for matcher in grammars.opening]
         self._named_call_start: int | None = None
+        # The grammar of the tool whose name the output ends with, while more of a name may still come.
+        self._if_name_ends: Grammar = ()
 
     def copy(self) -> Self:
         twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy() if self._matcher else None
+        twin._matchers = [matcher.deep_copy() for matcher in self._matchers]
         return twin
 
     def mask(self) -> TokenMask | None:
         """The tokens that may come next; None for all."""
-        if self._matcher is None:
-            return None
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32)
-        if not self._matcher.is_error():
-            return mask
-        reason = self._matcher.get_error().partition("\n")[0]
-        if self._place[0] in (self._grammars.opening, self._grammars.between_calls):
-            raise InvalidRequest(f"The output schema or tool_choice cannot be enforced: {reason}")
-        log.warning("The rest of a call is written without its grammar: %r", reason)
-        self._matcher = None
+        mask = self._own_mask()
+        for matcher in self._if_name_ends:
+            # One token may end both the name and the call, and so skip what the tool requires.
+            allowed = _mask(matcher.deep_copy()) | self._grammars.within_name
+            mask = allowed if mask is None else mask & allowed
+        return mask
+
+    def _own_mask(self) -> TokenMask | None:
+        masks = [(matcher, _mask(matcher)) for matcher in self._matchers]
+        if sound := [mask for matcher, mask in masks if not matcher.is_error()]:
+            return functools.reduce(np.bitwise_or, sound)
+        if masks:
+            reason = self._matchers[0].get_error().partition("\n")[0]
+            if self._place.grammar in (self._grammars.opening, self._grammars.between_calls):
+                raise InvalidRequest(f"The output schema or tool_choice cannot be enforced: {reason}")
+            log.warning("The rest of a call is written without its grammar: %r", reason)
+            self._matchers = []
         return None
 
     def forced_tokens(self) -> list[int]:
         """The usual tokens of the text that the grammar leaves no choice about."""
-        forced = self._matcher.compute_ff_bytes() if self._matcher else b""
+        forced = self._matchers[0].compute_ff_bytes() if len(self._matchers) == 1 else b""
         # Its last token might join with what follows.
         return self._tokenizer.tokenize_bytes(forced)[:-1] if len(forced) > 1 else []
 
     def advance(self, token: int, parser: ReplyParser) -> None:
         """Takes a token that the parser has just read."""
+        self._if_name_ends = ()
         place = self._find_place(parser)
         if place == self._place:
-            if self._matcher:
-                self._matcher.consume_token(token)
+            for matcher in self._matchers:
+                matcher.consume_token(token)
+            if len(self._matchers) > 1:
+                self._matchers = [matcher for matcher in self._matchers if not matcher.is_error()]
             return
-        grammar, start = self._place = place
-        self._matcher = grammar.deep_copy() if grammar else None
-        if self._matcher and start < len(parser.output):
-            # The token reached into the new place.
-            self._matcher.consume_tokens(self._tokenizer.tokenize_bytes(bytes(parser.output[start:])))
+        self._place = place
+        self._matchers = [matcher.deep_copy() for matcher in place.grammar]
+        if self._matchers and place.start < len(parser.output):
+            # The token reached into the new place, where it may not have been checked.
+            tokens = self._tokenizer.tokenize_bytes(bytes(parser.output[place.start :]))
+            self._matchers = [matcher for matcher in self._matchers if matcher.consume_tokens(tokens)]
 
     def _find_place(self, parser: ReplyParser) -> _Place:
-        grammars = self._grammars
-        outside = (grammars.opening, 0)
+        grammars, call = self._grammars, parser.open_call
+        if call and call.is_irregular:
+            return _Place((), call.start)
+        if call and call.start == self._named_call_start:
+            return self._place
+        outside = _Place(grammars.opening, 0)
         if parser.last_call_end is not None:
-            outside = (grammars.between_calls, parser.last_call_end)
-        name_start = parser.open_call.name_start if parser.open_call else None
+            outside = _Place(grammars.between_calls, parser.last_call_end)
+        name_start = call.name_start(parser.output) if call else parser.pending_name_start()
         if name_start is None:
             return outside
-        if parser.open_call and parser.open_call.is_irregular:
-            return None, name_start
-        if name_start == self._named_call_start:
-            return self._place
-        name_end = match_name(parser.output, name_start, self._syntax.name_terminator)
-        if not isinstance(name_end, int):
-            return outside if outside[0] else (grammars.any_name, name_start)
-        self._named_call_start = name_start
-        tool = self._tools.find(as_text(parser.output[name_start:name_end]))
-        return grammars.tools[tool.name.name] if tool else grammars.unknown_tool, name_end
+        named = self._calls.named.match(parser.output, name_start, ended=False)
+        if call is None or isinstance(named, Miss):
+            if self._calls.patterns.stop_characters:
+                self._if_name_ends = grammars.tools.get(as_text(parser.output[name_start:]).lstrip(), ())
+            return outside if outside.grammar or call is None else _Place(grammars.any_name, name_start)
+        self._named_call_start = call.start
+        tool = self._tools.find(as_text(named["name"]).strip())
+        return _Place(grammars.tools[tool.name.name] if tool else grammars.unknown_tool, named.end("name"))
+
+
+def _mask(matcher: LLMatcher) -> TokenMask:
+    return np.frombuffer(matcher.compute_bitmask(), np.int32)

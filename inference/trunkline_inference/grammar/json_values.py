@@ -1,4 +1,4 @@
-"""Rules for the JSON values of a schema.
+"""Rules for the values of a schema, in JSON or a notation like it.
 
 llguidance's own `%json` fixes the order of keys, which would steer a model that writes them in another.
 So objects and arrays are built here, and only scalars are left to `%json`.
@@ -8,12 +8,15 @@ import json
 import math
 from typing import Any
 
-from trunkline_inference.grammar.lark import Rules, compile_error, literal
+from trunkline_inference.grammar.lark import ANYTHING, Rules, compile_error, literal
 from trunkline_inference.grammar.schemas import TYPES, Members, Schema, alternatives
-from trunkline_inference.syntax.words import MAX_GAP
+from trunkline_inference.syntax.description import JSON, Escapes, Notation
+from trunkline_inference.syntax.literals import AFTER_STRING
+from trunkline_inference.syntax.patterns import MAX_GAP
 
 JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
 
+_BARE_KEY = r"/[^\x00-\x20\[\]{},:][^\x00-\x1f\[\]{},:]{0,127}/"
 _SMALL_FRACTION = r"/[1-9](\.[0-9]+)?[eE]-(0?[1-9]|[1-9][0-9])/"
 _LARGE_INTEGER = r"/[1-9][0-9]*(\.[0-9])?[eE]\+?(0?[1-9]|1[0-9])/"
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -45,7 +48,9 @@ def _scalar_json(schema: Schema) -> str:
 
 
 class JsonValues:
-    def __init__(self, rules: Rules, root: Schema) -> None:
+    def __init__(self, rules: Rules, root: Schema, notation: Notation = JSON) -> None:
+        self._notation = notation
+        self._string = _any_string(notation)
         self._rules = rules
         self._root = root
         self._built: dict[str, str] = {}
@@ -82,7 +87,7 @@ class JsonValues:
 
     def _one_of(self, values: list[Any]) -> str:
         """The scalars are one lexeme, since the parser allows only so many alternatives."""
-        scalars = " | ".join(_spellings(value) for value in values if not isinstance(value, dict | list))
+        scalars = " | ".join(self._spellings(value) for value in values if not isinstance(value, dict | list))
         nested = [self._constant(value) for value in values if isinstance(value, dict | list)]
         return self._rules.rule(*nested, *([self._rules.terminal(scalars)] if scalars else []))
 
@@ -92,14 +97,15 @@ class JsonValues:
             return self._object(Members(properties, len(properties), None))
         if isinstance(value, list):
             return '"[" GAP? ' + ' "," GAP? '.join(f"{self._constant(item)} GAP?" for item in value) + ' "]"'
-        return self._rules.terminal(_spellings(value))
+        return self._rules.terminal(self._spellings(value))
 
     def _object(self, members: Members) -> str:
         rules = self._rules
         bodies = [] if members.num_required else ['"}"']
         first_other = more_others = ""
         if members.others is not None:
-            key = rules.terminal(JSON_STRING + "".join(f" & ~({_spellings(key)})" for key in members.schemas))
+            any_key = _BARE_KEY if self._notation.bare_keys else f"({self._string})"
+            key = rules.terminal(any_key + "".join(f" & ~({self._key(key)})" for key in members.schemas))
             first_other = rules.rule(self._member(key, members.others))
             # A repetition, since a recursion would cost more with every key.
             more_others = rules.rule(f'("," GAP? {first_other})*')
@@ -114,7 +120,7 @@ class JsonValues:
         """Rules over the set of keys seen: from a known key to the end, and from after any member."""
         known, rest = self._rules.declare(), self._rules.declare()
         choices = (
-            f"{self._member(self._constant(key), schema)} {rest}::{members.after(index)}"
+            f"{self._member(self._rules.terminal(self._key(key)), schema)} {rest}::{members.after(index)}"
             f" %if {members.condition(index)}"
             for index, (key, schema) in enumerate(members.schemas.items())
         )
@@ -140,6 +146,12 @@ class JsonValues:
 
     def _scalar(self, schema: Schema) -> str:
         kept = {"type": schema["type"]}
+        if self._notation != JSON and schema["type"] in ("string", "boolean", "null"):
+            self._rules.relaxed += [keyword for keyword in _SCALAR_KEYWORDS["string"] if keyword in schema]
+            constants = [None] if schema["type"] == "null" else [True, False]
+            return (
+                self._rules.terminal(self._string) if schema["type"] == "string" else self._one_of(constants)
+            )
         for keyword in _SCALAR_KEYWORDS.get(schema["type"], ()):
             if keyword not in schema:
                 continue
@@ -151,6 +163,31 @@ class JsonValues:
             return self._rules.terminal(JSON_STRING)
         return self._rules.rule(_scalar_json(kept), *_exponent_forms(kept))
 
+    def _key(self, key: str) -> str:
+        return literal(key) if self._notation.bare_keys else self._spellings(key)
+
+    def _spellings(self, value: Any) -> str:
+        notation = self._notation
+        written = {json.dumps(value, ensure_ascii=escaped) for escaped in (False, True)}
+        if isinstance(value, str) and notation.escapes is Escapes.NONE:
+            written = {notation.quote_open + value + notation.quote_close}
+        elif isinstance(value, str):
+            written = {notation.quote_open + text[1:-1] + notation.quote_close for text in written}
+        if notation.is_python or (notation != JSON and not isinstance(value, str)):
+            written.add(repr(value))
+        return " | ".join(literal(text) for text in sorted(written))
+
+
+def _any_string(notation: Notation) -> str:
+    if notation == JSON:
+        return JSON_STRING
+    opening, close = literal(notation.quote_open), literal(notation.quote_close)
+    if notation.escapes is Escapes.NONE:
+        follower = " | ".join(map(literal, AFTER_STRING))
+        return f"{opening} ({ANYTHING} & ~({ANYTHING} {close} GAP? ({follower}) {ANYTHING})) {close} GAP?"
+    own = rf"{opening} /([^\\\x{{{ord(notation.quote_close[0]):x}}}]|\\.)*/ {close}"
+    return rf"{own} | /'([^\\']|\\.)*'/" if notation.is_python else own
+
 
 def _exponent_forms(schema: Schema) -> list[str]:
     """Those in which every number is valid. `%json` knows none, and would cut `1e-05` down to `1`."""
@@ -160,11 +197,6 @@ def _exponent_forms(schema: Schema) -> list[str]:
     ceiling = min(schema.get(keyword, math.inf) for keyword in ("maximum", "exclusiveMaximum"))
     forms = [_LARGE_INTEGER] if floor < 10 and ceiling == math.inf else []
     return [*forms, _SMALL_FRACTION] if schema["type"] == "number" and floor <= 0 and ceiling >= 1 else forms
-
-
-def _spellings(value: Any) -> str:
-    written = {json.dumps(value, ensure_ascii=escaped) for escaped in (False, True)}
-    return " | ".join(literal(text) for text in sorted(written))
 
 
 def _count(bound: Any) -> int | None:

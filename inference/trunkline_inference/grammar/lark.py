@@ -4,7 +4,7 @@ import json
 
 from llguidance import LLMatcher
 
-from trunkline_inference.syntax.words import MAX_GAP
+from trunkline_inference.syntax.patterns import MAX_GAP
 
 ANYTHING = "/(?s:.*)/"
 
@@ -13,13 +13,8 @@ ANYTHING = "/(?s:.*)/"
 _PRELUDE = f'%llguidance {{"no_forcing": true}}\nGAP: /[ \\t\\r\\n]{{1,{MAX_GAP}}}/\n'
 
 
-def literal(text: str | bytes) -> str:
-    return json.dumps(text if isinstance(text, str) else text.decode())
-
-
-def spaced(*words: bytes) -> str:
-    """The words, each after an optional gap."""
-    return " ".join(f"GAP? {literal(word)}" for word in words)
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def compile_error(lark: str) -> str:
@@ -55,7 +50,7 @@ class Rules:
     def lazy(self, expression: str) -> str:
         """A lexeme that ends as soon as it can."""
         name = self.declare()
-        self._definitions[name] = f"{name}[lazy]: {expression}"
+        self._definitions[name] = f"{name}[lazy]: {self.terminal(expression)}"
         return name
 
     def _named(self, prefix: str, alternatives: tuple[str, ...]) -> str:

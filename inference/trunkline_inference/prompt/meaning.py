@@ -1,13 +1,16 @@
 """What a model's turn says, apart from how it is laid out."""
 
-import ast
 import json
 from dataclasses import dataclass
 from typing import Any
 
+from trunkline_inference.syntax.description import JSON
+from trunkline_inference.syntax.literals import Literals
 from trunkline_inference.syntax.parser import ReplyParser
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Finish, WrittenCall
+
+_LITERALS = Literals(JSON)
 
 
 @dataclass(frozen=True)
@@ -17,16 +20,19 @@ class Meaning:
     reasoning: str
     text: str
     calls: list[tuple[str, Any]]
+    # It ends in the middle of a call, as a turn may that was stopped after its first.
+    is_broken: bool
 
     @classmethod
     def of(cls, turn: bytes, parser: ReplyParser, tools: ToolLookup) -> "Meaning":
         parser.feed(turn)
-        parser.end(Finish.REASON_STOP)
+        reason = parser.end(Finish.REASON_STOP)
         events = parser.take_events()
         return cls(
             "".join(event.reasoning for event in events).strip(),
             "\n\n".join(text for event in events if (text := event.text.strip())),
             [(event.call.name, _arguments(event.call, tools)) for event in events if event.HasField("call")],
+            reason != Finish.REASON_STOP,
         )
 
 
@@ -39,9 +45,9 @@ def _arguments(call: WrittenCall, tools: ToolLookup) -> Any:
 
 
 def _value(text: str) -> Any:
-    if text in ("True", "False", "None"):
-        return ast.literal_eval(text)
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):
-        return text
+        # Some templates print a value as Python does.
+        as_json = _LITERALS.as_json(text) if text.startswith(("[", "{", "True", "False", "None")) else None
+        return text if as_json is None else json.loads(as_json)

@@ -1,15 +1,20 @@
 """A model's chat format as text: the prompt for a conversation, and the parser for the reply."""
 
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trunkline_inference.prompt.literal_text import LiteralText
 from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_inference.prompt.writer import PromptWriter
-from trunkline_inference.syntax.json_calls import JsonCalls
-from trunkline_inference.syntax.parser import ReplyParser
+from trunkline_inference.syntax.calls import Calls
+from trunkline_inference.syntax.derivation import derive, own_prompt_layout
+from trunkline_inference.syntax.parser import ReplyParser, ReplyRules
+from trunkline_inference.syntax.probes import NotDerivable
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import Conversation, Spelling, ToolChoice
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,25 +34,38 @@ def callable_tools(conversation: Conversation, spellings: Sequence[Spelling]) ->
 class ChatFormat:
     def __init__(self, template: ChatTemplate, markers: Iterable[str] = ()) -> None:
         self.template = template
-        self.syntax = template.call_syntax or JsonCalls()
         self.literal = LiteralText(markers)
-        self._writer = PromptWriter(template, self.literal, tools_as_text=template.call_syntax is None)
+        self._writer = PromptWriter(template, self.literal, tools_as_text=False)
+        try:
+            self.layout, fallback = derive(self._render), []
+        except NotDerivable as failure:
+            log.warning("The model gets Trunkline's own tool prompt, since %s.", failure)
+            self._writer = PromptWriter(template, self.literal, tools_as_text=True)
+            self.layout = own_prompt_layout(self._render)
+            fallback = [f"Trunkline's own tool prompt, since {failure}"]
+        self.calls = Calls(self.layout.calls)
+        # For people, a clause for each thing that was learnt.
+        self.findings = [*fallback, *self.layout.description]
 
     @property
     def description(self) -> str:
-        if self.template.call_syntax:
-            return self.syntax.description
-        return "Trunkline's own tool prompt, since the template has no tool calls in a syntax that it reads"
+        return "; ".join(self.findings)
 
     def prompt(self, conversation: Conversation, tools: ToolLookup) -> Prompt:
-        written = self._writer.write(conversation, tools)
-        text, header = written.text, written.header
-        return Prompt(
-            text,
-            header,
-            starts_in_reasoning=text.rstrip().endswith("<think>"),
-            may_reason=self.template.reasons and "</think>" not in header,
-        )
+        written, reasoning = self._writer.write(conversation, tools), self.layout.reasoning
+        end = written.text[-256:].rstrip()
+        reasons = self.layout.reasons or self.template.reasons
+        is_open = end.endswith(reasoning.open.text.strip())
+        is_closed = not is_open and reasoning.close.words[0] in written.header
+        return Prompt(written.text, written.header, is_open, may_reason=reasons and not is_closed)
 
-    def parser(self, prompt: Prompt, tools: ToolLookup, single_call: bool = False) -> ReplyParser:
-        return ReplyParser(self.syntax, tools, prompt.starts_in_reasoning, single_call)
+    def parser(self, prompt: Prompt, tools: ToolLookup, asked: Conversation | None = None) -> ReplyParser:
+        """With `asked`, it keeps to that request's limits on calls and text."""
+        rules = ReplyRules()
+        if asked is not None:
+            stops = tuple(asked.sampling.stop)
+            rules = ReplyRules(asked.tool_choice.single_call, stops, asked.HasField("output_format"))
+        return ReplyParser(self.layout, self.calls, tools, prompt.starts_in_reasoning, rules)
+
+    def _render(self, conversation: Conversation, tools: ToolLookup) -> str:
+        return self.literal.reveal(self._writer.write(conversation, tools).text)

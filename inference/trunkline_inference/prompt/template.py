@@ -1,6 +1,5 @@
 """A model's chat template, and what probing shows about it."""
 
-import re
 from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
@@ -13,17 +12,9 @@ from trunkline_inference.prompt.probes import ANSWER, FOLLOW_UP, QUESTION, RULES
 from trunkline_inference.prompt.quirk_search import QuirkSearch, shown
 from trunkline_inference.prompt.schemas import Function, printable
 from trunkline_inference.prompt.thinking import find_keeping, find_thinking
-from trunkline_inference.syntax.calls import CallSyntax
-from trunkline_inference.syntax.json_calls import JsonCalls
-from trunkline_inference.syntax.tag_calls import TagCalls
 from trunkline_runtime.errors import InvalidRequest, StartupError
 
 __all__ = ["ChatMessage", "ChatTemplate"]
-
-_CALL_SYNTAXES: Mapping[str, CallSyntax] = {
-    r'<tool_call>\s*\{"name": ?"zfirst", ?"arguments": ?\{"zkey": ?"Zone"\}\}\s*</tool_call>': JsonCalls(),
-    r"<tool_call>\s*<function=zfirst>\s*<parameter=zkey>\nZone\n</parameter>": TagCalls(),
-}
 
 
 class ChatTemplate:
@@ -57,9 +48,6 @@ class ChatTemplate:
         self.probe = probe.given(find_keeping(lambda s: self._keeps(probe.given(s)), names)).given(chosen)
         self.landmarks = find_landmarks(self.probe, self.quirks)
         self.reads_date = "strftime_now" in names
-        called = shown(self.probe, self.quirks, [user, *probes.exchange()], [probes.tool()])
-        known = (syntax for pattern, syntax in _CALL_SYNTAXES.items() if re.search(pattern, called))
-        self.call_syntax = next(known, None) if self.quirks.lists_tools else None
 
     def effort_variables(self, effort: str) -> dict[str, Any]:
         return self._thinking.variables(effort)

@@ -1,43 +1,193 @@
-"""What the parser needs of a call syntax."""
+"""Reads one call from growing output, each byte once."""
 
+import copy
+import json
+import re
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Self
 
+from trunkline_inference.syntax.description import Envelope, Escapes
+from trunkline_inference.syntax.layout import CallPatterns, Trust
+from trunkline_inference.syntax.literals import LiteralScan, unescaped
+from trunkline_inference.syntax.members import MemberLayout, MembersReader
+from trunkline_inference.syntax.patterns import GAP, NOTHING, Miss, as_text, exactly, first_match
+from trunkline_inference.syntax.phrases import Phrase
 from trunkline_inference.syntax.tool_lookup import ToolLookup
-from trunkline_inference.syntax.words import Miss
 from trunkline_protos.conversation_pb2 import WrittenCall
 
+_MEMBER = re.compile(r'\s*,?\s*"([^"]+)"\s*:\s*')
+_LENIENT_JSON = json.JSONDecoder(strict=False)
+# Models use these whatever their template says.
+_USUAL_ARGUMENT_KEYS = ("arguments", "parameters")
+_OBJECT_START = GAP + (exactly("{") | exactly('"')).ahead()
 
-class CallReader(Protocol):
-    """Reads one call from growing output, each byte once. A shallow copy is an independent reader."""
 
-    @property
-    def name_start(self) -> int | None:
-        """None where the name does not come first."""
+class WholeCall(NamedTuple):
+    call: WrittenCall
+    end: int
+    # The reader of the section's next call, if one has begun.
+    following: "CallReader | None"
+
+
+class Opening(NamedTuple):
+    reader: "CallReader"
+    trust: Trust
+    # Where the opener's own text ends.
+    end: int
+
+
+class Calls:
+    """One syntax's calls."""
+
+    def __init__(self, patterns: CallPatterns) -> None:
+        self.patterns = patterns
+        self.members = MemberLayout(patterns, patterns.members) if patterns.members else None
+        self.named = patterns.name + patterns.name_stop
+        self.up_to_arguments = patterns.name + patterns.after_name
+        closers = patterns.closers
+        # The arguments are whole, so a closer that is missing costs nothing.
+        self.closings = [patterns.continuation or NOTHING, closers.spaced, closers.any_part]
+
+    def open(self, text: bytearray, position: int, tools: ToolLookup, ended: bool) -> Opening | Miss:
+        for opener in self.patterns.openers:
+            found = opener.pattern.match(text, position, ended)
+            if found is Miss.NOT_YET:
+                return found
+            if isinstance(found, Miss):
+                continue
+            if "name" not in found.re.groupindex or tools.find(as_text(found["name"])):
+                is_wrapped = opener.trust not in (Trust.UNWRAPPED, Trust.BARE)
+                reader = CallReader(self, tools, found.start("call"), is_wrapped)
+                return Opening(reader, opener.trust, found.end())
+        return Miss.NEVER
+
+
+@dataclass
+class CallReader:
+    calls: Calls
+    tools: ToolLookup
+    # Of the name, or of the envelope.
+    start: int
+    is_wrapped: bool
+    _name: str = ""
+    _arguments: "LiteralScan | MembersReader | _BareText | None" = None
+    _arguments_start: int = 0
+    _arguments_end: int | None = None
+
+    def copy(self) -> Self:
+        twin, arguments = copy.copy(self), self._arguments
+        twin._arguments = arguments.copy() if isinstance(arguments, MembersReader) else copy.copy(arguments)
+        return twin
 
     @property
     def is_irregular(self) -> bool:
         """Whether it has overlooked a slip of the model's, which the grammar cannot follow."""
+        return isinstance(self._arguments, MembersReader) and self._arguments.is_irregular
 
-    def read(self, text: bytearray, ended: bool) -> tuple[WrittenCall, int] | Miss:
-        """The whole call and where it ends. `ended` says that no more output will come."""
+    def name_start(self, text: bytearray) -> int | None:
+        """None while the name has not begun, and where it does not come before the arguments."""
+        if self.calls.patterns.envelope is None:
+            return self.start
+        head = self.calls.patterns.envelope_head.match(text, self.start, ended=True)
+        return None if isinstance(head, Miss) else head.end()
+
+    def read(self, text: bytearray, ended: bool) -> WholeCall | Miss:
+        if self._arguments_end is None:
+            arguments = self._arguments or self._start_arguments(text, ended)
+            end = arguments if isinstance(arguments, Miss) else arguments.read(text, ended)
+            if isinstance(end, Miss):
+                return end
+            self._arguments_end = end
+        closing = first_match(self.calls.closings, text, self._arguments_end, ended)
+        if isinstance(closing, Miss):
+            return closing
+        call = self._call(text, self._arguments_end)
+        if call is None:
+            return Miss.NEVER
+        index, found = closing
+        if index > 0:
+            return WholeCall(call, found.end(), None)
+        return WholeCall(call, found.start("next"), CallReader(self.calls, self.tools, found.end(), True))
+
+    def shows_marker(self, text: bytearray, end: int) -> bool:
+        """Whether a call that was read up to there has a marker beside its arguments."""
+        beside = text[self.start : self._arguments_start] + b" " + text[self._arguments_end : end]
+        return Phrase(as_text(beside)).has_marker
+
+    def _start_arguments(
+        self, text: bytearray, ended: bool
+    ) -> "LiteralScan | MembersReader | _BareText | Miss":
+        calls, position = self.calls, self.start
+        if calls.patterns.envelope is None:
+            named = calls.named.match(text, position, ended)
+            head = named if isinstance(named, Miss) else calls.up_to_arguments.match(text, position, ended)
+            if isinstance(head, Miss):
+                return head
+            self._name, position = as_text(head["name"]).strip(), head.end()
+        self._arguments_start = position
+        if calls.members:
+            tool = self.tools.find(self._name)
+            self._arguments = MembersReader(calls.members, self.tools, tool, self.is_wrapped, position)
+            return self._arguments
+        start = _OBJECT_START.match(text, position, ended)
+        if start is Miss.NEVER and calls.patterns.bare_text_end:
+            self._arguments = _BareText(calls.patterns, position)
+        elif isinstance(start, Miss):
+            return start
+        else:
+            self._arguments = LiteralScan(calls.patterns.literals, start.end())
+            self._arguments_start = start.end()
+        return self._arguments
+
+    def _call(self, text: bytearray, end: int) -> WrittenCall | None:
+        patterns = self.calls.patterns
+        if isinstance(self._arguments, MembersReader):
+            untyped = self._arguments.layout.members.is_untyped
+            return WrittenCall(name=self._name, arguments=self._arguments.arguments(text), untyped=untyped)
+        written = as_text(text[self._arguments_start : end])
+        call: WrittenCall | None = WrittenCall(name=self._name, arguments=written)
+        if patterns.envelope:
+            call = _unpacked(written, patterns.envelope)
+        if call and patterns.is_encoded_twice and call.arguments.startswith('"'):
+            call.arguments = unescaped(call.arguments[1:-1], Escapes.BACKSLASH)
+        return call
 
 
-@dataclass(frozen=True)
-class Opening:
-    """The whole opener of a call: more than a tag, which prose may mention."""
+@dataclass
+class _BareText:
+    patterns: CallPatterns
+    position: int
 
-    reader: CallReader
-    # A line break follows the tag, as in the template. That marks a call even in the middle of a line.
-    breaks_line: bool = False
-    has_wrapper: bool = True
+    def read(self, text: bytearray, ended: bool) -> int | Miss:
+        end = self.patterns.bare_text_end
+        assert end
+        self.position = end.candidate(text, self.position)
+        return (
+            self.position
+            if ended or not isinstance(end.match(text, self.position, ended), Miss)
+            else Miss.NOT_YET
+        )
 
 
-class CallSyntax(Protocol):
-    @property
-    def description(self) -> str: ...
+def _unpacked(written: str, envelope: Envelope) -> WrittenCall | None:
+    members = _members(written)
+    name = members.get(envelope.name_key, "")
+    if not name.startswith('"'):
+        return None
+    keys = (envelope.arguments_key, *_USUAL_ARGUMENT_KEYS)
+    return WrittenCall(
+        name=name[1:-1], arguments=next((members[key] for key in keys if key in members), "{}")
+    )
 
-    @property
-    def name_terminator(self) -> bytes: ...
 
-    def open(self, text: bytearray, position: int, tools: ToolLookup) -> Opening | Miss: ...
+def _members(written: str) -> dict[str, str]:
+    """The text of each value, untouched. A malformed one takes the rest: the toolbroker may repair it."""
+    members = {}
+    position = 1
+    while key := _MEMBER.match(written, position):
+        try:
+            position = _LENIENT_JSON.raw_decode(written, key.end())[1]
+        except (ValueError, RecursionError):
+            position = len(written) - 1
+        members[key[1]] = written[key.end() : position]
+    return members

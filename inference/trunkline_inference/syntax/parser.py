@@ -1,20 +1,26 @@
 """Splits a model's output into reasoning, text and calls, with the same result however it is cut.
 
-A call is *certain* where a call can stand: in the answer, outside a code block, at the start of a line.
+A call is *certain* where a call can stand: in the answer, outside a code block, placed as a call is placed.
 The grammar engages there, and nowhere else. Any other opener, in reasoning too, is *doubtful*: output is
 held from there on, and counts as calls only if it is nothing but whole calls of offered tools.
 """
 
 import codecs
+import contextlib
 import copy
-import enum
 import re
-from typing import Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-from trunkline_inference.syntax.calls import CallReader, CallSyntax, Opening
+from trunkline_inference.syntax import repetition
+from trunkline_inference.syntax.calls import CallReader, Calls, Opening
+from trunkline_inference.syntax.delivery import Delivery
 from trunkline_inference.syntax.fences import Fences
+from trunkline_inference.syntax.layout import Layout, Phase, Trust
+from trunkline_inference.syntax.patterns import Miss, as_text, first_match
+from trunkline_inference.syntax.phrases import Phrase, is_enclosed
 from trunkline_inference.syntax.tool_lookup import ToolLookup
-from trunkline_inference.syntax.words import CALL_OPEN, THINK_CLOSE, THINK_OPEN, Miss, match_words
 from trunkline_protos.conversation_pb2 import Event, Finish, WrittenCall
 
 # Each doubtful opener costs one more reading of what follows it, so only the latest are kept.
@@ -22,27 +28,43 @@ _MAX_DOUBTFUL = 32
 _CODE_INDENT = 4  # in Markdown
 _VISIBLE = re.compile(rb"\S")
 _NOT_A_LINE_BREAK = re.compile(rb"[^\r\n]")
+_QUOTING = b"`'\"("
+_IN_STRETCH = (Phase.REASONING, Phase.ANSWER)
 
 
-class Phase(enum.Enum):
-    START = enum.auto()  # `<think>` may still come
-    REASONING = enum.auto()
-    ANSWER = enum.auto()
+@dataclass(frozen=True)
+class ReplyRules:
+    """What the request asks of the reply."""
+
+    single_call: bool = False
+    stops: Sequence[str] = ()
+    answers_in_json: bool = False
+
+
+class _Unclosed(NamedTuple):
+    """Reasoning whose closing marker stands inside a doubtful call, and may be part of an argument."""
+
+    sent: int
+    end: int
+    doubtful: tuple[int, ...]
 
 
 class ReplyParser:
     def __init__(
-        self, syntax: CallSyntax, tools: ToolLookup, starts_in_reasoning: bool, single_call: bool = False
+        self, layout: Layout, calls: Calls, tools: ToolLookup, starts_in_reasoning: bool, rules: ReplyRules
     ) -> None:
-        self._syntax = syntax
+        self._layout = layout
+        self._calls = calls
         self._tools = tools
-        self._single_call = single_call
+        self._rules = rules
         self._starts_in_reasoning = starts_in_reasoning
+        self._delivery = Delivery(rules.stops)
         self.output = bytearray()
         self.phase = Phase.START
         self.open_call: CallReader | None = None
         self.last_call_end: int | None = None
         self._broken_call = False
+        self._halted_for: Finish.Reason.ValueType | None = None
         # A stretch is the reasoning or text since the last tag or call.
         self._stretch_start = 0
         self._sent = 0
@@ -50,143 +72,271 @@ class ReplyParser:
         self._visible_end = 0
         self._fences = Fences(0)
         self._doubtful: tuple[int, ...] = ()
-        self._events: list[Event] = []
+        self._unclosed: _Unclosed | None = None
 
     @property
     def stopped(self) -> bool:
         """Whether further output would be ignored."""
-        return self._broken_call or (self._single_call and self.last_call_end is not None)
+        return (
+            self._broken_call
+            or self._halted_for is not None
+            or self.phase is Phase.OVER
+            or bool(self._delivery.stop_sequence)
+            or (self._rules.single_call and self.last_call_end is not None)
+        )
 
-    def copy(self) -> Self:
-        """An independent parser in the same state, to look ahead with."""
-        twin = copy.copy(self)
-        twin.output = self.output.copy()
-        twin.open_call = copy.copy(self.open_call)
-        twin._events = []
-        return twin
+    @property
+    def stop_sequence(self) -> str:
+        return self._delivery.stop_sequence
+
+    @contextlib.contextmanager
+    def lookahead(self) -> Iterator[Self]:
+        """A parser in the same state. It borrows the output, so its cost does not grow with that."""
+        twin, length = copy.copy(self), len(self.output)
+        twin.open_call = self.open_call.copy() if self.open_call else None
+        twin._delivery = self._delivery.copy()
+        try:
+            yield twin
+        finally:
+            del self.output[length:]
 
     def feed(self, piece: bytes) -> None:
         self.output += piece
         self._advance(ended=False)
+        if self._rules.stops:
+            self._send_settled()
+
+    def halt(self, reason: "Finish.Reason.ValueType") -> None:
+        """Cuts the output off here. `end` reports this reason."""
+        self._halted_for = reason
+
+    def forget_doubtful_calls(self) -> None:
+        """For output that is about to be interrupted: no argument may hold the interruption."""
+        self._doubtful = ()
+
+    def is_looping(self) -> bool:
+        spans: Sequence[int] = (
+            repetition.IN_REASONING if self.phase is Phase.REASONING else repetition.IN_TEXT
+        )
+        if self.open_call or self._doubtful or self._unclosed:
+            spans = repetition.IN_FILE
+        elif self.phase is Phase.ANSWER and repetition.is_looping(self.output, spans):
+            is_code = self._fences.advanced(self.output, self._searched).open_fence
+            spans = repetition.IN_FILE if is_code else spans
+        return repetition.is_looping(self.output, spans)
+
+    def pending_name_start(self) -> int | None:
+        """Where the name would start, if the output ends in what may become a certain call."""
+        if self.phase is not Phase.ANSWER or self._searched == len(self.output):
+            return None
+        head = self._calls.patterns.head.match(self.output, self._searched, ended=True)
+        if isinstance(head, Miss) or not self._is_placed_as_call(self._searched, head.end()):
+            return None
+        return head.end()
 
     def end(self, reason: "Finish.Reason.ValueType") -> "Finish.Reason.ValueType":
         """Settles what was held, and gives the reason to report for an output that ended for this one."""
-        self._settle(cut_off=reason != Finish.REASON_STOP)
+        self._settle(cut_off=reason != Finish.REASON_STOP or self._halted_for is not None)
+        reason = reason if self._halted_for is None else self._halted_for
+        # A loop that fills the context is no reason to shorten the conversation.
+        if reason == Finish.REASON_CONTEXT_FULL and repetition.is_looping(
+            self.output, repetition.IN_REASONING
+        ):
+            reason = Finish.REASON_REPETITION
+        if reason == Finish.REASON_STOP:
+            self._delivery.release_calls()
+        if self.stop_sequence:
+            return Finish.REASON_STOP
         return Finish.REASON_BROKEN_CALL if self._broken_call and reason == Finish.REASON_STOP else reason
+
+    def take_events(self) -> list[Event]:
+        """What has been settled since the last take, neighbouring deltas merged."""
+        self._send_settled()
+        return self._delivery.take()
+
+    def _send_settled(self) -> None:
+        if self.phase in _IN_STRETCH and not self.open_call and not self._unclosed:
+            self._send(self._visible_before(self._doubtful[0]) if self._doubtful else self._visible_end)
 
     def _settle(self, cut_off: bool) -> None:
         """Output that was cut off yields no call that lacks its closing tag."""
         if not cut_off:
             self._advance(ended=True)
         self._broken_call = self.open_call is not None
-        if self.stopped:
+        if self.open_call or (self.stopped and self._halted_for is None):
             return
-        if self.phase is Phase.START:
-            self._begin(Phase.REASONING if self._starts_in_reasoning else Phase.ANSWER, 0)
+        if self.phase not in _IN_STRETCH:
+            self._begin_unannounced()
         # What is not settled yet may be the start of an opener.
-        is_opening = cut_off and self.output.startswith(CALL_OPEN, self._searched)
-        end = self._visible_end if is_opening else len(self.output)
-        if cut_off or not self._take_doubtful_calls(end):
+        unsettled = Phrase(as_text(self.output[self._searched :])) if cut_off else None
+        end = self._visible_end if unsettled and is_enclosed(unsettled.words[0]) else len(self.output)
+        if cut_off or not (self._take_unclosed_calls() or self._take_doubtful_calls(end)):
+            self._release_reasoning()
             has_content = self._sent > self._stretch_start or _VISIBLE.search(self.output, self._sent)
             self._send(end if has_content else self._sent, final=True)
-
-    def take_events(self) -> list[Event]:
-        """What has been settled since the last take, neighbouring deltas merged."""
-        if self.phase is not Phase.START and not self.open_call:
-            self._send(self._visible_before(self._doubtful[0]) if self._doubtful else self._visible_end)
-        events, self._events = self._events, []
-        return events
 
     def _advance(self, ended: bool) -> None:
         progress = True
         while progress and not self.stopped:
             if self.open_call:
                 progress = self._read_call(self.open_call, ended)
-            elif self.phase is Phase.START:
-                progress = self._read_start(ended)
-            else:
+            elif self.phase in _IN_STRETCH:
                 progress = self._read_stretch(ended)
+            else:
+                progress = self._read_start(ended)
+
+    def _switch_at(self, position: int, ended: bool) -> tuple[Phase, int] | Miss:
+        switches = self._layout.switches[self.phase]
+        found = first_match([switch.pattern for switch in switches], self.output, position, ended)
+        return found if isinstance(found, Miss) else (switches[found[0]].phase, found[1].end())
 
     def _read_start(self, ended: bool) -> bool:
-        end = match_words(self.output, 0, (THINK_OPEN,))
-        if isinstance(end, int):
-            self._begin(Phase.REASONING, end)
-        elif end is Miss.NEVER or ended:
-            self._begin(Phase.REASONING if self._starts_in_reasoning else Phase.ANSWER, 0)
-        return self.phase is not Phase.START
+        switch = self._switch_at(self._stretch_start, ended)
+        if switch is Miss.NEVER:
+            self._begin_unannounced()
+        elif not isinstance(switch, Miss):
+            self._begin(*switch)
+        return switch is not Miss.NOT_YET
+
+    def _begin_unannounced(self) -> None:
+        is_reasoning = self._starts_in_reasoning and self._stretch_start == 0
+        self._begin(Phase.REASONING if is_reasoning else Phase.ANSWER, self._stretch_start)
 
     def _read_call(self, reader: CallReader, ended: bool) -> bool:
-        result = reader.read(self.output, ended)
-        if isinstance(result, Miss):
-            self._broken_call = result is Miss.NEVER
+        whole = reader.read(self.output, ended)
+        if isinstance(whole, Miss):
+            self._broken_call = whole is Miss.NEVER
             return False
-        call, end = result
-        self.open_call = None
-        self._add_calls([call], end)
+        self._add_calls([whole.call], whole.end)
+        self.open_call = None if self.stopped else whole.following
         return True
 
     def _add_calls(self, calls: list[WrittenCall], end: int) -> None:
-        self._events += [Event(call=call) for call in (calls[:1] if self._single_call else calls)]
+        if self.stop_sequence:
+            return
+        for call in calls[:1] if self._rules.single_call else calls:
+            self._delivery.add_call(call)
+        if self._delivery.is_looping:
+            self.halt(Finish.REASON_REPETITION)
         self.last_call_end = end
-        self._begin(Phase.ANSWER, end)
+        self._begin(self._layout.phase_after_call, end)
 
     def _read_stretch(self, ended: bool) -> bool:
         """Moves on to the next tag. False when more output is needed."""
-        tag = self.output.find(b"<", self._searched)
-        self._pass(len(self.output) if tag < 0 else tag)
-        if tag < 0:
+        has_tools = bool(self._tools.tools)
+        tag = self._layout.tags(self.phase, has_tools).candidate(self.output, self._searched)
+        self._pass(tag)
+        if tag == len(self.output):
             return False
-        closed = match_words(self.output, tag, (THINK_CLOSE,)) if self.phase is Phase.REASONING else None
-        if isinstance(closed, int):
-            self._send(self._visible_end, final=True)
-            self._begin(Phase.ANSWER, closed)
+        switch = self._switch_at(tag, ended)
+        if not isinstance(switch, Miss):
+            self._end_stretch(tag)
+            self._begin(*switch)
             return True
-        opening = self._syntax.open(self.output, tag, self._tools) if self._tools.tools else Miss.NEVER
-        if Miss.NOT_YET in (closed, opening) and not ended:
+        opening = self._calls.open(self.output, tag, self._tools, ended) if has_tools else Miss.NEVER
+        if Miss.NOT_YET in (switch, opening):
             return False
-        if isinstance(opening, Opening) and self._can_stand(opening, tag):
+        if isinstance(opening, Opening) and self._is_certain(opening, tag):
+            self._release_reasoning()
             if not self._take_doubtful_calls(tag):
                 self._send(self._visible_end, final=True)
             self.open_call = None if self.stopped else opening.reader
             return True
         if isinstance(opening, Opening):
             self._doubtful = (*self._doubtful[1 - _MAX_DOUBTFUL :], tag)
-        self._pass(tag + 1)
+        # The rest of an opener is no opener of its own.
+        self._pass(max(tag + 1, opening.reader.start) if isinstance(opening, Opening) else tag + 1)
         return True
 
-    def _can_stand(self, opening: Opening, position: int) -> bool:
-        self._fences = self._fences.advanced(self.output, position)
-        # Inside a doubtful call, a tag without its wrapper is that call's own.
-        if (
-            self.phase is not Phase.ANSWER
-            or self._fences.open_fence
-            or (self._doubtful and not opening.has_wrapper)
-        ):
+    def _end_stretch(self, tag: int) -> None:
+        self._release_reasoning()
+        if self.phase is not Phase.REASONING:
+            if not self._take_doubtful_calls(tag):
+                self._send(self._visible_end, final=True)
+            return
+        text = self.output[:tag] if self._doubtful else self.output
+        if still_open := tuple(start for start in self._doubtful if self._runs_to_end(text, start)):
+            self._send(self._visible_before(still_open[0]))
+            self._unclosed = _Unclosed(self._sent, self._visible_end, still_open)
+        else:
+            self._send(self._visible_end, final=True)
+
+    def _is_certain(self, opening: Opening, position: int) -> bool:
+        if self.phase is not Phase.ANSWER or opening.trust in (Trust.BARE, Trust.DOUBTFUL):
             return False
-        if self._visible_end == self._stretch_start:
-            return True
+        if opening.trust in (Trust.UNMARKED, Trust.HEADER):
+            return self._visible_end == self._stretch_start
+        # Inside a doubtful call, a tag without its wrapper is that call's own.
+        if opening.trust is Trust.UNWRAPPED:
+            return not self._doubtful and self._is_placed_as_call(position, position)
+        return self._is_placed_as_call(position, opening.end)
+
+    def _is_placed_as_call(self, position: int, end: int) -> bool:
+        self._fences = self._fences.advanced(self.output, position)
+        if self._fences.open_fence or self._visible_end == self._stretch_start:
+            return not self._fences.open_fence
         _, line_break, indent = self.output[self._visible_end : position].rpartition(b"\n")
-        return len(indent.expandtabs()) < _CODE_INDENT if line_break else opening.breaks_line
+        if line_break:
+            return len(indent.expandtabs()) < _CODE_INDENT
+        if self.output[position - 1] in _QUOTING:
+            return False
+        # In the middle of a line, a call breaks the line as the template does, or else touches the text.
+        return b"\n" in self.output[position:end] or not (self._calls.patterns.breaks_line or indent)
 
     def _take_doubtful_calls(self, end: int) -> bool:
         text = self.output[:end] if self._doubtful else self.output
         for start in self._doubtful:
-            if calls := self._only_calls(text, start):
+            # With no marker to go by, only a whole answer can be the call of an unknown tool.
+            is_whole = self.phase is Phase.ANSWER and self._visible_before(start) == self._stretch_start
+            if calls := self._only_calls(text, start, any_name=is_whole and not self._rules.answers_in_json):
                 self._send(self._visible_before(start), final=True)
                 self._add_calls(calls, end)
                 return True
         return False
 
-    def _only_calls(self, text: bytearray, position: int) -> list[WrittenCall] | None:
-        calls = []
+    def _take_unclosed_calls(self) -> bool:
+        unclosed = self._unclosed
+        for start in unclosed.doubtful if unclosed else ():
+            if unclosed and (calls := self._only_calls(self.output, start, any_name=False)):
+                self._unclosed = None
+                self._delivery.add_reasoning(as_text(self.output[unclosed.sent : start].rstrip()))
+                self._add_calls(calls, len(self.output))
+                return True
+        return False
+
+    def _release_reasoning(self) -> None:
+        """Settles that the closing marker did close the reasoning."""
+        if unclosed := self._unclosed:
+            self._unclosed = None
+            held = self.output[unclosed.sent : unclosed.end]
+            is_first = not self.output[unclosed.sent - 1 : unclosed.sent].strip()
+            self._delivery.add_reasoning(as_text(held.lstrip(b"\r\n") if is_first else held))
+
+    def _only_calls(self, text: bytearray, position: int, any_name: bool) -> list[WrittenCall] | None:
+        calls, is_whole = self._read_calls(text, position)
+        return calls if is_whole and (any_name or all(self._tools.find(c.name) for c in calls)) else None
+
+    def _runs_to_end(self, text: bytearray, position: int) -> bool:
+        return self._read_calls(text, position)[1] is None
+
+    def _read_calls(self, text: bytearray, position: int) -> tuple[list[WrittenCall], bool | None]:
+        """The calls from there on, and whether they are all that follows. None if the text ends in one."""
+        calls: list[WrittenCall] = []
         while visible := _VISIBLE.search(text, position):
-            opening = self._syntax.open(text, visible.start(), self._tools)
-            result = opening if isinstance(opening, Miss) else opening.reader.read(text, ended=True)
-            if isinstance(result, Miss) or not self._tools.find(result[0].name):
-                return None
-            call, position = result
-            calls.append(call)
-        return calls
+            opening = self._calls.open(text, visible.start(), self._tools, ended=True)
+            if isinstance(opening, Miss):
+                return calls, False
+            reader: CallReader | None = opening.reader
+            while reader:
+                whole = reader.read(text, ended=True)
+                if isinstance(whole, Miss):
+                    return calls, None if whole is Miss.NOT_YET else False
+                call, position, following = whole
+                if opening.trust is Trust.BARE and not following and not reader.shows_marker(text, position):
+                    return calls, False
+                calls.append(call)
+                reader = following
+        return calls, True
 
     def _begin(self, phase: Phase, position: int) -> None:
         self.phase = phase
@@ -205,13 +355,15 @@ class ReplyParser:
 
     def _send(self, end: int, final: bool = False) -> None:
         """Whitespace is sent only with what follows it, since that around a tag belongs to the syntax."""
-        if end <= self._sent:
+        if end <= self._sent and not final:
             return
         follows_tag = self._stretch_start > 0 or self.phase is Phase.REASONING
-        if self._sent == self._stretch_start and follows_tag:
+        if self._sent == self._stretch_start and follows_tag and end > self._sent:
             content = _NOT_A_LINE_BREAK.search(self.output, self._sent, end)
             self._sent = content.start() if content else end
         text, length = codecs.utf_8_decode(self.output[self._sent : end], "replace", final)
         self._sent += length
-        if text:
-            self._events.append(Event(reasoning=text) if self.phase is Phase.REASONING else Event(text=text))
+        if self.phase is Phase.REASONING:
+            self._delivery.add_reasoning(text)
+        else:
+            self._delivery.add_text(text, final)

@@ -1,0 +1,85 @@
+"""The grammar of a call, from the patterns that the parser reads it by."""
+
+from trunkline_inference.grammar.custom_text import custom_text
+from trunkline_inference.grammar.json_values import JSON_STRING, JsonValues, exact_json
+from trunkline_inference.grammar.lark import ANYTHING, Rules, compile_error, literal
+from trunkline_inference.grammar.members import MemberGrammar
+from trunkline_inference.grammar.schemas import Schema, alternatives
+from trunkline_inference.syntax.layout import CallPatterns
+from trunkline_inference.syntax.patterns import GAP, Pattern
+from trunkline_inference.syntax.phrases import is_enclosed
+from trunkline_protos.conversation_pb2 import Tool
+
+
+class CallGrammar:
+    """Lark expressions. Those of a tool run from the end of its name."""
+
+    def __init__(self, patterns: CallPatterns) -> None:
+        self._patterns = patterns
+        self.any_name = patterns.bare_name.lark
+        self.after_name = f"{patterns.follower.lark} {ANYTHING}"
+        self._ending = _ending(patterns)
+
+    def start(self, rules: Rules, names: str, is_first: bool) -> str:
+        """From before a call to beyond its name, which is one of these."""
+        patterns = self._patterns
+        head = patterns.head if is_first or not patterns.next_head else patterns.head | patterns.next_head
+        return f"{(head + patterns.before_name).lark} {rules.terminal(names)} {self.after_name}"
+
+    def start_with_name_last(self, rules: Rules, names: str) -> str | None:
+        """The same, where the template's own envelope has other members first."""
+        envelope = self._patterns.envelope
+        if envelope is None or not envelope.name_is_last:
+            return None
+        name_key = literal(f'"{envelope.name_key}"')
+        key = rules.terminal(f"{JSON_STRING} & ~{name_key}")
+        member = rules.rule(f'{key} GAP? ":" GAP? {JsonValues(rules, {}).value({})} GAP? "," GAP?')
+        brace = rules.terminal(f'{self._patterns.before_envelope.lark} GAP? "{{"')
+        name = rules.terminal(rf'{name_key} GAP? ":" GAP? "\"" {rules.terminal(names)} "\"" {ANYTHING}')
+        return f"{brace} GAP? {member}+ {name}"
+
+    def function(self, rules: Rules, schema: Schema, strict: bool) -> str:
+        if self._patterns.members:
+            return self._around(rules, self._members(rules).function(schema))
+        if strict and not compile_error("start: " + exact_json(schema)):
+            return self._object(rules, rules.rule(exact_json(schema)))
+        values = JsonValues(rules, schema)
+        # Arguments are an object, whatever the schema forgets to say.
+        objects = [values.simple(option | {"type": "object"}) for option in alternatives(schema, schema)]
+        return self._object(rules, rules.rule(*objects))
+
+    def custom(self, rules: Rules, tool: Tool) -> str:
+        if self._patterns.members:
+            return self._around(rules, self._members(rules).custom(tool))
+        text = rules.terminal(JSON_STRING)
+        if tool.WhichOneof("format"):
+            text = f'"\\"" {rules.rule(custom_text(tool, in_json_string=True))} "\\""'
+        # The toolbroker takes the one string under any key.
+        return self._object(rules, f'"{{" GAP? {rules.terminal(JSON_STRING)} GAP? ":" GAP? {text} GAP? "}}"')
+
+    def _members(self, rules: Rules) -> MemberGrammar:
+        assert self._patterns.members
+        return MemberGrammar(rules, self._patterns.members, self._patterns.closers, self._ending)
+
+    def _object(self, rules: Rules, arguments: str) -> str:
+        if self._patterns.is_encoded_twice:
+            rules.relaxed.append("arguments that are written into a string")
+            arguments = rules.rule(rules.terminal(JSON_STRING), arguments)
+        return self._around(rules, f"GAP? {arguments} {rules.terminal(self._ending)}")
+
+    def _around(self, rules: Rules, rest: str) -> str:
+        after_name = self._patterns.after_name.lark
+        return f"{rules.terminal(after_name)} {rest}" if after_name else rest
+
+
+def _ending(patterns: CallPatterns) -> str:
+    """All after the arguments. The turn may end before a closing marker, which may be an end token itself."""
+    closers, envelope = patterns.closers, patterns.envelope
+    first_marker = next((n for n, word in enumerate(closers.words) if is_enclosed(word)), len(closers))
+    # Where a marker is what ends the arguments, the parser needs it.
+    needed = max(first_marker, 1 if patterns.members else 0)
+    ending = (closers[:needed].spaced + closers[needed:].any_start + GAP).lark
+    if patterns.continuation:
+        ending = f"({ending} | {patterns.continuation.lark} {ANYTHING})"
+    rest = envelope.rest[:-1].spaced.optional() + envelope.rest[-1:].spaced if envelope else Pattern()
+    return f"{rest.lark} {ending}"

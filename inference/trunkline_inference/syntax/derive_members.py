@@ -1,0 +1,92 @@
+"""Derives how arguments are written where the template writes them one by one."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+from trunkline_inference.syntax.description import JSON, Enclosure, Escapes, Members, Notation
+from trunkline_inference.syntax.phrases import KEY, VARIES, Phrase
+from trunkline_inference.syntax.probes import KEYS, NAME, VALUES, NotDerivable, ProbeCall
+
+_NUMBERS = ("7531", "8642")
+_INNER_KEY = "zqinner"
+_AWKWARD = "\"'\\\n<&"
+
+Turn = Callable[[ProbeCall], str]
+
+
+def derive_members(turn: Turn) -> tuple[Members, re.Pattern[str]]:
+    """Also gives a regular expression for the two arguments of the usual probe."""
+    written = turn((NAME, dict(zip(KEYS, VALUES, strict=True))))
+    before, text, between = _cut(written, VALUES)
+    _, value, _ = _cut(turn((NAME, dict(zip(KEYS, map(int, _NUMBERS), strict=True)))), _NUMBERS)
+    num_separating = len(between) - _num_opening(before, between)
+    separator, key_open = between[:num_separating], between[num_separating:]
+    nested = turn((NAME, {KEYS[0]: [{_INNER_KEY: VALUES[0]}, True]})).partition(KEYS[0])[2]
+    notation = _notation(nested, lambda text: turn((NAME, {KEYS[0]: [text]})))
+    before_list = Phrase(nested.partition(_INNER_KEY)[0].rpartition("[")[0])
+    value = replace(value, open=_whatever_the_type(value.open, before_list))
+    escapes = _escapes(lambda text: turn((NAME, {KEYS[0]: text})))
+    members = Members(key_open, separator, text, escapes, value, notation)
+    if escapes is Escapes.BACKSLASH:
+        members = replace(members, text=None, notation=_with_quotes_of(text, value, notation))
+    opening = re.escape(key_open.text.strip()) + r"\s*"
+    closing = r"\s*" + re.escape(text.close.text.strip().replace(KEY, KEYS[1])) if text.close else ""
+    return members, re.compile(f"(?s){opening}{KEYS[0]}.*?{VALUES[1]}{closing}")
+
+
+def _cut(written: str, values: tuple[str, str]) -> tuple[Phrase, Enclosure, Phrase]:
+    """What stands between the name and the first key, around a value, and between the two arguments."""
+    found = re.search(f"(?s){NAME}(.*?){KEYS[0]}(.*?){values[0]}(.*?){KEYS[1]}.*?{values[1]}(.*)", written)
+    if found is None:
+        raise NotDerivable("the template does not write a name, and then each key before its value")
+    before, lead, between, after = (Phrase(re.sub("|".join(KEYS), KEY, part)) for part in found.groups())
+    # What opens the next key is no part of the closer, though the call's end may start like it.
+    num_closing = min(between.shared_start(after), len(between) - _num_opening(before, between))
+    return before, Enclosure(lead, between[:num_closing]), between[num_closing:]
+
+
+def _num_opening(before: Phrase, between: Phrase) -> int:
+    """How many words stand before every key. A bracket that closes the tag before is not one of them."""
+    num_shared = before.shared_end(between)
+    return num_shared - (num_shared > 0 and before.words[-num_shared] == ">")
+
+
+def _whatever_the_type(before_number: Phrase, before_list: Phrase) -> Phrase:
+    """A tag may name its value's type."""
+    if len(before_number) != len(before_list):
+        return before_number
+    text = before_number.text
+    for ours, theirs in zip(before_number.words, before_list.words, strict=True):
+        if ours != theirs:
+            text = text.replace(ours.strip('"'), VARIES)
+    return Phrase(text)
+
+
+def _escapes(show: Callable[[str], str]) -> Escapes:
+    written = show(VALUES[0] + _AWKWARD + VALUES[1]).partition(VALUES[0])[2].partition(VALUES[1])[0]
+    if "&amp;" in written:
+        return Escapes.ENTITIES
+    return Escapes.BACKSLASH if "\\\\" in written else Escapes.NONE
+
+
+def _notation(nested: str, show_in_list: Callable[[str], str]) -> Notation:
+    found = re.search(rf"(?s)\{{\s*(\S*?){_INNER_KEY}\S*?:\s*(\S+?){VALUES[0]}(\S+?)\s*\}},\s*(\w+)", nested)
+    if found is None:
+        raise NotDerivable("the template writes lists and objects in no notation like JSON")
+    key_quote, quote_open, quote_close, truth = found.groups()
+    is_python = quote_open == "'" or truth != json.dumps(True)
+    notation = Notation(quote_open, quote_close, _escapes(show_in_list), not key_quote, is_python)
+    return replace(JSON, is_python=True) if notation == Notation("'", "'", is_python=True) else notation
+
+
+def _with_quotes_of(text: Enclosure, value: Enclosure, notation: Notation) -> Notation:
+    """Strings with escapes are read like any other value."""
+    quote_open = text.open.text.removeprefix(value.open.text).strip()
+    quote_close = text.close.text.removesuffix(value.close.text).strip()
+    if quote_open == "'" and notation.escapes is Escapes.BACKSLASH:
+        return replace(notation, is_python=True)
+    if not quote_open or not quote_close:
+        raise NotDerivable("the template escapes strings that it does not quote")
+    return replace(notation, quote_open=quote_open, quote_close=quote_close, escapes=Escapes.BACKSLASH)

@@ -1,0 +1,82 @@
+"""Derives what stands around a model's reasoning and its answer."""
+
+import re
+from collections.abc import Sequence
+
+from trunkline_inference.syntax.description import USUAL_REASONING, Enclosure, ProseSyntax
+from trunkline_inference.syntax.phrases import Phrase, is_enclosed, is_marker
+from trunkline_inference.syntax.probes import ANSWER, NAME, THOUGHT, Probes
+
+_EFFORTS = ("", "high", "none")
+
+
+def derive_prose(probes: Probes) -> ProseSyntax:
+    before, after = map(Phrase, probes.answered())
+    headers = [_aligned(Phrase(probes.header(effort)), before) for effort in _EFFORTS]
+    # What opens the model's turn, whatever then comes.
+    role = min(before.shared_start(header) for header in headers)
+    headers = [header[role:] for header in headers]
+    reasoning = _from_history(probes, before[:role], headers[1]) or _from_headers(headers)
+    answer_open = without_empty_reasoning(before[role:], reasoning)
+    # Anything longer is a message that the template adds.
+    answer_open = answer_open if len(answer_open) <= 3 else Phrase()
+    is_wrapped = answer_open.has_marker and after[:1].has_marker
+    answer = Enclosure(answer_open, after[:1] if is_wrapped else Phrase())
+    return ProseSyntax(reasoning, answer, turn_end(after.after(answer.close)))
+
+
+def turn_end(text: Phrase) -> tuple[str, ...]:
+    """The marker that the text starts with, if it does."""
+    first = _first_tag(text, whole_line=False)
+    return (first.text.strip(),) if first.has_marker else ()
+
+
+def _aligned(header: Phrase, turn: Phrase) -> Phrase:
+    """Without what an effort adds to the question itself."""
+    return header[header.words.index(turn.words[0]) :] if turn and turn.words[0] in header.words else header
+
+
+def without_empty_reasoning(turn: Phrase, reasoning: Enclosure | None) -> Phrase:
+    reasoning = reasoning or USUAL_REASONING
+    return turn.after(reasoning.open).after(reasoning.close)
+
+
+def _from_history(probes: Probes, role: Phrase, header: Phrase) -> Enclosure | None:
+    for effort in _EFFORTS[:2]:
+        for calls in (False, True):
+            before, found, after = probes.reasoned(effort, calls).partition(THOUGHT)
+            between, follows, _ = after.partition(NAME if calls else ANSWER)
+            opening, closing = Phrase(before), _first_tag(Phrase(between), whole_line=not calls)
+            if found and follows and closing:
+                own = opening[opening.shared_start(role) :]
+                return Enclosure(_unindented(own or header or _last_tag(opening)), closing)
+    return None
+
+
+def _from_headers(headers: Sequence[Phrase]) -> Enclosure | None:
+    """A template that drops earlier reasoning may still open the next, or write it empty."""
+    longest = max(headers, key=len)
+    tags = [longest[index : index + 1] for index, word in enumerate(longest.words) if is_marker(word)]
+    if not tags or len(longest) > 3:
+        return None
+    if len(tags) > 1:
+        return Enclosure(_unindented(longest[:-1]), tags[-1])
+    words = sorted({header.words[0] for header in headers if header}, key=len)
+    opening = re.sub(r"^(\W+?)/", r"\1", words[0])
+    return Enclosure(Phrase(opening), Phrase(words[1] if words[1:] else f"{opening[0]}/{opening[1:]}"))
+
+
+def _first_tag(text: Phrase, whole_line: bool) -> Phrase:
+    if not text or is_enclosed(text.words[0]):
+        return text[:1]
+    line = Phrase(text.leading_space + text.text.lstrip().partition("\n")[0].rstrip())
+    return line if whole_line else Phrase(text.leading_space + line.text.split()[0])
+
+
+def _last_tag(text: Phrase) -> Phrase:
+    """From its last marker on."""
+    return text[max((index for index, word in enumerate(text.words) if is_marker(word)), default=0) :]
+
+
+def _unindented(phrase: Phrase) -> Phrase:
+    return Phrase(phrase.text.lstrip())

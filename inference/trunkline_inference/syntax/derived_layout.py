@@ -1,0 +1,199 @@
+"""The patterns for a syntax that was derived from a template."""
+
+from collections.abc import Iterator
+
+from trunkline_inference.syntax.description import USUAL_REASONING, CallSyntax, Envelope, ProseSyntax
+from trunkline_inference.syntax.layout import CallPatterns, Layout, Opener, Phase, Switch, Trust
+from trunkline_inference.syntax.member_patterns import member_patterns
+from trunkline_inference.syntax.patterns import (
+    GAP,
+    OUTPUT_START,
+    Pattern,
+    any_of,
+    behind,
+    exactly,
+    run_without,
+)
+from trunkline_inference.syntax.phrases import VARIES, Phrase, is_enclosed, is_marker
+
+MAX_NAME_CHARACTERS = 128
+NOT_IN_NAMES = " <>\"'`()[]{},;=|"
+CALL_START = Pattern().named("call")
+# Prose is full of these, so they mark nothing.
+_COMMON_FENCES = ("```", "```json", "```python", "```py", "```xml")
+# Models that write a bare call may put a special token before it, which their templates leave out.
+_SPECIAL_TOKEN = exactly("<|") + run_without(" |<>", 16) + exactly("|>")
+# As in the tools' own list, from which models copy it.
+_TYPE_MEMBER = Phrase('"type": "function",').spaced
+
+
+def derived_layout(prose: ProseSyntax, calls: CallSyntax) -> Layout:
+    reasoning, answer = prose.reasoning or USUAL_REASONING, prose.answer
+    answer_starts = [Switch(answer.open.spaced, Phase.ANSWER)] if answer.open else []
+    reasoned = Phase.REASONED if answer.open else Phase.ANSWER
+    return Layout(
+        description=[*calls.describe(), *prose.describe()],
+        calls=_Builder(calls, reasoning.close).patterns(),
+        switches={
+            Phase.START: [Switch(reasoning.open.spaced, Phase.REASONING), *answer_starts],
+            Phase.REASONING: [Switch(reasoning.close.pattern, reasoned)],
+            Phase.REASONED: answer_starts,
+            Phase.ANSWER: [Switch(answer.close.pattern, reasoned)] if answer.close else [],
+        },
+        phase_after_call=reasoned,
+        reasoning=reasoning,
+        reasoning_start=reasoning.open.spaced,
+        before_call=answer.open.spaced.optional(),
+        reasoning_end=reasoning.close.pattern,
+        reasons=prose.reasoning is not None,
+        before_answer=answer.open.spaced.optional(),
+        after_answer=answer.close.spaced.optional(),
+        turn_ends=prose.turn_ends,
+    )
+
+
+class _Builder:
+    def __init__(self, syntax: CallSyntax, reasoning_close: Phrase) -> None:
+        self._syntax = syntax
+        self._opening = syntax.section_open + syntax.call_open
+        self._closers = syntax.call_close + syntax.section_close
+        self._line_start = behind("\n" + reasoning_close.text.rstrip()[-1])
+        first = self._opening.words[0] if self._opening else ""
+        self._is_marked = bool(first) and is_marker(first) and first not in _COMMON_FENCES
+        # A tag alone is no opener, since prose may mention it.
+        self._opens_before_name = self._is_marked and (len(self._opening) > 1 or bool(syntax.envelope))
+        self._after_name = _after_name(syntax.after_name)
+        self._stops = self._stop_words()
+        before = syntax.envelope.head if syntax.envelope else self._opening
+        is_apart = before and (before.trailing_space or is_enclosed(before.words[-1]))
+        self._before_name = GAP if is_apart else Pattern()
+        self._name = self._before_name + self._bare_name().named("name")
+
+    def patterns(self) -> CallPatterns:
+        syntax = self._syntax
+        firsts = "".join(sorted({word[0] for word in self._stops}))
+        # A respelt name may hold these, so only what comes after them shows that it is over.
+        is_plain_stop = not self._stops or any(first in ":./-_" or first.isalnum() for first in firsts)
+        to_name = _envelope_head(syntax.envelope) if syntax.envelope else Pattern()
+        between = syntax.separator + syntax.call_open
+        is_section = bool(syntax.section_open or syntax.separator)
+        continuation = syntax.call_close.spaced + Pattern().named("next") + between.spaced + self._next_call()
+        return CallPatterns(
+            openers=list(self._openers()),
+            head=self._opening.spaced + to_name,
+            next_head=between.spaced + to_name if is_section else Pattern(),
+            before_name=self._before_name,
+            bare_name=self._bare_name(),
+            before_envelope=self._opening.spaced,
+            name_stop=self._follower() if is_plain_stop else GAP + any_of(list(map(exactly, firsts))),
+            stop_characters="" if is_plain_stop else firsts,
+            after_name=self._after_name,
+            follower=self._follower(),
+            continuation=continuation if is_section else Pattern(),
+            envelope_head=to_name,
+            closers=self._closers,
+            envelope=syntax.envelope,
+            members=syntax.members,
+            is_encoded_twice=syntax.is_encoded_twice,
+            breaks_line="\n" in self._opening.text.lstrip(),
+        )
+
+    def _stop_words(self) -> list[str]:
+        """The words that can come right after the name."""
+        syntax = self._syntax
+        if syntax.after_name:
+            return [] if syntax.after_name.words[0] == VARIES else [syntax.after_name.words[0]]
+        if syntax.members is None:
+            return ["{"]
+        key_open = syntax.members.key_open
+        return [key_open.words[0], self._closers.words[0]] if key_open else []
+
+    def _bare_name(self) -> Pattern:
+        is_delimited = self._opens_before_name and self._stops in (['"'], [">"])
+        stops = "".join(word[0] for word in self._stops if word[0] not in ":./-_" and not word[0].isalnum())
+        return run_without('<>"' if is_delimited else NOT_IN_NAMES + stops, MAX_NAME_CHARACTERS)
+
+    def _follower(self) -> Pattern:
+        syntax = self._syntax
+        if syntax.members is None:
+            return self._after_name + (
+                Pattern() if syntax.after_name.words[-1:] == (":",) else _brace(syntax)
+            )
+        members = member_patterns(syntax.members)
+        key = syntax.members.key_open.pattern or members.key + syntax.members.value.open[:1].spaced
+        return self._after_name + GAP + (self._closers[:1].pattern | key)
+
+    def _next_call(self) -> Pattern:
+        """What must follow a separator for it to be one."""
+        syntax = self._syntax
+        if syntax.envelope:
+            return (GAP + exactly("{")).ahead()
+        if syntax.call_open.has_marker:
+            return Pattern()
+        return GAP + any_of([self._name + self._after_name]).ahead()
+
+    def _openers(self) -> Iterator[Opener]:
+        opening, envelope = self._opening, self._syntax.envelope
+        if not self._is_marked:
+            yield from self._unmarked_openers()
+            return
+        if self._opens_before_name:
+            yield Opener(self._up_to_name(opening), Trust.MARKED)
+        else:
+            if self._stops:
+                stop = any_of([exactly(word[0]) for word in self._stops])
+                yield Opener(self._up_to_name(opening) + self._name + GAP + stop, Trust.MARKED)
+            yield Opener(self._up_to_name(opening) + any_of([self._name]) + self._follower(), Trust.MARKED)
+        if envelope:
+            yield Opener(opening.pattern + CALL_START + _other_key_first(envelope), Trust.MARKED)
+        # Models often leave the wrapper out.
+        while opening and is_enclosed(opening.words[0]):
+            opening = opening[1:]
+            named = self._up_to_name(opening) + self._name + self._follower()
+            if opening and is_marker(opening.words[0]):
+                yield Opener(named, Trust.UNWRAPPED)
+            elif (self._syntax.after_name + self._closers).has_marker:
+                yield Opener(self._line_start + named, Trust.BARE)
+
+    def _unmarked_openers(self) -> Iterator[Opener]:
+        opening, envelope = self._opening, self._syntax.envelope
+        start = self._up_to_name(opening) if opening or envelope else self._line_start + CALL_START
+        lead = (OUTPUT_START + _SPECIAL_TOKEN + GAP).optional()
+        after_name = self._after_name or self._follower()
+        yield Opener(lead + start + self._name + after_name, Trust.UNMARKED)
+        if opening or envelope:
+            yield Opener(lead + start + any_of([self._name]) + self._follower(), Trust.DOUBTFUL)
+        if envelope:
+            other = _other_key_first(envelope, at_once=not opening)
+            yield Opener(lead + opening.pattern + CALL_START + other, Trust.DOUBTFUL)
+
+    def _up_to_name(self, opening: Phrase) -> Pattern:
+        envelope = self._syntax.envelope
+        if envelope is None:
+            return opening.pattern + CALL_START
+        return opening.pattern + CALL_START + _envelope_head(envelope, at_once=not opening)
+
+
+def _brace(syntax: CallSyntax) -> Pattern:
+    return GAP + exactly('"' if syntax.is_encoded_twice else "{")
+
+
+def _envelope_head(envelope: Envelope, at_once: bool = False) -> Pattern:
+    """A model may leave out what the template puts before the name."""
+    others, name = envelope.head[1:-3].spaced, envelope.head[-3:].spaced
+    before = (others | _TYPE_MEMBER if others else _TYPE_MEMBER).optional()
+    return (Pattern() if at_once else GAP) + exactly("{") + before + name
+
+
+def _other_key_first(envelope: Envelope, at_once: bool = False) -> Pattern:
+    keys = {f'"{envelope.arguments_key}"', *envelope.head.words[1:2], *envelope.rest.words[1:2]}
+    others = any_of([exactly(key) for key in sorted(keys - {f'"{envelope.name_key}"'})])
+    return (Pattern() if at_once else GAP) + exactly("{") + GAP + others + GAP + exactly(":")
+
+
+def _after_name(after_name: Phrase) -> Pattern:
+    """Models skip an id that stands between two markers."""
+    words = after_name.words
+    if words[1:2] == (VARIES,) and words[2:] and is_marker(words[0]) and is_marker(words[2]):
+        return after_name[:2].spaced.optional() + after_name[2:].spaced
+    return after_name.pattern if after_name.text.startswith(('"', "'")) else after_name.spaced

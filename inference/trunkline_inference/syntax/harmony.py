@@ -1,0 +1,109 @@
+"""Harmony, the one syntax that is written by hand. Its templates show too little of it to derive the rest.
+
+A reply is a row of messages, each with a header that names a channel. A call is a message with a recipient,
+which a model puts before the channel or after it.
+"""
+
+import re
+
+from trunkline_inference.syntax.derived_layout import CALL_START, MAX_NAME_CHARACTERS, NOT_IN_NAMES
+from trunkline_inference.syntax.description import Enclosure
+from trunkline_inference.syntax.layout import CallPatterns, Layout, Opener, Phase, Switch, Trust
+from trunkline_inference.syntax.patterns import (
+    GAP,
+    OUTPUT_END,
+    OUTPUT_START,
+    Pattern,
+    any_of,
+    exactly,
+    run_without,
+)
+from trunkline_inference.syntax.phrases import Phrase
+
+_MARKER = r"<[^\s<>]+>"
+_WORD = run_without(NOT_IN_NAMES, 16, greed="+")
+
+
+def harmony_layout(call_turn: str, answer_turn: str, name: str, answer: str) -> Layout | None:
+    """From a turn that calls `name` and one that says `answer`, if they have Harmony's shape."""
+    call = re.search(
+        rf"(?P<start>{_MARKER})assistant(?P<early>{_MARKER}commentary)? to=functions\.{name}"
+        rf"(?P<late>{_MARKER}commentary)?[^{{]*(?P<message>{_MARKER})\{{[^<]*(?P<call>{_MARKER})",
+        call_turn,
+    )
+    final = re.search(rf"(?P<channel>{_MARKER})final{_MARKER}{answer}(?P<last>{_MARKER})", answer_turn)
+    end = re.match(_MARKER, call_turn)  # of the user's message
+    if not (call and final and end and (call["early"] or call["late"])):
+        return None
+    # A template may end every answer in the history as it ends the other messages.
+    last = final["last"] if final["last"] != end[0] else end[0].replace("end", "return")
+    return _Harmony(call["start"], final["channel"], call["message"], end[0], call["call"], last).layout()
+
+
+class _Harmony:
+    def __init__(self, start: str, channel: str, message: str, end: str, call: str, last: str) -> None:
+        self._start, self._channel, self._message = start, channel, message
+        self._end, self._call, self._last = end, call, last
+        self._role = exactly(start) + GAP + exactly("assistant")
+        # What a header may hold beside its recipient: a channel, again, and a content type.
+        signs = exactly(channel) | exactly(channel.replace("channel", "constrain"))
+        self._header_end = (GAP + (signs + GAP).optional() + _WORD).optional(4) + GAP + exactly(message)
+
+    def layout(self) -> Layout:
+        start, channel, message, end = self._start, self._channel, self._message, self._end
+        header = (self._role + GAP).optional() + exactly(channel) + GAP
+        analysis = header + exactly("analysis") + self._header_end
+        answer = header + _WORD + self._header_end
+        next_message = any_of([exactly(start), exactly(channel)]) | OUTPUT_END
+        ends = [
+            Switch(exactly(end) + GAP + next_message.ahead(), Phase.START),
+            Switch(exactly(self._last) + GAP + next_message.ahead(), Phase.OVER),
+            # The model left out the end of the message before.
+            Switch(self._role + GAP + exactly(channel) + exactly("final") + exactly(message), Phase.ANSWER),
+        ]
+        starts = [
+            Switch(GAP + analysis, Phase.REASONING),
+            Switch(GAP + answer, Phase.ANSWER),
+            # It has gone on to write a tool's result.
+            Switch(GAP + exactly(start) + exactly("functions."), Phase.OVER),
+        ]
+        call = f" to=functions.⟨name⟩{channel}commentary json{message}⟨arguments⟩{self._call}"
+        return Layout(
+            description=["Harmony", f"a call is {call!r}", "arguments are a JSON object"],
+            calls=self._calls(),
+            switches={Phase.START: starts, Phase.REASONING: ends, Phase.ANSWER: ends},
+            phase_after_call=Phase.START,
+            reasoning=Enclosure(Phrase(f"{channel}analysis{message}"), Phrase(f"{end}{start}assistant")),
+            reasoning_start=GAP + analysis,
+            before_call=Pattern(),
+            reasoning_end=exactly(end),
+            reasons=True,
+            before_answer=GAP + header + exactly("final") + self._header_end,
+            after_answer=(GAP + (exactly(self._last) | exactly(end))).optional(),
+            turn_ends=(),
+            inner_ends=[end],
+        )
+
+    def _calls(self) -> CallPatterns:
+        channel = exactly(self._channel) + GAP + _WORD + GAP
+        role = self._role + GAP
+        recipient = exactly("to=")
+        namespace = exactly("functions.")
+        name = run_without(NOT_IN_NAMES, MAX_NAME_CHARACTERS, "+")
+        before = role + channel.optional() | channel | OUTPUT_START + GAP
+        return CallPatterns(
+            openers=[
+                Opener(before + to + CALL_START, Trust.HEADER) for to in (recipient + namespace, recipient)
+            ],
+            head=GAP + role.optional() + channel.optional() + recipient + namespace.optional(),
+            next_head=Pattern(),
+            before_name=Pattern(),
+            bare_name=name,
+            name_stop=any_of([exactly(" "), exactly(self._channel[0]), exactly("\n")]),
+            stop_characters=f" {self._channel[0]}",
+            after_name=self._header_end,
+            follower=self._header_end,
+            continuation=Pattern(),
+            closers=Phrase(self._call),
+            bare_text_end=any_of([exactly(marker) for marker in (self._call, self._end, self._last)]),
+        )

@@ -1,0 +1,236 @@
+"""Reads arguments that are written one by one: in tags, or as in a function call."""
+
+import copy
+import enum
+import functools
+import json
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from trunkline_inference.syntax.description import Enclosure, Members
+from trunkline_inference.syntax.layout import CallPatterns
+from trunkline_inference.syntax.literals import LiteralScan, unescaped
+from trunkline_inference.syntax.member_patterns import closer_for, member_patterns
+from trunkline_inference.syntax.patterns import (
+    GAP,
+    NOTHING,
+    OUTPUT_END,
+    Match,
+    Miss,
+    Pattern,
+    any_of,
+    as_text,
+    behind,
+    exactly,
+    first_match,
+    run_without,
+)
+from trunkline_inference.syntax.phrases import Phrase
+from trunkline_inference.syntax.tool_lookup import ToolLookup
+from trunkline_protos.conversation_pb2 import Tool
+
+
+class _Ending(enum.IntEnum):
+    """What may end a value that is bare text, in the order of trial."""
+
+    CALL = 0  # its closer, and the whole end of the call
+    FIRST_CLOSER = 1  # its closer, and only the first word of that
+    NEXT_KEY = 2
+    # Models leave out a closing tag now and then. What follows it must not join the value.
+    NO_CALL_CLOSER = 3
+    NO_CLOSER = 4
+    KEY_WITHOUT_CLOSER = 5
+
+
+class MemberLayout:
+    def __init__(self, calls: CallPatterns, members: Members) -> None:
+        self.calls = calls
+        self.members = members
+        self._patterns = patterns = member_patterns(members)
+        self._key = key = patterns.key.named("key")
+        intro = members.separator.spaced.optional() + patterns.first_intro
+        self._text_key = key + patterns.text_lead if members.text else NOTHING
+        # The end of the arguments, a key with bare text, and a key with another value.
+        self.steps = [
+            members.separator.spaced.optional() + calls.closers[:1].spaced.ahead(),
+            intro + self._text_key,
+            intro + key + patterns.value_lead,
+        ]
+        firsts = (phrase.text.strip()[:1] for phrase in (members.separator, members.key_open, calls.closers))
+        stops = "<>()[]{}" + "".join(firsts) + " " * (not members.separator)
+        self.bare_word = GAP + run_without(stops, 64, greed="+")
+        self.literal_start = GAP + any_of([*calls.literals.openings, *map(exactly, "{[(")]).ahead()
+        self.endings = functools.lru_cache(maxsize=256)(self._endings)
+
+    def _endings(self, closer: Phrase) -> tuple[Pattern, list[Pattern]]:
+        """A pattern for the candidates, and one for each `_Ending`, which ends where reading goes on."""
+        calls, patterns = self.calls, self._patterns
+        first, rest = calls.closers[:1], calls.closers[1:]
+        ends = any_of([calls.closers.spaced] * calls.closers.has_marker + [calls.continuation or NOTHING])
+        ends |= first.spaced + GAP + calls.any_opener if first.has_marker else NOTHING
+        # Code is full of plain closers, so there the output must be whole.
+        ends |= first.spaced + (rest.any_part if closer.has_marker else rest.spaced) + GAP + OUTPUT_END
+        key = self._key + any_of([patterns.text_lead or NOTHING, patterns.value_lead])
+        endings = [
+            closer.pattern + ends.ahead(),
+            closer.pattern + first.spaced.ahead() if closer.has_marker and first.has_marker else NOTHING,
+            closer.pattern + (patterns.next_intro + key).ahead(),
+        ]
+        if "\n" not in closer.leading_space:
+            return closer.pattern, endings
+        line = behind("\n")
+        slips = [
+            line + closer.pattern + exactly(rest.text).ahead() if rest.has_marker else NOTHING,
+            line + exactly(calls.closers.text.strip()).ahead() if rest.has_marker else NOTHING,
+            line + (self.members.key_open.pattern + key + exactly("\n")).ahead(),
+        ]
+        return any_of([closer.pattern, *slips]), endings + slips
+
+
+class _Member(NamedTuple):
+    key: str
+    start: int
+    end: int
+    is_text: bool
+    earlier: "_Member | None"
+
+
+@dataclass
+class MembersReader:
+    layout: MemberLayout
+    tools: ToolLookup
+    tool: Tool | None
+    is_wrapped: bool
+    position: int
+    # It has overlooked a slip of the model's, which the grammar cannot follow.
+    is_irregular: bool = False
+    _closed: _Member | None = None
+    _open: _Member | None = None
+    _declared_so_far: frozenset[str] = frozenset()
+    _scan: LiteralScan | None = None
+    # Where the open value ends if the call's last closer never comes, and where reading then goes on.
+    _fallback: tuple[int, int] | None = None
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._scan = copy.copy(self._scan)
+        return twin
+
+    def read(self, text: bytearray, ended: bool) -> int | Miss:
+        """Where the arguments end."""
+        while True:
+            if self._open and (miss := self._read_value(self._open, text, ended)):
+                return miss
+            if self.is_irregular and self._is_at_last_closers(text):
+                return self.position
+            step = first_match(self.layout.steps, text, self.position, ended)
+            if isinstance(step, Miss):
+                return step
+            index, found = step
+            if index == 0:
+                return found.end()
+            key, self.position = as_text(found["key"]).strip(), found.end()
+            self._open = _Member(key, self.position, self.position, index == 1, self._closed)
+            if key in self._declared():
+                self._declared_so_far |= {key}
+
+    def arguments(self, text: bytearray) -> str:
+        members, member = [], self._closed
+        while member:
+            members.append(member)
+            member = member.earlier
+        values = {member.key: self._json(member, text) for member in reversed(members)}
+        return "{" + ", ".join(f"{_string(key)}: {value}" for key, value in values.items()) + "}"
+
+    def _json(self, member: _Member, text: bytearray) -> str:
+        written, enclosure = as_text(text[member.start : member.end]), self._enclosure(member)
+        if member.is_text:
+            # Only what the template itself puts on each side goes. Other whitespace belongs to the value.
+            bare = written.removeprefix(enclosure.open.trailing_space)
+            bare = bare.removesuffix(enclosure.close.leading_space)
+            return _string(unescaped(bare, self.layout.members.text_escapes))
+        value = self.layout.calls.literals.as_json(written)
+        is_unquoted = value is not None and value[0] not in '"[{n'
+        if value is None or (is_unquoted and self.tool and self.tools.takes_string(self.tool, member.key)):
+            return _string(written.strip())
+        return value
+
+    def _enclosure(self, member: _Member) -> Enclosure:
+        members = self.layout.members
+        return members.text if member.is_text and members.text else members.value
+
+    def _declared(self) -> dict[str, object]:
+        return self.tools.properties(self.tool) if self.tool else {}
+
+    def _is_at_last_closers(self, text: bytearray) -> bool:
+        rest = self.layout.calls.closers[1:]
+        return bool(rest) and text.startswith(rest.text.encode(), self.position)
+
+    def _close(self, member: _Member, end: int, position: int) -> None:
+        self._closed, self.position = member._replace(end=end), position
+        self._open = self._scan = self._fallback = None
+
+    def _read_value(self, member: _Member, text: bytearray, ended: bool) -> Miss | None:
+        closer = closer_for(self._enclosure(member), member.key)
+        if member.is_text or closer.has_marker:
+            return self._read_text(member, closer, text, ended)
+        end = self._literal_end(member, text, ended)
+        closed = end if isinstance(end, Miss) else closer.spaced.match(text, end, ended)
+        if isinstance(closed, Miss):
+            return closed
+        self._close(member, closed.start(), closed.end())
+        return None
+
+    def _literal_end(self, member: _Member, text: bytearray, ended: bool) -> int | Miss:
+        layout = self.layout
+        if self._scan is None:
+            start = first_match([layout.literal_start, layout.bare_word], text, member.start, ended)
+            if isinstance(start, Miss):
+                return start
+            index, found = start
+            if index == 1:
+                return Miss.NOT_YET if found.end() == len(text) else found.end()
+            self._scan = LiteralScan(layout.calls.literals, found.end())
+        return self._scan.read(text, ended)
+
+    def _read_text(self, member: _Member, closer: Phrase, text: bytearray, ended: bool) -> Miss | None:
+        """A closer counts only where the next argument or the end of the call follows."""
+        candidates, endings = self.layout.endings(closer)
+        while (tag := candidates.candidate(text, self.position)) < len(text):
+            self.position = tag
+            for ending, pattern in zip(_Ending, endings, strict=False):
+                found = pattern.match(text, tag, ended)
+                if found is Miss.NOT_YET:
+                    return found
+                if not isinstance(found, Miss) and self._ends(member, ending, found, text):
+                    self.is_irregular |= ending >= _Ending.NO_CALL_CLOSER
+                    self._close(member, tag, found.end())
+                    return None
+            self.position += 1
+        self.position = len(text)
+        if not (ended and self._fallback):
+            return Miss.NOT_YET
+        self._close(member, *self._fallback)
+        return None
+
+    def _ends(self, member: _Member, ending: _Ending, found: Match, text: bytearray) -> bool:
+        has_format = self.tool is not None and self.tool.WhichOneof("format") is not None
+        closer = self._enclosure(member).close
+        if ending in (_Ending.NEXT_KEY, _Ending.KEY_WITHOUT_CLOSER):
+            key, declared = as_text(found["key"]).strip(), self._declared()
+            if ending is _Ending.NEXT_KEY and (closer.has_marker or not declared):
+                return not has_format
+            return key in declared and key not in self._declared_so_far and not has_format
+        if has_format and "\n" in closer.leading_space and text.startswith(b"\n", member.start):
+            # A patch may quote these tags, but none of its lines starts with one.
+            on_next_line = b"\n" + self.layout.calls.closers.words[0].encode()
+            if text[found.start() - 1] != ord("\n") and not text.startswith(on_next_line, found.end()):
+                return False
+        if ending is _Ending.FIRST_CLOSER and self.is_wrapped:
+            self._fallback = found.start(), found.end()
+            return False
+        return True
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

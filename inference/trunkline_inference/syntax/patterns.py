@@ -1,0 +1,127 @@
+"""Regular patterns that the parser matches in output that is still growing, and the grammar enforces."""
+
+import enum
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+# The most whitespace between two words of a call.
+MAX_GAP = 40
+
+Match = re.Match[bytes]
+
+
+class Miss(enum.Enum):
+    NOT_YET = enum.auto()  # more output may still make it a match
+    NEVER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """The default matches the empty text."""
+
+    whole: bytes = b""
+    # As `whole`, but each of its parts also matches at the end of the output.
+    partial: bytes = b""
+    # For a terminal of the grammar, which does not look around.
+    lark: str = ""
+
+    def __bool__(self) -> bool:
+        return bool(self.whole)
+
+    def __add__(self, other: "Pattern") -> "Pattern":
+        lark = f"{self.lark} {other.lark}".strip()
+        return Pattern(self.whole + other.whole, self.partial + other.partial, lark)
+
+    def __or__(self, other: "Pattern") -> "Pattern":
+        return Pattern(
+            b"(?:%b|%b)" % (self.whole, other.whole),
+            b"(?:%b|%b)" % (self.partial, other.partial),
+            "({} | {})".format(self.lark or '""', other.lark or '""'),
+        )
+
+    def optional(self, most: int = 1) -> "Pattern":
+        whole, partial = (b"(?:%b){0,%d}" % (regex, most) for regex in (self.whole, self.partial))
+        return Pattern(whole, partial, self.lark and f"({self.lark}){{0,{most}}}") if self else self
+
+    def named(self, group: str) -> "Pattern":
+        return Pattern(b"(?P<%b>%b)" % (group.encode(), self.whole), self.partial, self.lark)
+
+    def ahead(self) -> "Pattern":
+        """It must follow, and is not taken."""
+        return Pattern(b"(?=%b)" % self.whole, self.partial)
+
+    def match(self, text: bytearray, position: int, ended: bool) -> Match | Miss:
+        """`ended` says that no more output will come."""
+        if found := self._whole.match(text, position):
+            awaits_end = not ended and "end" in found.re.groupindex and found["end"] is not None
+            return Miss.NOT_YET if awaits_end else found
+        return Miss.NOT_YET if not ended and self._prefix.match(text, position) else Miss.NEVER
+
+    def candidate(self, text: bytearray, position: int) -> int:
+        """The next place where it matches, or may yet. The output's length if there is none."""
+        found = self._partial.search(text, position)
+        return found.start() if found else len(text)
+
+    @cached_property
+    def _whole(self) -> re.Pattern[bytes]:
+        return re.compile(self.whole)
+
+    @cached_property
+    def _partial(self) -> re.Pattern[bytes]:
+        return re.compile(self.partial)
+
+    @cached_property
+    def _prefix(self) -> re.Pattern[bytes]:
+        return re.compile(self.partial + rb"\Z")
+
+
+GAP = Pattern(rb"[ \t\r\n]{0,%d}+" % MAX_GAP, rb"[ \t\r\n]{0,%d}+" % MAX_GAP, "GAP?")
+NOTHING = Pattern(b"(?!)", b"(?!)")
+OUTPUT_START = Pattern(rb"\A", rb"\A")
+OUTPUT_END = Pattern(rb"(?P<end>\Z)", rb"\Z")
+
+
+def exactly(text: str) -> Pattern:
+    escaped = [re.escape(bytes([byte])) for byte in text.encode()]
+    partial = b"".join(rb"(?:%b|\Z)" % byte for byte in escaped)
+    return Pattern(b"".join(escaped), partial, json.dumps(text, ensure_ascii=False) if text else "")
+
+
+def any_of(patterns: Sequence[Pattern]) -> Pattern:
+    """For `candidate` and `ahead`: it keeps no groups."""
+    wholes = b"|".join(re.sub(rb"\(\?P<\w+>", b"(?:", pattern.whole) for pattern in patterns)
+    partials = b"|".join(pattern.partial for pattern in patterns)
+    return Pattern(b"(?:%b)" % wholes, b"(?:%b)" % partials) if patterns else NOTHING
+
+
+def run_without(characters: str, longest: int, greed: str = "") -> Pattern:
+    """Printable characters but these. `greed` is "?" for as few as will do, and "+" to give none back."""
+    others = b"".join(b"\\x%02x" % character.encode()[0] for character in characters)
+    # A character may take four bytes.
+    whole = rb"[^\x00-\x1f%b]{1,%d}%b" % (others, 4 * longest, greed.encode())
+    in_lark = "".join(rf"\x{{{ord(character):x}}}" for character in characters)
+    return Pattern(whole, rb"(?:%b|\Z)" % whole, rf"/[^\x00-\x1f{in_lark}]{{1,{longest}}}/")
+
+
+def behind(characters: str) -> Pattern:
+    """At the start of the output, or after one of these."""
+    regex = b"(?<![^%b])" % re.escape(characters.encode())
+    return Pattern(regex, regex)
+
+
+def first_match(
+    patterns: Sequence[Pattern], text: bytearray, position: int, ended: bool
+) -> tuple[int, Match] | Miss:
+    """Waits for an earlier pattern before it takes a later one, so that cuts in the output do not matter."""
+    for index, pattern in enumerate(patterns):
+        found = pattern.match(text, position, ended)
+        if found is not Miss.NEVER:
+            return found if isinstance(found, Miss) else (index, found)
+    return Miss.NEVER
+
+
+def as_text(written: bytes | bytearray) -> str:
+    return written.decode(errors="replace")
