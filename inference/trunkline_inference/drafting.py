@@ -1,6 +1,7 @@
 """Adds drafts to a pass where they are expected to save time: the reply's guesses, or the model's head's."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +15,7 @@ _MAX_TOKENS_AT_RISK = 64
 
 
 def _expected(chances: Sequence[float]) -> float:
-    return sum(itertools.accumulate(chances, operator.mul))
+    return math.fsum(itertools.accumulate(chances, operator.mul))
 
 
 class _HeadRecord:

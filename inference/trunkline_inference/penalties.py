@@ -36,5 +36,5 @@ class Penalties:
         if is_token.any():
             return Penalty(seen.tokens, seen.offsets + frequency * is_token, seen.factor)
         first = frequency + np.float32(self._settings.presence_penalty)
-        offsets = np.concatenate([seen.offsets, [first]], dtype=np.float32)
+        offsets = np.append(seen.offsets, first).astype(np.float32)
         return Penalty(np.append(seen.tokens, token), offsets, seen.factor)

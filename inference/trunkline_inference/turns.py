@@ -112,7 +112,9 @@ class Turns:
             reasoning_tokens=turn.reply.num_reasoning_tokens,
         )
         cache_break = "" if generation.parted_at is None else turn.prompt.locate(generation.parted_at)
-        finish = Finish(reason=reason, usage=usage, cache_break=cache_break)
+        finish = Finish(
+            reason=reason, usage=usage, stop_sequence=turn.reply.stop_sequence, cache_break=cache_break
+        )
         return [*turn.take_events(), Event(finish=finish)]
 
     def _opening(

@@ -264,3 +264,12 @@ async def test_what_an_engine_cannot_honour_is_refused_by_name():
         for name in ("presence_penalty", "frequency_penalty", "repetition_penalty", "top_logprobs"):
             with pytest.raises(InvalidRequest, match=name):
                 await text_of(stub, **{name: 2})
+
+
+async def test_a_stop_sequence_is_named_and_has_no_logprobs():
+    asked = request([user("hi")], sampling={"stop": ["never", "END"], "top_logprobs": 0})
+    async with worker(scripted_model(lambda _: "x EN y END z", SOURCE)) as stub:
+        events = await events_of(stub.Generate(asked))
+    text = "".join(event.text for event in events)
+    assert (text.strip(), events[-1].finish.stop_sequence) == ("x EN y", "END")
+    assert b"".join(token.piece for event in events for token in event.logprobs.tokens) == text.encode()
