@@ -34,7 +34,9 @@ class Penalties:
         is_token: NDArray[np.bool_] = seen.tokens == token
         frequency = np.float32(self._settings.frequency_penalty)
         if is_token.any():
-            return Penalty(seen.tokens, seen.offsets + frequency * is_token, seen.factor)
+            return Penalty(
+                seen.tokens, np.where(is_token, seen.offsets + frequency, seen.offsets), seen.factor
+            )
         first = frequency + np.float32(self._settings.presence_penalty)
         offsets = np.append(seen.offsets, first).astype(np.float32)
         return Penalty(np.append(seen.tokens, token), offsets, seen.factor)
