@@ -6,7 +6,8 @@ Each timed turn adds a new call and result to the one before. Figures are median
 - `jinja2_ms`: the template alone in the stock sandbox, given messages that are ready.
 - `write_ms`: from the request's items to the prompt's text.
 - `prepare_ms`: all of `Turns.prepare`, which adds the tokens, the grammar and the drafter.
-  The tokenizer is SmolLM2's, with the template's markers added.
+  The drafter's thread counts too, though no one waits for it. The tokenizer is SmolLM2's, with the template's
+  markers added.
 - `same_bytes`: whether every warm prompt equals the stock sandbox's, from a writer with nothing cached.
 - `share_of_slowest_jinja2`: `write_ms` over the highest `jinja2_ms` of the run.
 """

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.prompt.cases import in_order, source
 from tests.support.conversations import assistant, call, function, reasoning, request, result, system, user
-from tests.support.scripted_model import SYNTAX_MARKERS, scripted_model, template_source
-from tests.support.shared_data import SHARED, shared_path
+from tests.support.scripted_model import SYNTAX_MARKERS, scripted_model
+from tests.support.shared_data import SHARED
 from trunkline_inference.prompt.messages import IMAGE_NOTE
 from trunkline_inference.prompt.rendering import ChatFormat, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
@@ -15,19 +16,9 @@ from trunkline_protos.conversation_pb2 import Item
 from trunkline_runtime.errors import ContextOverflow, StartupError
 
 OWN = ["json_calls", "tag_calls", "no_tools"]
-QWEN = {
-    "Qwen-Qwen2.5-7B-Instruct": "Qwen's JSON",
-    "Qwen-Qwen3-0.6B": "Qwen's JSON",
-    "Qwen3-Coder": "Qwen's tags",
-    "Qwen3.5-4B": "Qwen's tags",
-    "qwen38_chat_template": "Qwen's tags",
-}
+QWEN = ["Qwen-Qwen2.5-7B-Instruct", "Qwen-Qwen3-0.6B", "Qwen3-Coder", "Qwen3.5-4B", "qwen38_chat_template"]
 READ = function("read", {"path": {"type": "string"}})
 every_template = pytest.mark.parametrize("template", [*OWN, *QWEN])
-
-
-def source(name):
-    return template_source(name) if name in OWN else shared_path(f"templates/{name}.jinja").read_text()
 
 
 def render(template, items, tools=(READ,), **fields):
@@ -35,16 +26,6 @@ def render(template, items, tools=(READ,), **fields):
     asked = request(items, tools, **fields)
     prompt = chat_format.prompt(asked.conversation, callable_tools(asked.conversation, asked.spellings))
     return chat_format.literal.reveal(prompt.text)
-
-
-def in_order(text, *parts):
-    positions = [text.index(part) for part in parts]
-    return positions == sorted(positions)
-
-
-@pytest.mark.parametrize(("template", "syntax"), [*QWEN.items(), ("tag_calls", "Qwen's tags")])
-def test_the_call_syntax_is_read_from_the_template(template, syntax):
-    assert ChatFormat(ChatTemplate(source(template))).description == syntax
 
 
 @pytest.mark.parametrize(
@@ -55,20 +36,6 @@ def test_any_template_shows_tools_calls_and_results(template):
     prompt = render(template, [*items, system("LATER")])
     assert "Does read." in prompt
     assert in_order(prompt, "RULES", "ONE", "TWO", "FILE", "CONTENT", "LATER")
-
-
-@every_template
-def test_leading_system_messages_are_joined_in_order(template):
-    assert "AAA\n\nBBB" in render(template, [system("AAA"), system("BBB"), user("hi")])
-
-
-@every_template
-def test_a_later_system_message_stays_where_it_is(template):
-    first = [system("AAA"), user("hi")]
-    earlier = render(template, first).rpartition("<|im_start|>assistant")[0]
-    later = render(template, [*first, assistant("Hello."), system("Plan mode is on"), user("Go on.")])
-    assert later.startswith(earlier)
-    assert in_order(later, "Hello.", "Plan mode is on", "Go on.")
 
 
 @every_template
@@ -104,16 +71,6 @@ def test_one_turn_of_the_model_is_one_message(template):
     assert in_order(message, "Checking:", "A1", "B2", "<|im_end|>", "OF_A", "OF_B")
     if "<think>" in source(template):
         assert in_order(message, "THOUGHT", "</think>", "Checking:")
-
-
-@every_template
-@pytest.mark.parametrize("effort", ["none", "minimal", "low", "medium", "high", "xhigh", "ultra"])
-def test_no_effort_level_fails(template, effort):
-    assert "hi" in render(template, [user("hi")], reasoning_effort=effort)
-
-
-def test_no_effort_switches_reasoning_off():
-    assert render("tag_calls", [user("hi")], reasoning_effort="none").endswith("</think>\n\n")
 
 
 def test_an_image_becomes_a_note():

@@ -157,7 +157,9 @@ def test_a_past_is_kept_for_its_tenant_alone_and_within_a_bound():
     assert model.encode(items, tenant="a").digest != model.encode(items, tenant="b").digest
 
 
-@pytest.mark.parametrize("name", ["json_calls", "strict_turns", "Mistral-Small-3.2-24B-Instruct-2506"])
+@pytest.mark.parametrize(
+    "name", ["json_calls", "strict_turns", "Mistral-Small-3.2-24B-Instruct-2506", "deepseek-ai-DeepSeek-V3.1"]
+)
 def test_a_turn_comes_back_in_the_tokens_that_the_model_wrote_even_with_no_header(name):
     model, items = Model(name), [user("hi"), call("read", {}), result("ok")]
     first, spelled_out = model.encode(items, ()), list(b"in the string")
@@ -165,3 +167,23 @@ def test_a_turn_comes_back_in_the_tokens_that_the_model_wrote_even_with_no_heade
     model.encoder.remember(first, spelled_out)
     second = model.encode([*items, assistant("in the string"), user("More.")], ())
     assert list(second.tokens[: len(first.tokens) + len(spelled_out)]) == [*first.tokens, *spelled_out]
+
+
+@pytest.mark.parametrize(("written_id", "is_reused"), [("abcd12345", True), ("other6789", False)])
+def test_a_call_comes_back_as_written_only_if_its_result_shows_the_same_id(written_id, is_reused):
+    model = Model("Mistral-Small-3.2-24B-Instruct-2506")
+    turn = f'[TOOL_CALLS]read[CALL_ID]{written_id}[ARGS]{{"path":"a"}}'
+    model.encoder.remember(model.encode([user("hi")]), model.written(turn))
+    items = [user("hi"), call("read", {"path": "a"}, "abcd12345"), result("ok", "abcd12345")]
+    text = model.text(model.encode(items).tokens)
+    assert (turn in text) == is_reused and text.count("abcd12345") == 2
+
+
+def test_a_call_keeps_the_models_order_of_keys_where_the_template_sorts_them():
+    model = Model("google-gemma-4-31B-it")
+    items = [user("hi"), call("read", {}), result("ok")]
+    turn = '<|tool_call>call:read{path:<|"|>a<|"|>,line:1}<tool_call|>'
+    first = model.encode(items)
+    model.encoder.remember(first, model.written(turn))
+    second = model.encode([*items, call("read", {"path": "a", "line": 1}, "c2"), result("ok", "c2")])
+    assert model.text(second.tokens).startswith(model.text(first.tokens) + turn)
