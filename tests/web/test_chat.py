@@ -134,12 +134,16 @@ async def test_items_of_any_kind_are_visible_and_go_back_unchanged(tab):
         {"type": "response.output_item.done", "output_index": index, "item": item}
         for index, item in enumerate(items)
     ]
+    summary = {"type": "response.reasoning_summary_text.delta", "output_index": 0, "summary_index": 0}
+    events += [summary | {"delta": "In "}, summary | {"delta": "short."}]
+    items[0] = items[0] | {"summary": [{"type": "summary_text", "text": "In short."}]}
     events.append({"type": "response.completed", "response": {"status": "completed"}})
     stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
     await tab.page.route("**/v1/responses", lambda route: route.fulfill(body=stream))
     await tab.open()
     await tab.ask("One.")
     await expect(tab.calls).to_contain_text(["12345678901234567890", "otters", "was not loaded"])
+    await tab.shows("In short.")
     await tab.ask("Two.")
     await expect(tab.calls).to_have_count(6)
     assert tab.sent[1]["input"][1:5] == items

@@ -50,6 +50,16 @@ async def test_the_monitor_plots_a_worker_and_explains_a_request_on_a_phone(tab,
     assert await tab.page.locator("#monitor").evaluate("view => view.scrollWidth") == 360
 
 
+async def test_an_upstreams_rate_comes_from_its_requests(tab):
+    await tab.open()
+    rates = """async () => {
+        const { tokensPerSecond } = await import("/assets/monitor/series.js");
+        const requests = [{ worker: "lab", started: 10, seconds: 4, output_tokens: 120 }];
+        return tokensPerSecond({ samples: [], requests, from: 0, to: 100 }, "lab").filter(([, rate]) => rate);
+    }"""
+    assert await tab.page.evaluate(rates) == [[11, 30], [12, 30], [13, 30], [14, 30]]
+
+
 async def test_the_page_loads_without_the_key_and_asks_for_it(tab, stack, monkeypatch):
     monkeypatch.setenv("TRUNKLINE_API_KEY", "sesame")
     async with running_edge(stack.config, stack.broker, [stack.worker.address]) as edge:

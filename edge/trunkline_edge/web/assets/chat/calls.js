@@ -7,10 +7,13 @@ import { badge, copyButton, icon } from "../widgets.js";
 import { isOpen } from "./answer.js";
 
 const MAX_SHOWN_LENGTH = 50_000;
+// The browser times a call by its events, and those of a quick call arrive together.
+const MIN_SHOWN_SECONDS = 0.1;
 const IMAGE = /^data:image\/[\w.+-]+;base64,/;
 
 function block({ tone, state, iconName = "tool", name, server, time, open = true }, ...body) {
-  const took = time?.ended ? ` · ${duration((time.ended - time.started) / 1000)}` : "";
+  const seconds = (time?.ended - time?.started) / 1000;
+  const took = seconds >= MIN_SHOWN_SECONDS ? ` · ${duration(seconds)}` : "";
   const summary = h(
     "summary",
     null,

@@ -28,7 +28,8 @@ export class Chat {
   /** Whether it was sent. Calls that still wait for approval are denied. */
   ask(text) {
     const question = { type: "message", role: "user", content: [{ type: "input_text", text }] };
-    const title = text.trim().slice(0, MAX_TITLE_LENGTH).replace(/\s+/g, " ");
+    const line = text.trim().replace(/\s+/g, " ");
+    const title = line.length > MAX_TITLE_LENGTH ? `${line.slice(0, MAX_TITLE_LENGTH - 1)}…` : line;
     return this.#send([...answersTo(this.#last, new Map()), question], { title });
   }
 

@@ -65,8 +65,11 @@ export class ChatView {
       byId("to-end").hidden = this.#followsEnd;
     };
     byId("to-end").onclick = () => this.#scrollToEnd();
+    const keepEndInView = () => this.#followsEnd && this.#scrollToEnd();
     // An image has no height until it is decoded. Its event does not bubble.
-    scroller.addEventListener("load", () => this.#followsEnd && this.#scrollToEnd(), true);
+    scroller.addEventListener("load", keepEndInView, true);
+    // A phone's keyboard, and a growing message, take room from the transcript.
+    new ResizeObserver(keepEndInView).observe(scroller);
   }
 
   #scrollToEnd() {
