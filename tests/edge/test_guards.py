@@ -110,7 +110,7 @@ async def test_a_malformed_body_is_a_400(edge):
         b'{"seed": %b}' % (b"9" * 9000),
     ]:
         assert error_of(await edge.http.post("/v1/responses", content=content), 400)["message"]
-    assert "'zstd'" in (await edge.refusal(415, headers={"content-encoding": "zstd"}))["message"]
+    assert "'br'" in (await edge.refusal(415, headers={"content-encoding": "br"}))["message"]
 
 
 async def test_an_oversized_body_is_refused_before_it_is_sent(edge):
@@ -131,12 +131,13 @@ async def test_a_body_of_unstated_length_and_what_it_grows_to_are_bounded(edge, 
     await edge.refusal(413, input="x" * 2000)
 
 
-async def test_a_websocket_upgrade_is_declined_quietly_with_426(edge, caplog):
-    assert (
-        await status_of_raw(edge, "GET /v1/responses HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket")
-        == 426
+async def test_a_page_of_another_origin_cannot_open_a_websocket(edge):
+    handshake = (
+        "GET /v1/responses HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+        f"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: {'A' * 22}=="
     )
-    assert not caplog.records
+    assert await status_of_raw(edge, handshake) == 101
+    assert await status_of_raw(edge, f"{handshake}\r\nOrigin: https://other.example") == 403
     error_of(await edge.http.get("/v1/responses"), 405)
 
 
