@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from trunkline_cli.containers import published_key
 from trunkline_runtime.config import Config
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
@@ -54,8 +55,21 @@ def edge_url(url: str) -> str:
 
 
 def find_key(url: str, config: Config) -> str | None:
-    """This machine's own key goes only to this machine."""
-    return API_KEY.find(config.state_path) if is_local(url) else os.environ.get(API_KEY.variable)
+    """This machine's own key goes only to this machine, and a container's only to its published port."""
+    if not is_local(url):
+        return os.environ.get(API_KEY.variable)
+    if not os.environ.get(API_KEY.variable) and _demands_key(url) and (key := published_key(url)):
+        return key
+    return API_KEY.find(config.state_path)
+
+
+def _demands_key(url: str) -> bool:
+    """An edge in a container always does, so Docker is not asked about any other."""
+    try:
+        _send(urllib.request.Request(f"{url}/v1", method="HEAD"), use_proxy=False, timeout=TIMEOUT_SECONDS)
+    except OSError as error:
+        return isinstance(error, urllib.error.HTTPError) and error.code == 401
+    return False
 
 
 def call(
@@ -106,6 +120,10 @@ def get(
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"} if data else {})
     if key:
         request.add_unredirected_header("Authorization", f"Bearer {key}")
+    return _send(request, use_proxy=use_proxy, timeout=timeout)
+
+
+def _send(request: urllib.request.Request, *, use_proxy: bool, timeout: float | None) -> bytes:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler(None if use_proxy else {}))
     try:
         with opener.open(request, timeout=timeout) as response:

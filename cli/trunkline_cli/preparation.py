@@ -31,8 +31,10 @@ class CheckedModel:
     devices: Seat  # all that it could use
 
 
-def prepare(wanted: Sequence[WantedModel], workers: int, config: Config, say: Say) -> list[PreparedModel]:
-    hardware = detect_hardware()
+def prepare(
+    wanted: Sequence[WantedModel], workers: int, config: Config, say: Say, hardware: Hardware | None = None
+) -> list[PreparedModel]:
+    hardware = hardware or detect_hardware()
     checked = [check(model, hardware, workers, config, say) for model in wanted]
     return [
         assess(model, fetch(model.wanted, model.plan, config, say), workers, config, say) for model in checked

@@ -16,6 +16,8 @@ from trunkline_runtime.logs import configure_logging
 
 if TYPE_CHECKING:
     from trunkline_cli.launches import Launch
+    from trunkline_cli.wanted import WantedModel
+    from trunkline_inference.models.hardware import Hardware
 
 logger = logging.getLogger(__name__)
 
@@ -24,21 +26,35 @@ def run_inference(
     config: Config, source: str | None, name: str | None, context: int | None, address: str
 ) -> None:
     from trunkline_cli import preparation
-    from trunkline_cli.wanted import wanted_models
-    from trunkline_inference.models.hardware import environment_for
+    from trunkline_inference.models.claims import Claims
+    from trunkline_inference.models.hardware import detect_hardware, environment_for
 
     configure_logging("inference")
+    claims = Claims(config.state_path)
+    hardware = claims.before_any(detect_hardware())
+    wanted = _only_model(config, source, name, context, hardware)
+    [model] = preparation.prepare([wanted], 1, config, logger.info, hardware)
+    with preparation.naming_failures(wanted.name), claims.holding(model.demand.seats) as seat:
+        os.environ.update(environment_for(seat))
+        _run_worker(config, model.launch, address)
+
+
+def _only_model(
+    config: Config, source: str | None, name: str | None, context: int | None, hardware: "Hardware"
+) -> "WantedModel":
+    from trunkline_cli.wanted import wanted_models
+    from trunkline_inference.models.recommended import recommend
+
+    if not source and not any(model.source for model in config.models.values()):
+        source = recommend(hardware.best).source
+        logger.info("No model is named. For the %s: %s.", hardware.best.name, source)
     wanted = wanted_models(config, source, context, logger.info)
     if len(wanted) != 1:
         raise StartupError(f"A worker runs one model, and the configuration has {len(wanted)}. Pass --model.")
     named = dataclasses.replace(wanted[0], name=name or wanted[0].name)
-    if wanted[0].settings.source is None and (settings := config.models.get(named.name)):
-        settings = msgspec.structs.replace(settings, context=context)
-        named = dataclasses.replace(named, settings=settings)
-    [model] = preparation.prepare([named], 1, config, logger.info)
-    os.environ.update(environment_for(model.demand.seats[0]))
-    with preparation.naming_failures(named.name):
-        _run_worker(config, model.launch, address)
+    if named.settings.source is None and (settings := config.models.get(named.name)):
+        return dataclasses.replace(named, settings=msgspec.structs.replace(settings, context=context))
+    return named
 
 
 def run_launch(config: Config, launch: str, address: str) -> None:

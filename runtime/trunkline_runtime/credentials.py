@@ -17,7 +17,7 @@ class Credential:
 
     def find(self, state_dir: Path) -> str | None:
         if value := os.environ.get(self.variable, "").strip():
-            return _fit_for_a_header(value, self.variable)
+            return self.checked(value)
         path = state_dir / self.filename
         try:
             value = path.read_text(encoding="utf-8-sig", errors="replace").strip()
@@ -26,6 +26,9 @@ class Credential:
         except OSError as error:
             raise StartupError(f"Cannot read {path}: {error.strerror}. Set {self.variable}.") from error
         return _fit_for_a_header(value, str(path))
+
+    def checked(self, value: str) -> str:
+        return _fit_for_a_header(value, self.variable)
 
     def ensure(self, state_dir: Path) -> str:
         if value := self.find(state_dir):

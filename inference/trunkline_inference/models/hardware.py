@@ -60,8 +60,11 @@ def detect_hardware() -> Hardware:
     memory = psutil.virtual_memory().total
     is_apple_silicon = (platform.system(), platform.machine()) == ("Darwin", "arm64")
     host = Device(Kind.METAL, "Metal", memory) if is_apple_silicon else Device(Kind.CPU, "CPU", memory)
-    gpus = sorted(dict.fromkeys(_visible_gpus()), key=lambda gpu: -(gpu.memory or 0))
-    return Hardware(host, tuple(gpus))
+    return Hardware(host, most_memory_first(dict.fromkeys(_visible_gpus())))
+
+
+def most_memory_first(gpus: Iterable[Device]) -> tuple[Device, ...]:
+    return tuple(sorted(gpus, key=lambda gpu: -(gpu.memory or 0)))
 
 
 def _visible_gpus() -> list[Device]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import glob
+import hashlib
+import logging
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,11 +15,14 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from trunkline_inference.models import hub_cache
 from trunkline_inference.models.formats import select_files
+from trunkline_inference.models.locks import open_lock, try_lock, wait_for_lock
 from trunkline_inference.models.sizes import format_size
 from trunkline_inference.models.sources import HubSource
 from trunkline_runtime.errors import StartupError
 
 _LARGE_FILE_BYTES = 20_000_000
+
+logger = logging.getLogger(__name__)
 
 
 def list_files(source: HubSource) -> dict[str, int]:
@@ -49,16 +54,20 @@ def missing_bytes(source: HubSource, files: Mapping[str, int]) -> int:
 
 def download_small(source: HubSource, name: str) -> Path:
     """Gets one small file, with no progress bar."""
-    with _clear_errors(), disable_progress_bars():
-        path = _cached(source, name) or huggingface_hub.hf_hub_download(
-            source.repo, name, revision=source.revision
-        )
-        return Path(path)
+    with _clear_errors():
+        if path := _cached(source, name):
+            return Path(path)
+        with _alone(source), disable_progress_bars():
+            return Path(
+                _cached(source, name)
+                or huggingface_hub.hf_hub_download(source.repo, name, revision=source.revision)
+            )
 
 
 def download(source: HubSource, files: Mapping[str, int]) -> Path:
     """Gives the cache's folder that holds the files."""
-    with _clear_errors():
+    # Even files that seem whole wait their turn: another's download may still lack an optional one.
+    with _clear_errors(), _alone(source):
         if all(_cached(source, name) for name in files):
             return hub_cache.snapshot_folder(source)
         _check_space(missing_bytes(source, files))
@@ -74,6 +83,20 @@ def download(source: HubSource, files: Mapping[str, int]) -> Path:
                 allow_patterns=[glob.escape(name) for name in files],
             )
     return Path(folder)
+
+
+@contextlib.contextmanager
+def _alone(source: HubSource) -> Iterator[None]:
+    """Of the processes that want one model, one downloads it and the others wait."""
+    name = hashlib.sha256(str(source).encode()).hexdigest()
+    with contextlib.ExitStack() as stack:
+        # A cache that cannot be written still serves what it holds.
+        with contextlib.suppress(OSError):
+            lock = stack.enter_context(open_lock(Path(constants.HF_HUB_CACHE, ".locks", "trunkline", name)))
+            if not try_lock(lock):
+                logger.info("Waiting for another process, which is downloading %s.", source)
+                wait_for_lock(lock)
+        yield
 
 
 def _cached_files(source: HubSource) -> dict[str, int] | None:
