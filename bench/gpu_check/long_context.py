@@ -44,6 +44,7 @@ def attention_error(gpu: Gpu, heads: Heads, page_size: int, bits: int, length: i
         *map(gpu.upload, vars(attention.plan([Extent(length - _NUM_ROWS, _NUM_ROWS, pages)])).values())
     )
     queries, out = q[:_NUM_ROWS], torch.zeros_like(q[:_NUM_ROWS])
+    attention(queries, *layer, plan, None, out)
     seconds = gpu.graph_seconds(lambda: attention(queries, *layer, plan, None, out))
     expected = _attended(queries, k, v, heads)
     return float((out - expected).norm() / expected.norm()), seconds

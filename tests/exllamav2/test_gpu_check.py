@@ -18,6 +18,8 @@ from trunkline_inference.backends.cuda.extension import Extension
 LIMITS = dataclasses.replace(tiny.LIMITS, max_rows=256, page_size=64, buckets=(8,))
 SUITE = dataclasses.replace(
     SUITES["exllamav2"],
+    # ExLlamaV3's check runs the same code for these two, on faster stand-ins.
+    steps={step: s for step, s in SUITES["exllamav2"].steps.items() if step not in ("tool-call", "cache")},
     contender=dataclasses.replace(
         SUITES["exllamav2"].contender,
         rules=Rules(LIMITS, agent_counts=[1], tunings=[], warm_up_tokens=1),
@@ -51,11 +53,7 @@ def test_the_whole_check_passes_on_the_stand_in(run_command, tmp_path):
     assert verdict == "PASSED", [check["result"] for check in checks.values() if check["outcome"] != "ok"]
     assert [name.partition(",")[0] for name in checks] == ["extension", *STEPS]
     results = {name: check["result"] for name, check in checks.items()}
-    assert checks["split"]["outcome"] == "n/a"
-    assert "('paint', {'colour': " in results["tool-call"]
-    assert (
-        0 < results["cache"]["8"]["against the FP16 cache"] < results["cache"]["4"]["against the FP16 cache"]
-    )
+    assert checks["split"]["outcome"] == checks["llama-cpp"]["outcome"] == "n/a"
     assert results["speed"]["decode_passes"] == SUITE.sizes.decode_tokens
     assert results["speed"]["prefill_tokens"] > SUITE.sizes.prefill_tokens
     assert results["replay"]["agents"]["1"]["runs"]["stock"]["output_tokens"] == len("Hi") + 1

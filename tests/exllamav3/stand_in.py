@@ -193,11 +193,18 @@ def _read_by_python(self, initialize, *arguments):
     self.load_method = "python"
 
 
-def keep_stock_on_the_cpu(monkeypatch):
-    def unpinned(make):
-        return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+class Unpinned:
+    """torch, for the library's modules alone: torch's own device contexts know its functions by identity."""
 
-    for name in ("empty", "zeros", "empty_like"):
-        monkeypatch.setattr(torch, name, unpinned(getattr(torch, name)))
+    def __getattr__(self, name):
+        found = getattr(torch, name)
+        if name not in ("empty", "zeros", "empty_like"):
+            return found
+        return lambda *arguments, pin_memory=False, **options: found(*arguments, **options)
+
+
+def keep_stock_on_the_cpu(monkeypatch):
+    for name in ("generator.generator", "generator.job", "modules.embedding"):
+        monkeypatch.setattr(sys.modules[f"exllamav3.{name}"], "torch", Unpinned())
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: None)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: types.SimpleNamespace(synchronize=list))

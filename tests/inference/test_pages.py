@@ -119,3 +119,11 @@ def test_appending_past_the_reserved_room_is_an_error():
     cache.reserve(slot, 2)
     with pytest.raises(ValueError, match="room for 2"):
         cache.table.append(slot, 3)
+
+
+def test_a_slot_that_was_opened_parked_gets_its_pages_only_when_it_returns():
+    table = Cache(num_pages=3).table
+    slot = table.open_parked(9)
+    assert (table.parked_length(slot), table.num_free_pages) == (9, 3)
+    table.unpark(slot)
+    assert (table.length(slot), table.num_free_pages, table.has_room(slot)) == (9, 0, False)

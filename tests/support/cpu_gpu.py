@@ -72,6 +72,9 @@ class CpuGpu(Gpu):
 class Untimed(CpuGpu):
     """Skips the steps that a backend runs only to time them."""
 
+    def warm(self, run):
+        pass
+
     def seconds(self, run):
         return 1.0
 

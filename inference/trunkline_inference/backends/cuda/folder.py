@@ -1,7 +1,6 @@
 """What both engines read from a model's folder beside its weights, and how a load ends."""
 
 import contextlib
-import hashlib
 import importlib.metadata
 import logging
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 
 from trunkline_inference.backends.cuda.gpu import Gpu, describe
 from trunkline_inference.backends.cuda.paged_backend import PagedBackend
+from trunkline_inference.disk_cache import files_fingerprint
 from trunkline_inference.folder_tokenizer import load_tokenizer
 from trunkline_inference.loaded_model import LoadedModel
 from trunkline_inference.model_folder import read_chat_template, read_json, read_sampling
@@ -37,10 +37,9 @@ class Folder:
 
     def fingerprint(self, *layout: int) -> str:
         """Changes with the files, the engine, our own code's version and the cache's layout."""
-        paths = sorted([self._path / "config.json", *self._path.glob("*.safetensors")])
-        files = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        files = files_fingerprint([self._path / "config.json", *self._path.glob("*.safetensors")])
         versions = [importlib.metadata.version(name) for name in (self._engine.lower(), "trunkline")]
-        return hashlib.sha256(repr((self._engine, versions, files, layout)).encode()).hexdigest()
+        return f"{self._engine} {versions} {layout} {files}"
 
     def loaded(self, backend: PagedBackend, gpus: Sequence[Gpu]) -> LoadedModel:
         log.info(

@@ -83,6 +83,11 @@ class Gpu:
             run()
         return graph.replay
 
+    def warm(self, run: Callable[[], None]) -> None:
+        """Once, for what is too slow to time: its kernels compile, and a lack of memory shows."""
+        run()
+        self.synchronize()
+
     def seconds(self, run: Callable[[], None]) -> float:
         """How long `run` takes to finish on the device, once it is warm."""
         timings = []

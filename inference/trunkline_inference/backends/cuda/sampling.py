@@ -56,9 +56,9 @@ class Sampler:
         if not penalties:
             return logits
         places = np.concatenate([row * logits.shape[1] + each.tokens for row, each in penalties.items()])
-        factors = np.repeat(*zip(*((p.factor, len(p.tokens)) for p in penalties.values()), strict=True))
+        factors = np.concatenate([np.full_like(each.offsets, each.factor) for each in penalties.values()])
         offsets = np.concatenate([each.offsets for each in penalties.values()])
-        at, (factor, offset) = self._gpu.upload(places), self._gpu.upload(np.float32([factors, offsets]))
+        at, (factor, offset) = self._gpu.upload(places), self._gpu.upload(np.stack([factors, offsets]))
         changed = logits.clone(memory_format=torch.contiguous_format)
         old = changed.take(at).float()
         new = torch.where(old > 0, old / factor, old * factor) - offset

@@ -1,6 +1,7 @@
 """The `Backend` over ExLlamaV3's layers, for models whose whole state lies in pages."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -136,15 +137,17 @@ class ExLlamaV3Backend(PagedBackend):
         return [self._sampler.known_prefix(guess) for guess in guesses]
 
     def _warm_up(self, max_batch: int) -> dict[int, float]:
-        """Runs each shape of a decoding step, and two of a prompt. Gives the seconds by rows."""
+        """Runs each shape of a decoding step, and some of a prompt. Gives the seconds by rows."""
         timed = {}
         for batch in range(max_batch, 0, -1):
             for width in self._engine.widths:
                 if batch * width <= self.max_logits:
                     timed[batch * width] = self._trial_seconds(width, width, batch)
-        for rows in (self.max_rows // 8, self.max_rows):
+        for rows in (self.max_rows // 16, self.max_rows // 4):
             if rows > max(timed):
                 timed[rows] = self._trial_seconds(rows, 1)
+        self._store.gpus[-1].warm(functools.partial(self._trial, self.max_rows, 1, 1, 0))
+        timed.setdefault(self.max_rows, timed[max(timed)] * self.max_rows / max(timed))
         return timed
 
     def _guess_seconds(self) -> float:

@@ -48,6 +48,7 @@ class Head:
     def forget(self, slot: int) -> None:
         self._recent.pop(slot, None)
 
+    @torch.inference_mode()
     def guess(self, next_tokens: Sequence[tuple[int, int]], length: int, table: PageTable) -> list[list[int]]:
         """A slot whose last state is not known gets no guess."""
         last = {slot: self._state_before(slot, table.length(slot)) for slot, _ in next_tokens}

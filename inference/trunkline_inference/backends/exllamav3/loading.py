@@ -24,8 +24,8 @@ from trunkline_inference.loaded_model import LoadedModel
 ENGINE = "ExLlamaV3"
 # For graphs and their buffers, cuBLAS, the kernels' code and what the allocator cannot reuse.
 _SPARE_BYTES = 1 << 30
-# A row of a prompt takes at most about this much for each unit of the hidden size, with the expanded matrix.
-_ROW_BYTES_PER_UNIT = 96
+# A row of a prompt takes about this much for each unit of the hidden size, with the expanded matrix.
+_ROW_BYTES_PER_UNIT = 64
 # Lanes beyond the first take at most one part in this many of the memory that the weights leave.
 _LANE_SHARE = 6
 
@@ -36,7 +36,8 @@ def _default_snapshot_bytes() -> int:
 
 @dataclass(frozen=True)
 class Limits:
-    max_rows: int = 2048
+    # Each pass of a prompt expands every matrix, so long ones pay.
+    max_rows: int = 4096
     max_logits: int = 128
     # ExLlamaV3's decoding kernels take up to 16 tokens a sequence, and 128 in all.
     widths: tuple[int, ...] = (1, 2, 4, 8, 16)

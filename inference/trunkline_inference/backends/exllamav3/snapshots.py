@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -67,11 +67,12 @@ class Snapshot:
     def restore(self, cache: Any) -> Any:
         """ExLlamaV3's state, in a free one of the cache's places for them."""
         arrays = (torch.from_numpy(np.require(array, requirements="W")) for array in self.arrays)
-        layers: Mapping[object, object] = {
+        stash: dict[object, object] = {
             key: tuple(next(arrays).view(each.dtype).view(each.shape) for each in layer)
             for key, layer in self.header.layers
         }
-        return cache.new_from_stashed({**layers, **self.header.numbers}, self.header.numbers["position"])
+        stash.update(self.header.numbers.items())
+        return cache.new_from_stashed(stash, self.header.numbers["position"])
 
 
 def encoded(value: object) -> Bytes:

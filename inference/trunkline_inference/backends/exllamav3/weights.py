@@ -4,6 +4,7 @@ The library's own loader needs the cache's size beforehand, and fills one GPU af
 go first, spread so as to leave the most room, and the cache takes what is really left.
 """
 
+import importlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,11 @@ class Weights:
 
     def __init__(self, folder: Path) -> None:
         EXTENSION.activate()
-        import exllamav3
-
-        self._library, self._folder = exllamav3, folder
+        self._library: Any = importlib.import_module("exllamav3")
+        self._folder = folder
         try:
-            self.config = exllamav3.Config.from_directory(str(folder))
-            self.model = exllamav3.Model.from_config(self.config)
+            self.config = self._library.Config.from_directory(str(folder))
+            self.model = self._library.Model.from_config(self.config)
             self.head = self._draft_head()
         except _FOLDER_ERRORS as error:
             raise self._refusal(error) from error
@@ -70,7 +70,7 @@ class Weights:
     def new_caches(self, num_pages: int, bits: int, num_lanes: int, max_draft: int) -> list[Any]:
         """One for each model. They take no memory until their layers are allocated."""
         quantized = {"layer_type": self._library.CacheLayer_quant, "k_bits": bits, "v_bits": bits}
-        options = {"max_batch_size": num_lanes, "max_history": max_draft, "sysmem": False}
+        options: dict[str, Any] = {"max_batch_size": num_lanes, "max_history": max_draft, "sysmem": False}
         options |= quantized if bits < 16 else {}
         return [self._library.Cache(model, num_pages * PAGE_SIZE, **options) for model in self.models]
 
