@@ -4,6 +4,7 @@ Drafts change nothing but the time. Each position is sampled as it would be alon
 and noise, and a draft token only saves a pass when it is the token that was sampled.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from trunkline_inference.backend import Backend, CacheFull, Choice, abilities_of
@@ -101,8 +102,8 @@ class Scheduler:
 
     def _admit(self) -> list[Generation]:
         ended = []
-        for generation in list(self._waiting):
-            if self._cache_full or len(self._running) == self._max_running:
+        for generation in self._in_fair_order() if self._waiting and self._has_room else ():
+            if not self._has_room:
                 break
             try:
                 match = self._recall.match(generation)
@@ -118,6 +119,19 @@ class Scheduler:
             if generation.outcome is not None:
                 ended.append(generation)
         return ended
+
+    @property
+    def _has_room(self) -> bool:
+        return not self._cache_full and len(self._running) < self._max_running
+
+    def _in_fair_order(self) -> list[Generation]:
+        """The tenant with the fewest turns running goes first, so that one with many holds up no other."""
+        num_turns = Counter(running.generation.tenant for running in self._running)
+        ranks = {}
+        for generation in self._waiting:
+            num_turns[generation.tenant] += 1
+            ranks[generation] = num_turns[generation.tenant]
+        return sorted(ranks, key=ranks.__getitem__)
 
     def _is_being_read(self, generation: Generation, shared: int) -> bool:
         """Whether another turn is reading a prefix that this one needs too, and should wait for."""

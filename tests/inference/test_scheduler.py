@@ -132,6 +132,17 @@ def test_a_long_prompt_stalls_no_running_stream(kind):
         assert backend.cost(sum(len(span.tokens) for span in backend.passes[-1])) <= 0.1
 
 
+def test_a_tenant_with_many_turns_waiting_holds_up_no_other():
+    scheduler = Scheduler(backend := PagedBackend(chaotic, max_rows=4))
+    many = [generation(tokens(2, n), 20 + n, "busy") for n in range(8)]
+    for turn in [*many, late := generation(tokens(2), 3, "other")]:
+        scheduler.submit(turn)
+        step(scheduler, backend)
+    while late.outcome is None:
+        step(scheduler, backend)
+    assert not any(turn.num_output_tokens for turn in many[4:])
+
+
 def test_alone_a_prompt_is_read_in_the_largest_chunks():
     backend = PagedBackend(chaotic, max_rows=1024, row_seconds=0.002)
     run(Scheduler(backend), backend, generation(tokens(3000), 1))

@@ -169,3 +169,10 @@ def test_a_conversation_keeps_its_date_over_midnight_and_a_new_one_gets_todays(n
     assert "2031-05-02" in written(writer, second, tenant="other")
     assert "2031-05-02" in written(writer, first)
     assert "2031-05-01" in written(writer, third)
+
+
+def test_a_tool_that_a_search_found_leaves_the_start_of_the_prompt_alone():
+    found = Tool(name={"name": "found"}, parameters_json="{}", is_found=True)
+    writer = writer_of(ChatTemplate("{{ tools | tojson }}{{ messages[0].content }}"))
+    items = [user("Hi.")]
+    assert written(writer, items, (READ, found)) == written(writer, items, (READ,))

@@ -69,7 +69,9 @@ class PromptWriter:
         variables = self._template.effort_variables(conversation.reasoning_effort)
         if self._template.reads_date:
             variables["strftime_now"] = self._dates.of(conversation.tenant, messages).strftime
-        shown_tools = [self._tool(conversation.tenant, tool) for tool in tools.tools.values()]
+        shown_tools = [
+            self._tool(conversation.tenant, tool) for tool in tools.tools.values() if not tool.is_found
+        ]
         if conversation.HasField("output_format"):
             schema = self._literal.hide(conversation.output_format.schema_json)
             messages = with_instructions(messages, _JSON_ANSWER + schema)
