@@ -151,7 +151,7 @@ async def _describe_workers(address: str, config: Config) -> str:
 
     metadata = rpc.call_metadata(address, config.state_path)
     try:
-        async with rpc.connect(address) as channel:
+        async with rpc.connect(address, config.services) as channel:
             with rpc.errors_from_statuses(f"worker at {address}"):
                 worker = await InferenceStub(channel).Describe(
                     DescribeRequest(), metadata=metadata, timeout=_WORKER_SECONDS

@@ -16,7 +16,7 @@ from typing import Any
 
 from trunkline_cli import edge_client, supervised
 from trunkline_cli.launches import PreparedModel
-from trunkline_cli.supervisor import POLL_SECONDS, Commands, Service, supervise
+from trunkline_cli.supervisor import POLL_SECONDS, Commands, Service, stop_by_force, supervise
 from trunkline_cli.switching import service as switchboard
 from trunkline_cli.wanted import wanted_models
 from trunkline_protos.switchboard_pb2 import LocalModel
@@ -79,9 +79,10 @@ async def _run(
     broker, board_address = commands.folder / "toolbroker.sock", f"unix:{commands.folder}/switchboard.sock"
     edge = ["edge", f"--host={host}", f"--port={port}", f"--toolbroker=unix:{broker}"]
     edge += [f"--switchboard={board_address}"] if models else []
+    drain_seconds = config.services.drain_seconds
     services = [
         Service("toolbroker", commands.trunkline("toolbroker", f"--listen=unix:{broker}"), socket=broker),
-        Service("edge", commands.trunkline(*edge)),
+        Service("edge", commands.trunkline(*edge), stop_seconds=drain_seconds + supervised.STOP_SECONDS),
     ]
 
     async def announce_when_healthy() -> None:
@@ -102,9 +103,8 @@ async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
     def stop(number: signal.Signals) -> None:
         if not running.cancelling():
             running.cancel()
-        elif number == signal.SIGINT:  # a second Ctrl-C does not wait for the workers to save
-            for task in asyncio.all_tasks():
-                task.cancel()
+        elif number == signal.SIGINT:  # a second Ctrl-C waits neither for turns nor for the workers to save
+            stop_by_force()
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN

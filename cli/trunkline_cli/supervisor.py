@@ -12,6 +12,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
+
 from trunkline_cli import supervised
 from trunkline_runtime.errors import StartupError
 
@@ -93,14 +95,19 @@ async def first_failure() -> AsyncIterator[asyncio.TaskGroup]:
 
 
 async def supervise(services: Sequence[Service], wait_until_ready: Callable[[], Awaitable[None]]) -> None:
-    """Runs until cancelled. Until `wait_until_ready` returns, any exit is a failure to start."""
+    """Runs until cancelled. Until `wait_until_ready` returns, any exit is a failure to start.
+
+    The last service stops first, so that it still has the others while it drains.
+    """
     ready = asyncio.Event()
-    async with first_failure() as group:
+    async with contextlib.AsyncExitStack() as groups:
         for service in services:
+            group = await groups.enter_async_context(first_failure())
             group.create_task(_keep_running(service, ready))
             await until_listening(service)
         await wait_until_ready()
         ready.set()
+        await asyncio.Future()
 
 
 async def until_listening(service: Service) -> None:
@@ -143,11 +150,20 @@ async def run(service: Service) -> Exit:
 
 async def _stop(process: asyncio.subprocess.Process, seconds: float) -> None:
     _signal_group(process.pid, signal.SIGTERM)
+    _signal_group(process.pid, signal.SIGCONT)  # a frozen one would not hear it
     try:
         await asyncio.wait([asyncio.ensure_future(process.wait())], timeout=seconds)
     finally:
         _signal_group(process.pid, signal.SIGKILL)
         await process.wait()
+
+
+def stop_by_force() -> None:
+    """Ends every service at once, whether it drains, saves or still waits for its turn to stop."""
+    for task in asyncio.all_tasks():
+        task.cancel()
+    for child in psutil.Process().children():
+        _signal_group(child.pid, signal.SIGKILL)
 
 
 def _signal_group(leader: int, number: signal.Signals) -> None:

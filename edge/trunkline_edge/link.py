@@ -1,42 +1,58 @@
-"""A gRPC channel to one service, which may start after the edge and may restart."""
+"""A gRPC channel to one service, which may start after the edge, restart, freeze or drain."""
 
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from trunkline_runtime import rpc
-from trunkline_runtime.errors import TrunklineError
+from trunkline_runtime.config import Config
+from trunkline_runtime.errors import TrunklineError, Unavailable
 
 PROBE_INTERVAL_SECONDS = 0.1
-# Longer than the longest pause between a channel's attempts.
-RECONNECT_SECONDS = 3
 
 
 class Link:
-    def __init__(self, service: str, address: str, state_dir: Path) -> None:
+    def __init__(self, service: str, address: str, config: Config, host: str | None = None) -> None:
         self.service = service
         self.address = address
-        self.metadata = rpc.call_metadata(address, state_dir)
-        self.channel = rpc.connect(address)
+        self.metadata = rpc.call_metadata(address, config.state_path)
+        self.channel = rpc.connect(address, config.services, host)
         # Why the service cannot be used, or None while it can.
         self.problem: str | None = f"The {service} has not answered yet."
+        self._is_up = asyncio.Event()
 
-    async def reconnect(self) -> None:
-        """For a service that is known to listen. After a failed attempt, calls fail until the next one."""
-        if self.channel.get_state() is not grpc.ChannelConnectivity.READY:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.channel.channel_ready(), RECONNECT_SECONDS)
+    async def until_up(self, seconds: float) -> None:
+        """Returns after that long in any case."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._is_up.wait()
 
     async def watch(self, probe: Callable[[], Awaitable[object]]) -> None:
-        """Keeps `problem` current. Only a new connection is probed, so a busy service never looks down."""
+        """Keeps `problem` current. No call here has a deadline, so a busy service never looks down."""
         while True:
             try:
                 await probe()
-                self.problem = None
-                await self.channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+                await self._follow_health()
             except TrunklineError as error:
                 self.problem = str(error)
-                await asyncio.sleep(PROBE_INTERVAL_SECONDS)
+            await asyncio.sleep(PROBE_INTERVAL_SECONDS)
+            # The channel leaves this state only once it has connected.
+            await self.channel.wait_for_state_change(grpc.ChannelConnectivity.TRANSIENT_FAILURE)
+
+    async def _follow_health(self) -> None:
+        call = health_pb2_grpc.HealthStub(self.channel).Watch(health_pb2.HealthCheckRequest())
+        try:
+            with rpc.errors_from_statuses(self.service):
+                async for answer in call:
+                    if answer.status != health_pb2.HealthCheckResponse.SERVING:
+                        break
+                    self.problem = None
+                    self._is_up.set()
+            raise Unavailable(f"The {self.service} is shutting down.")
+        finally:
+            self.problem = f"The {self.service} is not connected."
+            self._is_up.clear()
+            call.cancel()

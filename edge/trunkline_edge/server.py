@@ -13,6 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from trunkline_edge.app import create_app, guarded
+from trunkline_edge.drain import DrainGuard
 from trunkline_edge.limits import MAX_BODY_BYTES
 from trunkline_edge.services import connected
 from trunkline_runtime.config import Config
@@ -54,15 +55,17 @@ async def running(
         address, port = listener.getsockname()[:2]
         key = required_key(address, config.state_path)
         async with connected(config, toolbroker, workers, switchboard) as services:
-            app = guarded(create_app(services), [host, *config.allowed_hosts], config.allowed_origins, key)
-            server = _Server(app)
+            app = DrainGuard(create_app(services), services.drain)
+            server = _Server(guarded(app, [host, *config.allowed_hosts], config.allowed_origins, key))
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield port
             finally:
-                server.should_exit = True
-                await asyncio.wait([serving], timeout=STOP_GRACE_SECONDS)
+                await services.drain.run(config.services.drain_seconds)
                 services.stopping.set_result(None)
+                # uvicorn closes WebSockets at once, so their turns must have sent their errors by then.
+                await services.drain.until_idle(STOP_GRACE_SECONDS)
+                server.should_exit = True
                 await serving
 
 
@@ -109,7 +112,7 @@ class _Server(uvicorn.Server):
             proxy_headers=False,
             server_header=False,
             timeout_keep_alive=IDLE_CONNECTION_SECONDS,
-            timeout_graceful_shutdown=STOP_GRACE_SECONDS + 1,
+            timeout_graceful_shutdown=STOP_GRACE_SECONDS,
         )
         super().__init__(config)
 

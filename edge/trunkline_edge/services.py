@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
+from trunkline_edge.drain import SHUTTING_DOWN, Drain
 from trunkline_edge.monitor import Monitor
 from trunkline_edge.offers import Offers
 from trunkline_edge.store.responses import ResponseStore, opened_store
@@ -24,11 +25,14 @@ class Services:
     store: ResponseStore
     # False where upstreams are all that it serves.
     needs_workers: bool
+    drain: Drain
     # Done once the turns that still run must end, because the edge is shutting down.
     stopping: asyncio.Future[None]
 
     def problem(self) -> str | None:
         """Why the edge cannot answer, or None if it can."""
+        if self.drain.has_begun:
+            return SHUTTING_DOWN
         return self.broker.link.problem or (self.workers.problem() if self.needs_workers else None)
 
 
@@ -37,7 +41,7 @@ async def connected(
     config: Config, toolbroker: str, addresses: Sequence[str], switchboard: str | None = None
 ) -> AsyncIterator[Services]:
     state_dir = config.state_path
-    broker = RemoteBroker(toolbroker, state_dir)
+    broker = RemoteBroker(toolbroker, config)
     watcher = asyncio.create_task(broker.watch())
     try:
         async with (
@@ -53,6 +57,7 @@ async def connected(
                 Monitor(),
                 store,
                 needs_workers=not (workers.is_empty and config.upstreams),
+                drain=Drain(),
                 stopping=asyncio.get_running_loop().create_future(),
             )
     finally:

@@ -4,32 +4,38 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence, Set
 from dataclasses import dataclass
-from pathlib import Path
 
 from trunkline_edge.errors import Relayed, Report
 from trunkline_edge.hosted import hosted_types
 from trunkline_edge.link import PROBE_INTERVAL_SECONDS, Link
-from trunkline_edge.workers import Replicas, Worker
+from trunkline_edge.replicas import Replicas
+from trunkline_edge.workers import Worker
 from trunkline_protos.conversation_pb2 import Conversation, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_protos.switchboard_pb2 import HoldRequest, LocalModel, UnloadRequest, WatchRequest
 from trunkline_protos.switchboard_pb2_grpc import SwitchboardStub
+from trunkline_runtime.config import Config
 from trunkline_runtime.errors import TrunklineError, Unavailable
 from trunkline_runtime.rpc import errors_from_statuses
 
+# Longer than the longest pause between a channel's attempts.
+RECONNECT_SECONDS = 3
 # Asking again at once would give the same answer.
 _LOAD_FAILURE = Report(503, "model_load_failed", headers={"x-should-retry": "false"})
 
 
 class Switchboard:
-    def __init__(self, address: str, state_dir: Path) -> None:
-        self.link = Link("switchboard", address, state_dir)
+    def __init__(self, address: str, config: Config) -> None:
+        self.link = Link("switchboard", address, config)
         self.models: dict[str, LocalModel] = {}
         self.has_answered = asyncio.Event()
         self._stub = SwitchboardStub(self.link.channel)
-        self._state_dir = state_dir
-        # By address. They are not watched, so those of an unloaded model cost nothing.
+        self._config = config
+        # By address. Only those that listen are watched, so those of an unloaded model cost nothing.
         self._workers: dict[str, Worker] = {}
+        self._watchers: dict[Worker, asyncio.Task[None]] = {}
+        # Each ends once its worker is connected, or has had its time.
+        self._arrivals: dict[Worker, asyncio.Task[None]] = {}
 
     async def watch(self) -> None:
         """Keeps `models` current, and the link's problem, which is also set while no model can answer."""
@@ -40,6 +46,7 @@ class Switchboard:
                         self.models = {model.description.model: model for model in status.models}
                         self.link.problem = status.problem or None
                         self.has_answered.set()
+                        self._watch_only(self.workers())
             except TrunklineError as error:
                 self.link.problem = str(error)
             await asyncio.sleep(PROBE_INTERVAL_SECONDS)
@@ -61,8 +68,9 @@ class Switchboard:
             if answer.failure:
                 raise Relayed(answer.failure, _LOAD_FAILURE)
             workers = [self._worker(name, address) for address in answer.workers]
-            for worker in workers:
-                await worker.link.reconnect()
+            self._watch(workers)
+            if arriving := [self._arrivals[worker] for worker in workers if not worker.is_up]:
+                await asyncio.wait(arriving)
             yield workers
         finally:
             call.cancel()
@@ -72,13 +80,28 @@ class Switchboard:
             return (await self._stub.Unload(UnloadRequest(models=names), metadata=self.link.metadata)).models
 
     async def close(self) -> None:
+        watchers = list(self._watchers.values())
+        self._watch_only([])
+        await asyncio.gather(*watchers, return_exceptions=True)
         for worker in self._workers.values():
             await worker.close()
         await self.link.channel.close()
 
+    def _watch(self, workers: Sequence[Worker]) -> None:
+        for worker in workers:
+            if worker not in self._watchers:
+                self._watchers[worker] = asyncio.create_task(worker.watch())
+                self._arrivals[worker] = asyncio.create_task(worker.link.until_up(RECONNECT_SECONDS))
+
+    def _watch_only(self, workers: Sequence[Worker]) -> None:
+        self._watch(workers)
+        for worker in self._watchers.keys() - workers:
+            self._watchers.pop(worker).cancel()
+            self._arrivals.pop(worker).cancel()
+
     def _worker(self, name: str, address: str) -> Worker:
         if address not in self._workers:
-            self._workers[address] = Worker(address, self._state_dir, name)
+            self._workers[address] = Worker(address, self._config, name)
         return self._workers[address]
 
 
@@ -96,7 +119,7 @@ class SwitchedModel:
 
     async def count_tokens(self, request: GenerateRequest) -> int:
         async with self.switchboard.hold(self.name) as workers:
-            return await Replicas(workers, self.affinity).count_tokens(request)
+            return await Replicas(lambda: workers, self.affinity).count_tokens(request)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         """The turn is read ahead, or a client that stops reading would keep other models from loading."""
@@ -115,7 +138,7 @@ class SwitchedModel:
         try:
             async with (
                 self.switchboard.hold(self.name) as workers,
-                contextlib.aclosing(Replicas(workers, self.affinity).generate(request)) as turn,
+                contextlib.aclosing(Replicas(lambda: workers, self.affinity).generate(request)) as turn,
             ):
                 async for batch in turn:
                     batches.put_nowait(batch)

@@ -1,8 +1,8 @@
 """The toolbroker over gRPC."""
 
-from pathlib import Path
+import asyncio
 
-from trunkline_edge.link import Link
+from trunkline_edge.link import PROBE_INTERVAL_SECONDS, Link
 from trunkline_protos.toolbroker_pb2 import (
     AskApprovalRequest,
     CallRequest,
@@ -19,12 +19,17 @@ from trunkline_protos.toolbroker_pb2 import (
     ServersResponse,
 )
 from trunkline_protos.toolbroker_pb2_grpc import ToolbrokerStub
+from trunkline_runtime.config import Config
+from trunkline_runtime.errors import Unavailable
 from trunkline_runtime.rpc import errors_from_statuses
+
+# In the middle of a turn, waiting this long for the toolbroker to come back beats losing the turn.
+RESTART_SECONDS = 5
 
 
 class RemoteBroker:
-    def __init__(self, address: str, state_dir: Path) -> None:
-        self.link = Link("toolbroker", address, state_dir)
+    def __init__(self, address: str, config: Config) -> None:
+        self.link = Link("toolbroker", address, config)
         self._stub = ToolbrokerStub(self.link.channel)
 
     async def watch(self) -> None:
@@ -36,6 +41,14 @@ class RemoteBroker:
             return await self._stub.Offer(request, metadata=self.link.metadata)
 
     async def resolve(self, request: ResolveRequest) -> ResolveResponse:
+        try:
+            return await self._resolve(request)
+        except Unavailable:
+            await asyncio.sleep(PROBE_INTERVAL_SECONDS)  # for the link to notice too
+            await self.link.until_up(RESTART_SECONDS)
+            return await self._resolve(request)
+
+    async def _resolve(self, request: ResolveRequest) -> ResolveResponse:
         with errors_from_statuses(self.link.service):
             return await self._stub.Resolve(request, metadata=self.link.metadata)
 
@@ -44,6 +57,9 @@ class RemoteBroker:
             return await self._stub.ListTools(ListToolsRequest(server=server), metadata=self.link.metadata)
 
     async def call(self, request: CallRequest) -> CallResponse:
+        """It is never sent twice."""
+        if self.link.problem:
+            await self.link.until_up(RESTART_SECONDS)
         with errors_from_statuses(self.link.service):
             return await self._stub.Call(request, metadata=self.link.metadata)
 

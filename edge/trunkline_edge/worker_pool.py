@@ -5,10 +5,13 @@ import contextlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
+from trunkline_edge.discovery import WorkerGroup
 from trunkline_edge.errors import UnknownModel, quoted
+from trunkline_edge.replicas import Replicas
+from trunkline_edge.routing import poll_loads
 from trunkline_edge.seams import Model
 from trunkline_edge.switchboard import Switchboard, SwitchedModel
-from trunkline_edge.workers import Replicas, Worker
+from trunkline_edge.workers import Worker
 from trunkline_protos.inference_pb2 import DescribeResponse, StatsResponse
 from trunkline_protos.switchboard_pb2 import LocalModel
 from trunkline_runtime.config import Config, ModelConfig
@@ -19,11 +22,11 @@ from trunkline_runtime.files import read_text
 class WorkerPool:
     def __init__(
         self,
-        workers: Sequence[Worker],
+        groups: Sequence[WorkerGroup],
         switchboard: Switchboard | None,
         configured: Mapping[str, ModelConfig],
     ) -> None:
-        self._workers = workers
+        self._groups = groups
         self._switchboard = switchboard
         self._configured = configured
         self._aliases = {alias: name for name, model in configured.items() for alias in model.aliases}
@@ -35,7 +38,21 @@ class WorkerPool:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._workers or self._switchboard)
+        return not (self._groups or self._switchboard)
+
+    @property
+    def _workers(self) -> list[Worker]:
+        """Those that run on their own."""
+        return [worker for group in self._groups for worker in group.workers]
+
+    @property
+    def _names(self) -> list[str]:
+        names = [*(worker.name for worker in self._workers), *(group.name for group in self._groups)]
+        return list(dict.fromkeys(filter(None, names)))
+
+    @property
+    def _has_unnamed(self) -> bool:
+        return not all(group.is_named for group in self._groups)
 
     @property
     def _switched(self) -> Mapping[str, LocalModel]:
@@ -43,7 +60,8 @@ class WorkerPool:
 
     def problem(self) -> str | None:
         """Why no model can answer, or None if one can."""
-        problems = [peer.link.problem for peer in (self._switchboard, *self._workers) if peer]
+        problems = [self._switchboard.link.problem] if self._switchboard else []
+        problems += [group.problem for group in self._groups]
         if not problems:
             return "No model is configured."
         return problems[0] if all(problems) else None
@@ -60,21 +78,22 @@ class WorkerPool:
     def states(self) -> list[LocalModel]:
         """Without the aliases. A model on workers of its own counts as loading while none answers."""
         described, states = self._described(), dict(self._switched)
-        for worker in self._workers:
-            if name := worker.name:
-                description = described.get(name, DescribeResponse(model=name))
-                loading = LocalModel(description=description, state=LocalModel.STATE_LOADING)
-                state = states.setdefault(name, loading)
-                if state is not self._switched.get(name) and not worker.link.problem:
-                    state.state = LocalModel.STATE_LOADED
+        up = {worker.name for worker in self._workers if worker.is_up}
+        for name in self._names:
+            state = LocalModel.STATE_LOADED if name in up else LocalModel.STATE_LOADING
+            description = described.get(name, DescribeResponse(model=name))
+            states.setdefault(name, LocalModel(description=description, state=state))
         return list(states.values())
 
     def aliases(self, name: str) -> Sequence[str]:
         return self._configured.get(name, ModelConfig()).aliases
 
+    def all_workers(self) -> list[Worker]:
+        return [*(self._switchboard.workers() if self._switchboard else ()), *self._workers]
+
     async def stats(self) -> dict[str, StatsResponse]:
         """By label, of the workers that answer."""
-        workers = [*(self._switchboard.workers() if self._switchboard else ()), *self._workers]
+        workers = self.all_workers()
         answers = await asyncio.gather(*(worker.stats() for worker in workers), return_exceptions=True)
         return {
             worker.label: answer
@@ -85,18 +104,20 @@ class WorkerPool:
     def serves(self, name: str) -> bool:
         """Whether the name is a local model's, or may be: until a worker has said its own, any name may."""
         is_known = name in self._configured or name in self._aliases or name in self._switched
-        return is_known or any(worker.name in (name, None) for worker in self._workers)
+        return is_known or self._has_unnamed or name in self._names
 
     def model(self, name: str, affinity: str | None) -> Model:
         name = self._aliases.get(name, name)
         if self._switchboard and name in self._switched:
             return SwitchedModel(self._switchboard, name, affinity)
-        return Replicas(self._workers_of(name), affinity)
+        self._check_served(name)
+        return Replicas(lambda: [worker for worker in self._workers if worker.name == name], affinity)
 
     async def unload(self, name: str | None) -> Sequence[str]:
         """Unloads one model, or all. Gives the names of those that were loaded."""
         name = name and self._aliases.get(name, name)
-        if name is not None and name not in self._switched and self._workers_of(name):
+        if name is not None and name not in self._switched:
+            self._check_served(name)
             raise InvalidRequest(
                 f"{quoted(name)} runs on workers that were started on their own. Stop those."
             )
@@ -114,12 +135,13 @@ class WorkerPool:
                 models[name] = min(models.get(name, described), described, key=lambda model: model.context)
         return models
 
-    def _workers_of(self, name: str) -> Sequence[Worker]:
-        if workers := [worker for worker in self._workers if worker.name == name]:
-            return workers
-        names = dict.fromkeys([*self._switched, *(worker.name for worker in self._workers)])
-        served = f"The models served are: {', '.join(filter(None, names)) or 'none'}."
-        if name and None in names:
+    def _check_served(self, name: str) -> None:
+        if name in self._names:
+            return
+        served = (
+            f"The models served are: {', '.join(dict.fromkeys([*self._switched, *self._names])) or 'none'}."
+        )
+        if name and self._has_unnamed:
             raise Unavailable(f"{quoted(name)} is not served yet, and a worker is still starting. {served}")
         raise UnknownModel(
             f"There is no model {quoted(name)}. {served}" if name else f"Name a `model`. {served}"
@@ -138,23 +160,23 @@ async def connected_workers(
     config: Config, addresses: Sequence[str], switchboard_address: str | None
 ) -> AsyncIterator[WorkerPool]:
     """It begins once the switchboard has named its models, so that none is taken for an upstream's."""
-    state_dir = config.state_path
-    workers = [Worker(address, state_dir) for address in addresses]
-    workers += [
-        Worker(model.workers, state_dir, name, model.context)
+    groups = [WorkerGroup(address, config) for address in addresses]
+    groups += [
+        WorkerGroup(model.workers, config, name, model.context)
         for name, model in config.models.items()
         if model.workers
     ]
-    switchboard = Switchboard(switchboard_address, state_dir) if switchboard_address else None
-    peers = [peer for peer in (switchboard, *workers) if peer]
-    watchers = [asyncio.create_task(peer.watch()) for peer in peers]
+    switchboard = Switchboard(switchboard_address, config) if switchboard_address else None
+    pool = WorkerPool(groups, switchboard, config.models)
+    watchers = [asyncio.create_task(peer.watch()) for peer in (switchboard, *groups) if peer]
+    watchers.append(asyncio.create_task(poll_loads(pool.all_workers)))
     try:
         if switchboard:
             await switchboard.has_answered.wait()
-        yield WorkerPool(workers, switchboard, config.models)
+        yield pool
     finally:
         for watcher in watchers:
             watcher.cancel()
         await asyncio.gather(*watchers, return_exceptions=True)
-        for peer in peers:
-            await peer.close()
+        if switchboard:
+            await switchboard.close()

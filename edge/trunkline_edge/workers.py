@@ -1,20 +1,16 @@
-"""Inference workers over gRPC, and the choice of one for a conversation."""
+"""One inference worker over gRPC."""
 
-import hashlib
-import itertools
-from collections.abc import AsyncGenerator, Sequence, Set
-from contextlib import aclosing, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 
 import grpc
 
 from trunkline_edge.errors import TooLarge
 from trunkline_edge.feed import Feed
-from trunkline_edge.hosted import hosted_types
 from trunkline_edge.limits import megabytes
 from trunkline_edge.link import Link
-from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, Conversation, Event
+from trunkline_edge.routing import Load, hashed
+from trunkline_protos.conversation_pb2 import Event
 from trunkline_protos.inference_pb2 import (
     DescribeRequest,
     DescribeResponse,
@@ -26,7 +22,7 @@ from trunkline_protos.inference_pb2 import (
     StatsResponse,
 )
 from trunkline_protos.inference_pb2_grpc import InferenceStub
-from trunkline_runtime.errors import Unavailable
+from trunkline_runtime.config import Config
 from trunkline_runtime.rpc import MAX_MESSAGE_BYTES, errors_from_statuses
 
 STATS_TIMEOUT_SECONDS = 1
@@ -36,9 +32,16 @@ class Worker:
     """One worker. `name` and `context`, from the config, replace its own name and lower its context."""
 
     def __init__(
-        self, address: str, state_dir: Path, name: str | None = None, context: int | None = None
+        self,
+        address: str,
+        config: Config,
+        name: str | None = None,
+        context: int | None = None,
+        host: str | None = None,
     ) -> None:
-        self.link = Link("inference worker", address, state_dir)
+        self.link = Link("inference worker", address, config, host)
+        self.seed = hashed(address.encode())
+        self.load = Load()
         # Its latest, kept while it restarts.
         self.description: DescribeResponse | None = None
         self._name = name
@@ -57,14 +60,19 @@ class Worker:
         return self.description.model if self.description else self._name
 
     @property
+    def is_up(self) -> bool:
+        return self.link.problem is None
+
+    @property
     def label(self) -> str:
         """For people: a socket's file name says enough, and its folder is private."""
         return f"{self.name} on {Path(self.link.address).name.removesuffix('.sock')}"
 
     async def stats(self) -> StatsResponse:
-        return await self._stub.Stats(
-            StatsRequest(), metadata=self.link.metadata, timeout=STATS_TIMEOUT_SECONDS
-        )
+        with errors_from_statuses(self.link.service):
+            return await self._stub.Stats(
+                StatsRequest(), metadata=self.link.metadata, timeout=STATS_TIMEOUT_SECONDS
+            )
 
     async def count_tokens(self, request: GenerateRequest) -> int:
         with errors_from_statuses(self.link.service):
@@ -116,56 +124,3 @@ def _serialized(request: GenerateRequest) -> bytes:
     if len(serialized) > MAX_MESSAGE_BYTES:
         raise TooLarge(f"With its tools offered, the request is larger than {megabytes(MAX_MESSAGE_BYTES)}.")
     return serialized
-
-
-@dataclass(frozen=True)
-class Replicas:
-    """The workers of one model. A conversation sticks to one, which holds its prefix, while that is up."""
-
-    workers: Sequence[Worker]
-    affinity: str | None
-
-    def left_out(self, conversation: Conversation) -> Set[str]:
-        return hosted_types(conversation)
-
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
-        ranked = self._ranked(request.conversation)
-        for worker in ranked:
-            has_answered = False
-            try:
-                async with aclosing(worker.generate(request)) as batches:
-                    async for batch in batches:
-                        has_answered = True
-                        yield batch
-                return
-            except Unavailable:
-                if has_answered or worker is ranked[-1]:
-                    raise
-
-    async def count_tokens(self, request: GenerateRequest) -> int:
-        *preferred, last = self._ranked(request.conversation)
-        for worker in preferred:
-            with suppress(Unavailable):
-                return await worker.count_tokens(request)
-        return await last.count_tokens(request)
-
-    def _ranked(self, conversation: Conversation) -> Sequence[Worker]:
-        """Rendezvous hashing: a worker that comes or goes moves only its own conversations."""
-        if len(self.workers) == 1:
-            return self.workers
-        key = hashlib.sha256(self.affinity.encode() if self.affinity else _opening(conversation)).digest()
-        return sorted(
-            self.workers,
-            key=lambda worker: (
-                worker.link.problem is not None,
-                hashlib.sha256(key + worker.link.address.encode()).digest(),
-            ),
-        )
-
-
-def _opening(conversation: Conversation) -> bytes:
-    """What came before the model's first turn, which is the same on every turn."""
-    items = itertools.takewhile(
-        lambda item: item.HasField("message") and item.message.role != ROLE_ASSISTANT, conversation.items
-    )
-    return b"".join(item.SerializeToString() for item in items)

@@ -6,6 +6,7 @@ An address is `unix:PATH`, which only the user can open, or `HOST:PORT`, which d
 import asyncio
 import contextlib
 import hmac
+import logging
 import os
 import signal
 import socket
@@ -17,18 +18,31 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from trunkline_runtime import errors
+from trunkline_runtime import errors, tls
+from trunkline_runtime.config.services import DEFAULT_SERVICES, ServicesConfig
 from trunkline_runtime.credentials import SERVICE_SECRET
 
 MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 SECRET_HEADER = "trunkline-secret"
+# After a drain, for the last answers to leave.
 STOP_GRACE_SECONDS = 2
+PING_SECONDS = 1
 
 Metadata = tuple[tuple[str, str], ...]
 
 _SIZE_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+]
+_SERVER_OPTIONS = [
+    *_SIZE_OPTIONS,
+    # Without this a second service would share a taken port, and get half of its calls.
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
+    # The turns of a caller that has vanished would otherwise keep their places for hours.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
 ]
 _STATUSES: dict[type[errors.TrunklineError], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
@@ -40,25 +54,55 @@ _ERRORS = {status: error for error, status in _STATUSES.items()}
 # A status travels in a header, and gRPC drops headers past 8 KB. Non-ASCII text takes up to 12 bytes each.
 _MAX_STATUS_CHARACTERS = 600
 
+logger = logging.getLogger(__name__)
+
 
 def _socket_path(address: str) -> Path | None:
     return Path(address.removeprefix("unix:")) if address.startswith("unix:") else None
 
 
-def connect(address: str) -> grpc.aio.Channel:
-    """Opens a channel that finds a restarted service within a second."""
-    options = [
+def host_of(address: str) -> str:
+    return address.rpartition(":")[0].strip("[]")
+
+
+def connect(
+    address: str, settings: ServicesConfig = DEFAULT_SERVICES, host: str | None = None
+) -> grpc.aio.Channel:
+    """Opens a channel that finds a restarted service within a second, and fails its calls to a frozen one.
+
+    gRPC's own threads answer pings, so a service whose Python is busy does not look frozen.
+    `host` is the name by which the address was found.
+    """
+    patience_ms = int(1000 * settings.frozen_seconds)
+    options: list[tuple[str, int | str]] = [
         *_SIZE_OPTIONS,
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
+        # Despite its name, the time that an attempt gets. The system accepts them for a frozen process.
+        ("grpc.min_reconnect_backoff_ms", patience_ms),
+        ("grpc.keepalive_time_ms", 1000 * PING_SECONDS),
+        ("grpc.keepalive_timeout_ms", patience_ms),
+        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+        # Or a new channel would take over an old one's connection, or its pause between attempts.
+        ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", 0),
     ]
-    return grpc.aio.insecure_channel(address, options)
+    if _socket_path(address) or not settings.uses_tls:
+        return grpc.aio.insecure_channel(address, options)
+    options.append(("grpc.ssl_target_name_override", settings.tls_name or host or host_of(address)))
+    return grpc.aio.secure_channel(address, tls.channel_credentials(settings), options)
 
 
 def call_metadata(address: str, state_dir: Path) -> Metadata:
     """What each call to that address must carry."""
     return () if _socket_path(address) else ((SECRET_HEADER, SERVICE_SECRET.ensure(state_dir)),)
+
+
+def check_caller(address: str, state_dir: Path, settings: ServicesConfig) -> None:
+    """Raises the StartupError that calling that address would."""
+    if call_metadata(address, state_dir) and settings.uses_tls:
+        tls.channel_credentials(settings)
 
 
 @contextlib.contextmanager
@@ -87,26 +131,48 @@ async def statuses_from_errors(context: grpc.aio.ServicerContext[Any, Any]) -> A
         await context.abort(status, str(error)[:_MAX_STATUS_CHARACTERS].encode(errors="replace").decode())
 
 
-class _SecretCheck(grpc.aio.ServerInterceptor):
-    """Refuses callers without the secret. Health stays open, for probes."""
+class _Door(grpc.aio.ServerInterceptor):
+    """Refuses callers without the secret, and all during a drain. Health stays open, for probes."""
 
-    def __init__(self, secret: str) -> None:
-        self._secret = secret.encode()
+    def __init__(self, secret: str | None) -> None:
+        self._secret = secret
+        self._is_draining = False
+        self._calls: set[asyncio.Task[Any]] = set()
 
     async def intercept_service(
         self,
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
-        given = str(dict(handler_call_details.invocation_metadata).get(SECRET_HEADER, ""))
-        is_probe = handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/")
-        if is_probe or hmac.compare_digest(given.encode(), self._secret):
+        if handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
             return await continuation(handler_call_details)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)
+        if self._secret:
+            given = str(dict(handler_call_details.invocation_metadata).get(SECRET_HEADER, ""))
+            if not hmac.compare_digest(given.encode(), self._secret.encode()):
+                return _refusal(grpc.StatusCode.UNAUTHENTICATED, f"{SERVICE_SECRET.variable} does not match")
+        if self._is_draining:
+            return _refusal(grpc.StatusCode.UNAVAILABLE, "it is shutting down")
+        # gRPC runs a call's interceptors and its handler in one task.
+        if call := asyncio.current_task():
+            self._calls.add(call)
+            call.add_done_callback(self._calls.discard)
+        return await continuation(handler_call_details)
 
-    @staticmethod
-    async def _refuse(_requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{SERVICE_SECRET.variable} does not match")
+    async def drain(self, seconds: float) -> bool:
+        """Says whether all calls finished in time."""
+        self._is_draining = True
+        if not self._calls:
+            return True
+        logger.info("Running calls have %g s to finish.", seconds)
+        _, unfinished = await asyncio.wait(self._calls, timeout=seconds)
+        return not unfinished
+
+
+def _refusal(status: grpc.StatusCode, reason: str) -> Any:
+    async def refuse(_requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+        await context.abort(status, reason)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 def _socket_obstacle(path: Path) -> str | None:
@@ -124,11 +190,14 @@ def _socket_obstacle(path: Path) -> str | None:
     return "it is taken by a running service"
 
 
-def _bind(server: grpc.aio.Server, address: str) -> None:
+def _bind(server: grpc.aio.Server, address: str, settings: ServicesConfig) -> None:
     # A socket takes connections from the moment it is bound, so it must be private from the start.
     umask = os.umask(0o077)
     try:
-        server.add_insecure_port(address)
+        if settings.uses_tls and not _socket_path(address):
+            server.add_secure_port(address, tls.server_credentials(settings))
+        else:
+            server.add_insecure_port(address)
     except RuntimeError as error:
         raise errors.StartupError(f"Cannot listen on {address}: it is taken, or no address here.") from error
     finally:
@@ -137,22 +206,23 @@ def _bind(server: grpc.aio.Server, address: str) -> None:
 
 @contextlib.asynccontextmanager
 async def listening(
-    address: str, state_dir: Path, service_name: str, register: Callable[[grpc.aio.Server], None]
+    address: str,
+    state_dir: Path,
+    service_name: str,
+    register: Callable[[grpc.aio.Server], None],
+    settings: ServicesConfig = DEFAULT_SERVICES,
 ) -> AsyncIterator[None]:
-    """Serves one service, with standard health and reflection, for the length of the block."""
+    """Serves one service, with standard health and reflection, for the block. Then it drains."""
     socket_path = _socket_path(address)
-    server = grpc.aio.server(
-        interceptors=[] if socket_path else [_SecretCheck(SERVICE_SECRET.ensure(state_dir))],
-        # Without this a second service would share a taken port, and get half of its calls.
-        options=[*_SIZE_OPTIONS, ("grpc.so_reuseport", 0)],
-    )
+    door = _Door(None if socket_path else SERVICE_SECRET.ensure(state_dir))
+    server = grpc.aio.server(interceptors=[door], options=_SERVER_OPTIONS)
     register(server)
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection((service_name, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
     if socket_path and (obstacle := _socket_obstacle(socket_path)):
         raise errors.StartupError(f"Cannot listen on {address}: {obstacle}.")
-    _bind(server, address)
+    _bind(server, address, settings)
     if socket_path:
         socket_path.chmod(0o600)
     await health_service.set(service_name, health_pb2.HealthCheckResponse.SERVING)
@@ -160,13 +230,24 @@ async def listening(
     try:
         yield
     finally:
-        await health_service.enter_graceful_shutdown()
-        await server.stop(STOP_GRACE_SECONDS)
+        has_drained = False
+        try:
+            await health_service.enter_graceful_shutdown()
+            has_drained = await door.drain(settings.drain_seconds)
+        finally:
+            await server.stop(STOP_GRACE_SECONDS if has_drained else None)
 
 
 def stop_signal() -> asyncio.Event:
-    """An event that SIGINT and SIGTERM set."""
+    """An event that SIGINT and SIGTERM set. A SIGINT after that ends the process at once."""
     stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    def interrupt() -> None:
+        if stop.is_set():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+        stop.set()
+
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupt)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
     return stop

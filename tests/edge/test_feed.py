@@ -21,9 +21,9 @@ pytestmark = pytest.mark.timeout(3 * DEADLINE)
 
 
 @pytest.fixture
-async def start(worker, state):
+async def start(worker, config):
     """Starts turns that play the scripts once all have moved to the feed. Gives them, and the feed's task."""
-    remote = Worker(worker.address, state)
+    remote = Worker(worker.address, config)
 
     async def start(*scripts):
         turns, move, go = [], asyncio.Event(), asyncio.Event()

@@ -21,9 +21,10 @@ from trunkline_toolbroker import service
 SERVE = """
 import sys, uvloop
 from trunkline_edge.server import serve
-from trunkline_runtime.config import Config
+from trunkline_runtime.config import Config, ServicesConfig
 state, port, broker, worker = sys.argv[1:]
-uvloop.run(serve(Config(state_dir=state), "127.0.0.1", int(port), broker, [worker]))
+config = Config(state_dir=state, services=ServicesConfig(drain_seconds=0.1))
+uvloop.run(serve(config, "127.0.0.1", int(port), broker, [worker]))
 """
 
 
@@ -112,7 +113,7 @@ async def test_a_taken_port_is_one_startup_error(config, edge):
             pass
 
 
-async def test_sigterm_ends_a_running_turn_with_its_reason_and_exits_cleanly(state, broker, worker):
+async def test_sigterm_ends_a_turn_that_outlasts_the_drain_and_exits_cleanly(state, broker, worker):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = ["-c", SERVE, str(state), str(port), broker, worker.address]

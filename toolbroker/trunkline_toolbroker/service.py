@@ -104,7 +104,7 @@ async def running(address: str, state_dir: Path, config: Config | None = None) -
         async with running_servers(config) as servers:
             servicer = _Servicer(thread, servers)
             register = functools.partial(toolbroker_pb2_grpc.add_ToolbrokerServicer_to_server, servicer)
-            async with rpc.listening(address, state_dir, SERVICE_NAME, register):
+            async with rpc.listening(address, state_dir, SERVICE_NAME, register, config.services):
                 yield
 
 

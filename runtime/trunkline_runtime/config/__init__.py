@@ -8,6 +8,7 @@ import msgspec
 
 from trunkline_runtime.config.mcp_servers import McpServerConfig, complete_servers
 from trunkline_runtime.config.models import MIN_CONTEXT, ModelConfig, complete_models
+from trunkline_runtime.config.services import ServicesConfig
 from trunkline_runtime.config.store import StoreConfig
 from trunkline_runtime.config.tables import check_named_tables, read_table
 from trunkline_runtime.config.upstreams import UpstreamConfig
@@ -43,6 +44,7 @@ class Config(msgspec.Struct, frozen=True):
     # What a request's own `server_url` may be.
     allowed_mcp_urls: tuple[str, ...] = ()
     store: StoreConfig = StoreConfig()
+    services: ServicesConfig = ServicesConfig()
 
     @property
     def state_path(self) -> Path:
@@ -68,6 +70,8 @@ def _convert(table: dict[str, Any]) -> Config:
         check_named_tables(table, key, section)
     if isinstance(store := table.get("store"), dict):
         read_table(store, StoreConfig, "[store]")
+    if isinstance(services := table.get("services"), dict):
+        read_table(services, ServicesConfig, "[services]")
     return read_table(table, Config)
 
 
@@ -79,6 +83,7 @@ def _complete(config: Config, folder: Path) -> Config:
     return msgspec.structs.replace(
         config,
         state_dir=str(state_dir),
+        services=config.services.anchored(folder),
         models=complete_models(config.models, folder),
         mcp_servers=complete_servers(config.mcp_servers, config.mcp_server_files, folder),
     )

@@ -43,7 +43,8 @@ class ResponsesSocket:
         try:
             while (frame := await self._frames.get()) is not None and not self._has_left.is_set():
                 try:
-                    await self._answer(frame)
+                    with self._services.drain.admitted():
+                        await self._answer(frame)
                 except TrunklineError as error:
                     await self._send([_error_frame(error)])
         finally:
