@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from tests.mcp.brokers import broker_with, eventually, request
 from tests.mcp.http_server import http_server
 from trunkline_protos.toolbroker_pb2 import ServerChoice
+from trunkline_runtime.allowed_urls import is_allowed
 from trunkline_runtime.config import McpServerConfig
 from trunkline_runtime.errors import StartupError
 from trunkline_toolbroker.servers import requested
-from trunkline_toolbroker.servers.allowed_urls import is_allowed
 
 ALLOWED = ["https://tools.example/team/mcp"]
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import msgspec
 
 from trunkline_protos.toolbroker_pb2 import ServerChoice
+from trunkline_runtime.allowed_urls import is_allowed, is_plain_url
 from trunkline_runtime.config import Config, McpServerConfig
 from trunkline_runtime.errors import StartupError
-from trunkline_toolbroker.servers.allowed_urls import is_allowed, is_plain_url
 from trunkline_toolbroker.servers.endpoint import Endpoint, ServerError
 from trunkline_toolbroker.servers.server import Server
 
