@@ -15,7 +15,7 @@ def logit_errors(backend: PagedBackend, reference: Any, limits: Limits) -> Itera
     first, second, third = backend.open(), backend.open(), backend.open()
     yield "a prompt", sequences.step({first: (PAGE_SIZE - 2, 1)})
     backend.checkpoint(first)
-    yield "one token", sequences.step({first: (1, 1)})
+    yield "one token", sequences.step({first: (1, 1), third: (20, 0)})
     # The first is padded past its last page. The second stops just short of where a window's ring shifts.
     work = {first: (1, 1), second: (3 * PAGE_SIZE - widest - 2, 0), third: (3, 2)}
     yield "a prompt beside padded spans", sequences.step(work)

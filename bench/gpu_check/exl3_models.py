@@ -1,6 +1,7 @@
 """Writes EXL3 folders with random weights, laid out as the hub's are: newer models have a vision part."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -114,9 +115,7 @@ def write_model(
     for key, shape in _shapes(config):
         name = key.removesuffix(".weight")
         if len(shape) != 2 or "embed_tokens" in key:
-            # Gemma 4 does not scale its attention, and leaves that to this norm.
-            scale = shape[0] ** -0.5 if "q_norm" in key and config["model_type"] == "gemma4_text" else 1
-            stored[key] = dense[key] = (plain(key, shape) * scale).bfloat16().cpu()
+            stored[key] = dense[key] = _plain(key, shape, config).bfloat16().cpu()
         elif name.endswith(_UNQUANTIZED):
             stored[key] = dense[key] = fp16(*shape)[1]().cpu()
         else:
@@ -145,6 +144,15 @@ def _shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
         for norm in ("pre_fc_norm_hidden", "pre_fc_norm_embedding", "norm"):
             yield f"mtp.{norm}.weight", (hidden,)
         yield from ((key.replace(last, "mtp.layers.0."), each) for key, each in shapes.items() if last in key)
+
+
+def _plain(key: str, shape: tuple[int, ...], config: Config) -> Tensor:
+    values = plain(key, shape)
+    if key.endswith("A_log"):
+        return values - 4  # a long memory, so that a wrong state shows
+    if "q_norm" in key and config["model_type"] == "gemma4_text":
+        return values / math.sqrt(shape[0])  # its attention has no other scale
+    return values
 
 
 def _matrix(width: int, height: int, bits: int) -> dict[str, Tensor]:

@@ -67,7 +67,7 @@ SUITES = {
         cases=exl3_models.CASES,
         small_shape=_SMALL_SHAPE | {"vocab_size": 1024},
         # It multiplies in 8-bit integers where it can, and a delta net works in BF16.
-        tolerance=0.3,
+        tolerance=0.5,
         sizes=Sizes(prefill_tokens=100_000),
     ),
 }

@@ -14,8 +14,8 @@ SHAPE = {
     "vocab_size": 384,
     "max_position_embeddings": 1024,
 }
-# A delta net works in BF16.
-TOLERANCE = 0.08
+# In standard deviations. A delta net's BF16 alone moves a logit by up to 0.16, and a wrong state by over 4.
+TOLERANCE = 0.2
 HYBRID, DENSE, SLIDING = "Qwen3_5", "Qwen3", "Gemma4"
 
 
