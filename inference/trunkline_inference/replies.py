@@ -11,8 +11,9 @@ from trunkline_inference.grammar.guide import Guide
 from trunkline_inference.prompt.encoder import EncodedPrompt
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt
 from trunkline_inference.reply import Caps, Reply, ReplyTokens
+from trunkline_inference.syntax.layout import Layout
 from trunkline_inference.syntax.tool_lookup import ToolLookup
-from trunkline_inference.tokenizer import Tokenizer
+from trunkline_inference.tokenizer import Tokenizer, Vocabulary
 from trunkline_protos.conversation_pb2 import Conversation
 
 DEFAULT_CAPS = Caps()
@@ -21,8 +22,7 @@ DEFAULT_CAPS = Caps()
 class Replies:
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
         vocabulary, layout = tokenizer.vocabulary, chat_format.layout
-        inner_ends = {vocabulary.markers.get(marker) for marker in layout.inner_ends}
-        ends = vocabulary.end_tokens - inner_ends or vocabulary.end_tokens
+        ends = _end_tokens(vocabulary, layout)
         self._tokens = ReplyTokens(vocabulary.pieces, ends, _encoded(layout.reasoning.close.text, tokenizer))
         self._format = chat_format
         self._grammars = GrammarCompiler(tokenizer, layout, ends)
@@ -43,6 +43,13 @@ class Replies:
     def remember(self, tenant: str, prompt: EncodedPrompt, reply: Reply, output: Sequence[int]) -> None:
         """Keeps a finished turn for later drafts to copy from."""
         self._corpus.remember(tenant, prompt, np.array(output, np.int32), reply.drafter.output_sources)
+
+
+def _end_tokens(vocabulary: Vocabulary, layout: Layout) -> frozenset[int]:
+    """A model's files may leave out the marker that ends a turn of calls, or list one that ends none."""
+    markers = vocabulary.markers
+    ends = vocabulary.end_tokens | {markers[end] for end in layout.turn_ends if end in markers}
+    return ends - {markers[end] for end in layout.inner_ends if end in markers} or ends
 
 
 def _encoded(text: str, tokenizer: Tokenizer) -> tuple[int, ...]:

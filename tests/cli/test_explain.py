@@ -92,3 +92,18 @@ def test_recorded_requests_render_on_real_templates(report, name, template):
     request = shared_path(f"reference/codex-requests/{name}.json")
     prompt = report(request, shared_path(f"templates/{template}.jinja"), None)["prompt"]
     assert "exec_command" in prompt and "base64," not in prompt
+
+
+def test_the_derived_syntax_is_shown(files, capsys):
+    explain(*files("tag_calls")[:2], None, as_json=False)
+    shown = capsys.readouterr().out.partition("=== Prompt")[0]
+    assert "<function=⟨name⟩>" in shown and "<parameter=⟨key⟩>" in shown and "<think>" in shown
+
+
+def test_a_reply_may_include_the_marker_that_ended_it(files, report):
+    [message] = report(*files(reply="Yes.<|im_end|>\n"))["output"]
+    assert message["content"][0]["text"] == "Yes."
+
+
+def test_a_reply_that_loops_ends_in_an_error(files, report):
+    assert "repeat" in report(*files(reply="Again. " * 2000))["error"]

@@ -158,7 +158,7 @@ class Family:
             ResolveRequest(digest=digest, call=event.call) for event in events if event.HasField("call")
         )
         calls = [
-            (call.name.name, call.arguments if call.kind == TOOL_KIND_CUSTOM else json.loads(call.arguments))
+            (call.name.name, call.arguments if call.kind == TOOL_KIND_CUSTOM else _decoded(call.arguments))
             for call in (self._broker.resolve(asked).call for asked in written)
         ]
         return Read("".join(e.reasoning for e in events), "".join(e.text for e in events), calls, reason)
@@ -173,6 +173,14 @@ class Family:
             if not reply.accept(token):
                 break
         return self.finish(reply.parser, tools)
+
+
+def _decoded(arguments):
+    """Malformed arguments reach the client as written."""
+    try:
+        return json.loads(arguments)
+    except ValueError:
+        return arguments
 
 
 def allows(mask, token):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.conversations import PATCH_GRAMMAR, custom, function
-from tests.syntax.families import ONE_CALL_A_TURN, Read, every_family
+from tests.syntax.families import ONE_CALL_A_TURN, Read, every_family, families
 from trunkline_protos.conversation_pb2 import ToolChoice
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -84,6 +84,21 @@ def test_a_value_keeps_its_whitespace_and_may_hold_the_syntax_s_own_closers(fami
                 continue  # the whole end of the call, unescaped: no reader could tell
             assert family.parse(output, TOOLS) == calls_only(("write", arguments))
             assert family.sample(output, TOOLS) == calls_only(("write", arguments))
+
+
+@families("tag_calls", "key_value_tags", "typed_tags", "marker_quotes", "python_list")
+def test_a_tag_closes_nothing_inside_a_list_s_string_and_a_malformed_list_loses_no_call(family):
+    tools = [function("f", {"items": {"type": "array"}, "n": INTEGER})]
+    between = family.calls(("f", {"items": 111, "n": 222})).partition("111")[2].partition("222")[0]
+    call = ("f", {"items": [between.replace("\n", "").replace('"', "'")], "n": 1})
+    assert (
+        family.parse(family.calls(call), tools)
+        == family.sample(family.calls(call), tools)
+        == calls_only(call)
+    )
+    if "<" in between:
+        malformed = family.calls(("f", {"items": 111, "n": 1})).replace("111", '["a]')
+        assert family.parse(malformed, tools) == calls_only(("f", {"items": '["a]', "n": 1}))
 
 
 @every_family

@@ -4,10 +4,10 @@ from trunkline_inference.grammar.custom_text import custom_text
 from trunkline_inference.grammar.json_values import JSON_STRING, JsonValues, exact_json
 from trunkline_inference.grammar.lark import ANYTHING, Rules, compile_error, literal
 from trunkline_inference.grammar.members import MemberGrammar
-from trunkline_inference.grammar.schemas import Schema, alternatives
+from trunkline_inference.grammar.schemas import Members, Schema, alternatives
 from trunkline_inference.syntax.layout import CallPatterns
 from trunkline_inference.syntax.patterns import GAP, Pattern
-from trunkline_inference.syntax.phrases import is_enclosed
+from trunkline_inference.syntax.phrases import Phrase, is_enclosed
 from trunkline_protos.conversation_pb2 import Tool
 
 
@@ -18,7 +18,10 @@ class CallGrammar:
         self._patterns = patterns
         self.any_name = patterns.bare_name.lark
         self.after_name = f"{patterns.follower.lark} {ANYTHING}"
-        self._ending = _ending(patterns)
+        # Where a marker is what ends the arguments, the parser needs it.
+        self._ending = _ending(
+            patterns, patterns.closers, patterns.continuation, 1 if patterns.members else 0
+        )
 
     def start(self, rules: Rules, names: str, is_first: bool) -> str:
         """From before a call to beyond its name, which is one of these."""
@@ -39,6 +42,13 @@ class CallGrammar:
         return f"{brace} GAP? {member}+ {name}"
 
     def function(self, rules: Rules, schema: Schema, strict: bool) -> str:
+        call, empty = self._with_arguments(rules, schema, strict), self._patterns.without_arguments
+        if empty is None or all(Members.of(option).num_required for option in alternatives(schema, schema)):
+            return call
+        ending = _ending(self._patterns, self._patterns.section_close, self._patterns.to_next_call, 0)
+        return f"{call} | {rules.terminal(f'{empty.lark} {ending}')}"
+
+    def _with_arguments(self, rules: Rules, schema: Schema, strict: bool) -> str:
         if self._patterns.members:
             return self._around(rules, self._members(rules).function(schema))
         if strict and not compile_error("start: " + exact_json(schema)):
@@ -72,14 +82,13 @@ class CallGrammar:
         return f"{rules.terminal(after_name)} {rest}" if after_name else rest
 
 
-def _ending(patterns: CallPatterns) -> str:
+def _ending(patterns: CallPatterns, closers: Phrase, continuation: Pattern, num_needed: int) -> str:
     """All after the arguments. The turn may end before a closing marker, which may be an end token itself."""
-    closers, envelope = patterns.closers, patterns.envelope
     first_marker = next((n for n, word in enumerate(closers.words) if is_enclosed(word)), len(closers))
-    # Where a marker is what ends the arguments, the parser needs it.
-    needed = max(first_marker, 1 if patterns.members else 0)
-    ending = (closers[:needed].spaced + closers[needed:].any_start + GAP).lark
-    if patterns.continuation:
-        ending = f"({ending} | {patterns.continuation.lark} {ANYTHING})"
+    num_needed = max(num_needed, first_marker)
+    ending = (closers[:num_needed].spaced + closers[num_needed:].any_start + GAP).lark
+    if continuation:
+        ending = f"({ending} | {continuation.lark} {ANYTHING})"
+    envelope = patterns.envelope
     rest = envelope.rest[:-1].spaced.optional() + envelope.rest[-1:].spaced if envelope else Pattern()
     return f"{rest.lark} {ending}"

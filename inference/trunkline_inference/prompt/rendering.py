@@ -37,11 +37,11 @@ class ChatFormat:
         self.literal = LiteralText(markers)
         self._writer = PromptWriter(template, self.literal, tools_as_text=False)
         try:
-            self.layout, fallback = derive(self._render), []
+            self.layout, fallback = derive(self.plain_prompt), []
         except NotDerivable as failure:
             log.warning("The model gets Trunkline's own tool prompt, since %s.", failure)
             self._writer = PromptWriter(template, self.literal, tools_as_text=True)
-            self.layout = own_prompt_layout(self._render)
+            self.layout = own_prompt_layout(self.plain_prompt)
             fallback = [f"Trunkline's own tool prompt, since {failure}"]
         self.calls = Calls(self.layout.calls)
         # For people, a clause for each thing that was learnt.
@@ -67,5 +67,6 @@ class ChatFormat:
             rules = ReplyRules(asked.tool_choice.single_call, stops, asked.HasField("output_format"))
         return ReplyParser(self.layout, self.calls, tools, prompt.starts_in_reasoning, rules)
 
-    def _render(self, conversation: Conversation, tools: ToolLookup) -> str:
+    def plain_prompt(self, conversation: Conversation, tools: ToolLookup) -> str:
+        """As the model reads it, with nothing hidden."""
         return self.literal.reveal(self._writer.write(conversation, tools).text)

@@ -10,7 +10,7 @@ from trunkline_inference.syntax.description import Envelope, Escapes
 from trunkline_inference.syntax.layout import CallPatterns, Trust
 from trunkline_inference.syntax.literals import LiteralScan, unescaped
 from trunkline_inference.syntax.members import MemberLayout, MembersReader
-from trunkline_inference.syntax.patterns import GAP, NOTHING, Miss, as_text, exactly, first_match
+from trunkline_inference.syntax.patterns import GAP, NOTHING, Miss, Pattern, as_text, exactly, first_match
 from trunkline_inference.syntax.phrases import Phrase
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import WrittenCall
@@ -44,9 +44,10 @@ class Calls:
         self.members = MemberLayout(patterns, patterns.members) if patterns.members else None
         self.named = patterns.name + patterns.name_stop
         self.up_to_arguments = patterns.name + patterns.after_name
-        closers = patterns.closers
-        # The arguments are whole, so a closer that is missing costs nothing.
-        self.closings = [patterns.continuation or NOTHING, closers.spaced, closers.any_part]
+        self.without_arguments = patterns.name + (patterns.without_arguments or NOTHING)
+        self.closings = _closings(patterns.continuation, patterns.closers)
+        next_call = patterns.to_next_call and Pattern().named("next") + patterns.to_next_call
+        self.section_closings = _closings(next_call, patterns.section_close)
 
     def open(self, text: bytearray, position: int, tools: ToolLookup, ended: bool) -> Opening | Miss:
         for opener in self.patterns.openers:
@@ -92,13 +93,16 @@ class CallReader:
         return None if isinstance(head, Miss) else head.end()
 
     def read(self, text: bytearray, ended: bool) -> WholeCall | Miss:
-        if self._arguments_end is None:
-            arguments = self._arguments or self._start_arguments(text, ended)
-            end = arguments if isinstance(arguments, Miss) else arguments.read(text, ended)
+        if self._arguments is None and self._arguments_end is None and (miss := self._read_head(text, ended)):
+            return miss
+        if self._arguments and self._arguments_end is None:
+            end = self._arguments.read(text, ended)
             if isinstance(end, Miss):
                 return end
             self._arguments_end = end
-        closing = first_match(self.calls.closings, text, self._arguments_end, ended)
+        assert self._arguments_end is not None
+        closings = self.calls.closings if self._arguments else self.calls.section_closings
+        closing = first_match(closings, text, self._arguments_end, ended)
         if isinstance(closing, Miss):
             return closing
         call = self._call(text, self._arguments_end)
@@ -114,21 +118,29 @@ class CallReader:
         beside = text[self.start : self._arguments_start] + b" " + text[self._arguments_end : end]
         return Phrase(as_text(beside)).has_marker
 
-    def _start_arguments(
-        self, text: bytearray, ended: bool
-    ) -> "LiteralScan | MembersReader | _BareText | Miss":
-        calls, position = self.calls, self.start
-        if calls.patterns.envelope is None:
-            named = calls.named.match(text, position, ended)
-            head = named if isinstance(named, Miss) else calls.up_to_arguments.match(text, position, ended)
-            if isinstance(head, Miss):
-                return head
-            self._name, position = as_text(head["name"]).strip(), head.end()
+    def _read_head(self, text: bytearray, ended: bool) -> Miss | None:
+        calls = self.calls
+        if calls.patterns.envelope:
+            return self._start_arguments(text, self.start, ended)
+        if isinstance(named := calls.named.match(text, self.start, ended), Miss):
+            return named
+        head = first_match([calls.without_arguments, calls.up_to_arguments], text, self.start, ended)
+        if isinstance(head, Miss):
+            return head
+        has_arguments, found = head
+        self._name = as_text(found["name"]).strip()
+        if has_arguments:
+            return self._start_arguments(text, found.end(), ended)
+        self._arguments_start = self._arguments_end = found.end()
+        return None
+
+    def _start_arguments(self, text: bytearray, position: int, ended: bool) -> Miss | None:
+        calls = self.calls
         self._arguments_start = position
         if calls.members:
             tool = self.tools.find(self._name)
             self._arguments = MembersReader(calls.members, self.tools, tool, self.is_wrapped, position)
-            return self._arguments
+            return None
         start = _OBJECT_START.match(text, position, ended)
         if start is Miss.NEVER and calls.patterns.bare_text_end:
             self._arguments = _BareText(calls.patterns, position)
@@ -137,7 +149,7 @@ class CallReader:
         else:
             self._arguments = LiteralScan(calls.patterns.literals, start.end())
             self._arguments_start = start.end()
-        return self._arguments
+        return None
 
     def _call(self, text: bytearray, end: int) -> WrittenCall | None:
         patterns = self.calls.patterns
@@ -145,7 +157,7 @@ class CallReader:
             untyped = self._arguments.layout.members.is_untyped
             return WrittenCall(name=self._name, arguments=self._arguments.arguments(text), untyped=untyped)
         written = as_text(text[self._arguments_start : end])
-        call: WrittenCall | None = WrittenCall(name=self._name, arguments=written)
+        call: WrittenCall | None = WrittenCall(name=self._name, arguments=written or "{}")
         if patterns.envelope:
             call = _unpacked(written, patterns.envelope)
         if call and patterns.is_encoded_twice and call.arguments.startswith('"'):
@@ -167,6 +179,11 @@ class _BareText:
             if ended or not isinstance(end.match(text, self.position, ended), Miss)
             else Miss.NOT_YET
         )
+
+
+def _closings(continuation: Pattern, closers: Phrase) -> list[Pattern]:
+    """The arguments are whole, so a closer that is missing costs nothing."""
+    return [continuation or NOTHING, closers.spaced, closers.any_part]
 
 
 def _unpacked(written: str, envelope: Envelope) -> WrittenCall | None:

@@ -82,9 +82,24 @@ def candidates(probes: CallProbes) -> Iterator[CallSyntax]:
     for body in (_JSON, _ENCODED_JSON):
         if body.search(one):
             syntax = _framed(probes, *(body.sub(_BODY, text) for text in (one, two)), members=None)
-            yield replace(syntax, is_encoded_twice=body is _ENCODED_JSON)
+            yield _with_empty_form(probes, replace(syntax, is_encoded_twice=body is _ENCODED_JSON))
     members, body = derive_members(probes.turn)
-    yield _framed(probes, *(body.sub(_BODY, text) for text in (one, two)), members=members)
+    syntax = _framed(probes, *(body.sub(_BODY, text) for text in (one, two)), members=members)
+    yield _with_empty_form(probes, syntax)
+
+
+def _with_empty_form(probes: CallProbes, syntax: CallSyntax) -> CallSyntax:
+    written = without_numbers(probes.turn((NAME, {})).partition(NAME)[2].replace(NAME, VARIES))
+    usual = syntax.after_name + Phrase("" if syntax.members else "{}") + syntax.call_close
+    if syntax.envelope or syntax.is_encoded_twice or written.shared_start(usual) == len(usual):
+        return syntax
+    rest = written[written.shared_start(syntax.after_name) :]
+    last_word = usual.words[-1] if syntax.call_close else None
+    if last_word not in rest.words:
+        return syntax
+    return replace(
+        syntax, without_arguments=written[: len(written) - len(rest) + rest.words.index(last_word) + 1]
+    )
 
 
 def _framed(probes: CallProbes, one: str, two: str, members: Members | None) -> CallSyntax:

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from trunkline_inference.syntax.description import JSON, Enclosure, Escapes, Members, Notation
 from trunkline_inference.syntax.phrases import KEY, VARIES, Phrase
 from trunkline_inference.syntax.probes import KEYS, NAME, VALUES, NotDerivable, ProbeCall
 
-_NUMBERS = ("7531", "8642")
+_NUMBERS = (7531, 8642)
 _INNER_KEY = "zqinner"
 _AWKWARD = "\"'\\\n<&"
 
@@ -18,11 +18,14 @@ Turn = Callable[[ProbeCall], str]
 
 def derive_members(turn: Turn) -> tuple[Members, re.Pattern[str]]:
     """Also gives a regular expression for the two arguments of the usual probe."""
-    written = turn((NAME, dict(zip(KEYS, VALUES, strict=True))))
-    before, text, between = _cut(written, VALUES)
-    _, value, _ = _cut(turn((NAME, dict(zip(KEYS, map(int, _NUMBERS), strict=True)))), _NUMBERS)
-    num_separating = len(between) - _num_opening(before, between)
-    separator, key_open = between[:num_separating], between[num_separating:]
+    before, lead, between, after = _cut(turn, _NUMBERS)
+    # What opens the next key is no part of the closer, though the call's end may start like it.
+    key_start = len(between) - _num_opening(before, between)
+    num_closing = min(between.shared_start(after), key_start)
+    value = Enclosure(lead, between[:num_closing])
+    separator, key_open = between[num_closing:key_start], between[key_start:]
+    _, lead, between, _ = _cut(turn, VALUES)
+    text = Enclosure(lead, between[: len(between) - len(separator) - len(key_open)])
     nested = turn((NAME, {KEYS[0]: [{_INNER_KEY: VALUES[0]}, True]})).partition(KEYS[0])[2]
     notation = _notation(nested, lambda text: turn((NAME, {KEYS[0]: [text]})))
     before_list = Phrase(nested.partition(_INNER_KEY)[0].rpartition("[")[0])
@@ -36,15 +39,14 @@ def derive_members(turn: Turn) -> tuple[Members, re.Pattern[str]]:
     return members, re.compile(f"(?s){opening}{KEYS[0]}.*?{VALUES[1]}{closing}")
 
 
-def _cut(written: str, values: tuple[str, str]) -> tuple[Phrase, Enclosure, Phrase]:
-    """What stands between the name and the first key, around a value, and between the two arguments."""
-    found = re.search(f"(?s){NAME}(.*?){KEYS[0]}(.*?){values[0]}(.*?){KEYS[1]}.*?{values[1]}(.*)", written)
+def _cut(turn: Turn, values: Iterable[str | int]) -> list[Phrase]:
+    """What stands from the name to the first key, from that to its value, on to the next key, and last."""
+    first, second = values
+    written = turn((NAME, {KEYS[0]: first, KEYS[1]: second}))
+    found = re.search(f"(?s){NAME}(.*?){KEYS[0]}(.*?){first}(.*?){KEYS[1]}.*?{second}(.*)", written)
     if found is None:
         raise NotDerivable("the template does not write a name, and then each key before its value")
-    before, lead, between, after = (Phrase(re.sub("|".join(KEYS), KEY, part)) for part in found.groups())
-    # What opens the next key is no part of the closer, though the call's end may start like it.
-    num_closing = min(between.shared_start(after), len(between) - _num_opening(before, between))
-    return before, Enclosure(lead, between[:num_closing]), between[num_closing:]
+    return [Phrase(re.sub("|".join(KEYS), KEY, part)) for part in found.groups()]
 
 
 def _num_opening(before: Phrase, between: Phrase) -> int:

@@ -17,7 +17,7 @@ from trunkline_inference.syntax.patterns import (
 from trunkline_inference.syntax.phrases import VARIES, Phrase, is_enclosed, is_marker
 
 MAX_NAME_CHARACTERS = 128
-NOT_IN_NAMES = " <>\"'`()[]{},;=|"
+NOT_IN_NAMES = " <>\"'`()[]{},;=|\\"
 CALL_START = Pattern().named("call")
 # Prose is full of these, so they mark nothing.
 _COMMON_FENCES = ("```", "```json", "```python", "```py", "```xml")
@@ -63,6 +63,7 @@ class _Builder:
         # A tag alone is no opener, since prose may mention it.
         self._opens_before_name = self._is_marked and (len(self._opening) > 1 or bool(syntax.envelope))
         self._after_name = _after_name(syntax.after_name)
+        self._empty = _after_name(syntax.without_arguments) if syntax.without_arguments else None
         self._stops = self._stop_words()
         before = syntax.envelope.head if syntax.envelope else self._opening
         is_apart = before and (before.trailing_space or is_enclosed(before.words[-1]))
@@ -77,10 +78,9 @@ class _Builder:
         to_name = _envelope_head(syntax.envelope) if syntax.envelope else Pattern()
         between = syntax.separator + syntax.call_open
         is_section = bool(syntax.section_open or syntax.separator)
-        continuation = syntax.call_close.spaced + Pattern().named("next") + between.spaced + self._next_call()
         return CallPatterns(
             openers=list(self._openers()),
-            head=self._opening.spaced + to_name,
+            head=(self._opening.spaced + to_name) or GAP,
             next_head=between.spaced + to_name if is_section else Pattern(),
             before_name=self._before_name,
             bare_name=self._bare_name(),
@@ -89,9 +89,11 @@ class _Builder:
             stop_characters="" if is_plain_stop else firsts,
             after_name=self._after_name,
             follower=self._follower(),
-            continuation=continuation if is_section else Pattern(),
+            to_next_call=between.spaced + self._next_call() if is_section else Pattern(),
+            without_arguments=self._empty,
             envelope_head=to_name,
-            closers=self._closers,
+            call_close=syntax.call_close,
+            section_close=syntax.section_close,
             envelope=syntax.envelope,
             members=syntax.members,
             is_encoded_twice=syntax.is_encoded_twice,
@@ -102,7 +104,8 @@ class _Builder:
         """The words that can come right after the name."""
         syntax = self._syntax
         if syntax.after_name:
-            return [] if syntax.after_name.words[0] == VARIES else [syntax.after_name.words[0]]
+            firsts = {syntax.after_name.words[0], (syntax.without_arguments or syntax.after_name).words[0]}
+            return [] if VARIES in firsts else sorted(firsts)
         if syntax.members is None:
             return ["{"]
         key_open = syntax.members.key_open
@@ -111,14 +114,16 @@ class _Builder:
     def _bare_name(self) -> Pattern:
         is_delimited = self._opens_before_name and self._stops in (['"'], [">"])
         stops = "".join(word[0] for word in self._stops if word[0] not in ":./-_" and not word[0].isalnum())
-        return run_without('<>"' if is_delimited else NOT_IN_NAMES + stops, MAX_NAME_CHARACTERS)
+        return run_without('<>"\\' if is_delimited else NOT_IN_NAMES + stops, MAX_NAME_CHARACTERS)
 
     def _follower(self) -> Pattern:
+        return self._up_to_arguments() | self._empty if self._empty else self._up_to_arguments()
+
+    def _up_to_arguments(self) -> Pattern:
         syntax = self._syntax
         if syntax.members is None:
-            return self._after_name + (
-                Pattern() if syntax.after_name.words[-1:] == (":",) else _brace(syntax)
-            )
+            brace = exactly("{")
+            return self._after_name + GAP + (brace | exactly('"') if syntax.is_encoded_twice else brace)
         members = member_patterns(syntax.members)
         key = syntax.members.key_open.pattern or members.key + syntax.members.value.open[:1].spaced
         return self._after_name + GAP + (self._closers[:1].pattern | key)
@@ -172,10 +177,6 @@ class _Builder:
         if envelope is None:
             return opening.pattern + CALL_START
         return opening.pattern + CALL_START + _envelope_head(envelope, at_once=not opening)
-
-
-def _brace(syntax: CallSyntax) -> Pattern:
-    return GAP + exactly('"' if syntax.is_encoded_twice else "{")
 
 
 def _envelope_head(envelope: Envelope, at_once: bool = False) -> Pattern:

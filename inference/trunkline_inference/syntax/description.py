@@ -88,6 +88,8 @@ class CallSyntax:
     envelope: Envelope | None = None
     # None where the arguments are a JSON object.
     members: Members | None = None
+    # All after the name of a call that has no arguments, where that leaves out their wrapper.
+    without_arguments: Phrase | None = None
     # That object is written into a JSON string.
     is_encoded_twice: bool = False
 

@@ -47,7 +47,8 @@ class _Harmony:
         self._role = exactly(start) + GAP + exactly("assistant")
         # What a header may hold beside its recipient: a channel, again, and a content type.
         signs = exactly(channel) | exactly(channel.replace("channel", "constrain"))
-        self._header_end = (GAP + (signs + GAP).optional() + _WORD).optional(4) + GAP + exactly(message)
+        apart = GAP + signs + GAP | exactly(" ") + GAP
+        self._header_end = (apart + _WORD).optional(4) + GAP + exactly(message)
 
     def layout(self) -> Layout:
         start, channel, message, end = self._start, self._channel, self._message, self._end
@@ -103,7 +104,8 @@ class _Harmony:
             stop_characters=f" {self._channel[0]}",
             after_name=self._header_end,
             follower=self._header_end,
-            continuation=Pattern(),
-            closers=Phrase(self._call),
+            call_close=Phrase(self._call),
+            section_close=Phrase(),
+            to_next_call=Pattern(),
             bare_text_end=any_of([exactly(marker) for marker in (self._call, self._end, self._last)]),
         )

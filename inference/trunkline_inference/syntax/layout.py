@@ -66,19 +66,31 @@ class CallPatterns:
     after_name: Pattern
     # From the end of the name to the first thing that the tool's schema has a say in.
     follower: Pattern
-    # From the arguments to where the reader of a section's next call starts. Its group `next` parts the two.
-    continuation: Pattern
-    closers: Phrase
+    call_close: Phrase
+    section_close: Phrase
+    # From a call's end to where the reader of a section's next call starts. Empty if there are no sections.
+    to_next_call: Pattern
     envelope: Envelope | None = None
     # From the start of the first call to its envelope, and from there to the name.
     before_envelope: Pattern = field(default_factory=Pattern)
     envelope_head: Pattern = field(default_factory=Pattern)
     members: Members | None = None
     is_encoded_twice: bool = False
+    # Another way from the end of the name to the end of a call that has no arguments.
+    without_arguments: Pattern | None = None
     # Arguments that are no JSON object are text, up to this.
     bare_text_end: Pattern | None = None
     # The template's own opener holds a line break.
     breaks_line: bool = False
+
+    @cached_property
+    def closers(self) -> Phrase:
+        return self.call_close + self.section_close
+
+    @cached_property
+    def continuation(self) -> Pattern:
+        """As `to_next_call`, from the end of the arguments. Its group `next` is at the call's end."""
+        return self.to_next_call and self.call_close.spaced + Pattern().named("next") + self.to_next_call
 
     @cached_property
     def name(self) -> Pattern:

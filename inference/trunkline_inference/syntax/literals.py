@@ -59,18 +59,18 @@ class Literals:
         self.structure = re.compile(rb"[][{}()<]|(?<![\w\x80-\xff])[%b]" % firsts)
         self.is_json = notation == JSON
         strings = "|".join(f"({quotes.string})" for quotes in self.quotes)
-        self._token = re.compile(
-            rf"(?s){strings}|(?<=[{{,])\s*+(?P<key>(?!{strings})[^][{{}},:\n]++)(?=:)|[\w.+-]+|[()]|,\s*+(?=[]}}])"
-        )
+        opening = "|".join(re.escape(quotes.open) for quotes in self.quotes)
+        key = rf"(?<=[{{,])\s*+(?P<key>(?!{opening})[^][{{}},:\n]++)\s*+(?=:)"
+        # A string that never closes takes the rest, so that nothing is searched twice.
+        self._token = re.compile(rf"(?s){strings}|(?:{opening}).*|{key}|[\w.+-]+|[()]|,\s*+(?=[]}}])")
+        self._has_escapes = own.escapes is Escapes.BACKSLASH
 
     def as_json(self, written: str) -> str | None:
         """None if it is no value. Numbers keep their digits."""
+        if self._has_escapes and _is_json(written):
+            return written.strip()
         text = self._token.sub(self._json_token, written).strip()
-        try:
-            json.loads(text)
-        except (ValueError, RecursionError):
-            return None
-        return text
+        return text if _is_json(text) else None
 
     def _json_token(self, token: re.Match[str]) -> str:
         if token["key"]:
@@ -80,6 +80,14 @@ class Literals:
         if token[0].startswith(","):
             return ""
         return {"(": "[", ")": "]", **_CONSTANTS}.get(token[0], token[0])
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def unescaped(text: str, escapes: Escapes) -> str:

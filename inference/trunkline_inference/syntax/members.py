@@ -107,6 +107,8 @@ class MembersReader:
     _closed: _Member | None = None
     _open: _Member | None = None
     _declared_so_far: frozenset[str] = frozenset()
+    # The open value should be in the notation, and has not been scanned to its end.
+    _is_literal: bool = False
     _scan: LiteralScan | None = None
     # Where the open value ends if the call's last closer never comes, and where reading then goes on.
     _fallback: tuple[int, int] | None = None
@@ -131,6 +133,9 @@ class MembersReader:
                 return found.end()
             key, self.position = as_text(found["key"]).strip(), found.end()
             self._open = _Member(key, self.position, self.position, index == 1, self._closed)
+            # Only the schema can say that untyped text is a value, in whose strings a tag closes nothing.
+            is_untyped = self.layout.members.is_untyped
+            self._is_literal = index == 2 or (is_untyped and not self._types(self._open) & {"string", None})
             if key in self._declared():
                 self._declared_so_far |= {key}
 
@@ -151,7 +156,7 @@ class MembersReader:
             return _string(unescaped(bare, self.layout.members.text_escapes))
         value = self.layout.calls.literals.as_json(written)
         is_unquoted = value is not None and value[0] not in '"[{n'
-        if value is None or (is_unquoted and self.tool and self.tools.takes_string(self.tool, member.key)):
+        if value is None or (is_unquoted and self._types(member) == {"string"}):
             return _string(written.strip())
         return value
 
@@ -161,6 +166,9 @@ class MembersReader:
 
     def _declared(self) -> dict[str, object]:
         return self.tools.properties(self.tool) if self.tool else {}
+
+    def _types(self, member: _Member) -> set[str | None]:
+        return self.tools.types(self.tool, member.key) if self.tool else {None}
 
     def _is_at_last_closers(self, text: bytearray) -> bool:
         rest = self.layout.calls.closers[1:]
@@ -173,12 +181,24 @@ class MembersReader:
     def _read_value(self, member: _Member, text: bytearray, ended: bool) -> Miss | None:
         closer = closer_for(self._enclosure(member), member.key)
         if member.is_text or closer.has_marker:
+            if self._is_literal and (miss := self._skip_literal(member, text, ended)):
+                return miss
             return self._read_text(member, closer, text, ended)
         end = self._literal_end(member, text, ended)
         closed = end if isinstance(end, Miss) else closer.spaced.match(text, end, ended)
         if isinstance(closed, Miss):
             return closed
         self._close(member, closed.start(), closed.end())
+        return None
+
+    def _skip_literal(self, member: _Member, text: bytearray, ended: bool) -> Miss | None:
+        """A malformed one is left to be read as text, so that the call is not lost."""
+        end = self._literal_end(member, text, ended)
+        if end is Miss.NOT_YET and not ended:
+            return end
+        if self._scan and not isinstance(end, Miss):
+            self.position = end
+        self._is_literal = False
         return None
 
     def _literal_end(self, member: _Member, text: bytearray, ended: bool) -> int | Miss:

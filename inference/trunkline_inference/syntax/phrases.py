@@ -21,7 +21,7 @@ _WORD = re.compile(
 )
 _IS_ENCLOSED = re.compile(_ENCLOSED, re.VERBOSE)
 _PLAIN = re.compile(r"""[\w"'.=-]+|[\0-\x7f]""")
-_VARYING_WORD = run_without(" <>\"'`()[]{},;=|", 64, greed="?")
+_VARYING_WORD = run_without(" <>\"'`()[]{},;=|\\", 64, greed="?")
 
 
 def is_enclosed(word: str) -> bool:

@@ -72,10 +72,12 @@ class Probes:
         turn = _calls([(NAME, {})], "first") if calls else [_says(ROLE_ASSISTANT, ANSWER)]
         return self._after_question([Item(reasoning=THOUGHT), *turn], effort)
 
+    def with_calls(self, *calls: ProbeCall) -> str:
+        return self._after_question(_calls(calls, "first"), arguments=calls[0][1])
+
     def called(self, *calls: ProbeCall) -> str:
-        """With VARIES for each word that is not the same in another conversation."""
-        arguments = calls[0][1]
-        text = self._after_question(_calls(calls, "first"), arguments=arguments)
+        """As `with_calls`, with VARIES for each word that is not the same in another conversation."""
+        text, arguments = self.with_calls(*calls), calls[0][1]
         earlier = [
             _says(ROLE_USER, "Hello."),
             *_calls([(NAME, arguments)], "other"),

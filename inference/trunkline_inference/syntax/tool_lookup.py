@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from trunkline_inference.grammar.schemas import Schema, alternatives
 from trunkline_protos.conversation_pb2 import Spelling, Tool
 
 
@@ -13,7 +14,7 @@ class ToolLookup:
         self.tools = {tool.name.name: tool for tool in tools}
         self._spellings = spellings
         self._found: dict[str, Tool | None] = dict(self.tools)
-        self._properties: dict[str, dict[str, Any]] = {}
+        self._schemas: dict[str, Schema] = {}
 
     def find(self, written: str) -> Tool | None:
         if written not in self._found:
@@ -23,15 +24,18 @@ class ToolLookup:
 
     def properties(self, tool: Tool) -> dict[str, Any]:
         """The schemas of the tool's declared arguments, by key."""
-        if tool.name.name not in self._properties:
-            properties = json.loads(tool.parameters_json).get("properties")
-            self._properties[tool.name.name] = properties if isinstance(properties, dict) else {}
-        return self._properties[tool.name.name]
+        properties = self._schema(tool).get("properties")
+        return properties if isinstance(properties, dict) else {}
 
-    def takes_string(self, tool: Tool, key: str) -> bool:
-        """Whether that argument can be nothing but a string."""
-        schema = self.properties(tool).get(key)
-        return isinstance(schema, dict) and schema.get("type") == "string"
+    def types(self, tool: Tool, key: str) -> set[str | None]:
+        """The JSON types that the argument may have. None stands for any, or for a list of values."""
+        schema = self._schema(tool)
+        return {option.get("type") for option in alternatives(self.properties(tool).get(key), schema)}
+
+    def _schema(self, tool: Tool) -> Schema:
+        if tool.name.name not in self._schemas:
+            self._schemas[tool.name.name] = json.loads(tool.parameters_json)
+        return self._schemas[tool.name.name]
 
     def patterns(self, names: Collection[str]) -> list[str]:
         """The patterns that lead to these tools."""
