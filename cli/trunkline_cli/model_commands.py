@@ -71,7 +71,7 @@ def show_models(config: Config, url: str) -> None:
         (m.name, m.state, f"{m.context:,}" if m.context else "", m.engine, m.device, ", ".join(m.aliases))
         for m in served
     ]
-    _print_table(("MODEL", "STATE", "CONTEXT", "ENGINE", "DEVICE", "ALIASES"), rows)
+    print_table(("MODEL", "STATE", "CONTEXT", "ENGINE", "DEVICE", "ALIASES"), rows)
     for model in served:
         if model.failure:
             say(f"\n{model.failure}")
@@ -83,9 +83,9 @@ def _show_files(config: Config) -> None:
 
     rows = [(name, m.source or f"workers at {m.workers}", _on_disk(m)) for name, m in config.models.items()]
     if rows:
-        _print_table(("MODEL", "SOURCE", "ON DISK"), rows)
+        print_table(("MODEL", "SOURCE", "ON DISK"), rows)
     if cached := [(str(source), format_size(size)) for source, size in hub_cache.cached_models()]:
-        _print_table(("IN THE HUB'S CACHE", "SIZE"), cached)
+        print_table(("IN THE HUB'S CACHE", "SIZE"), cached)
     if not (rows or cached):
         say("No model is downloaded. `trunkline pull` gets the one that suits this machine.")
 
@@ -109,7 +109,7 @@ def _on_disk(model: ModelConfig) -> str:
     return "not downloaded" if size is None else format_size(size)
 
 
-def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Never wrapped, so that a name can be copied."""
     widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
     say()

@@ -13,10 +13,11 @@ from starlette.types import ASGIApp
 from trunkline_edge.apis.chat.routes import chat_router
 from trunkline_edge.apis.messages.routes import messages_router
 from trunkline_edge.apis.responses.routes import responses_router
-from trunkline_edge.catalog import model_list
+from trunkline_edge.catalog import CatalogQuery, model_list
 from trunkline_edge.errors import quoted
 from trunkline_edge.guards import KeyGuard, OriginGuard
-from trunkline_edge.http_io import LEFT_OUT_HEADER, error_response, json_response
+from trunkline_edge.http_io import LEFT_OUT_HEADER, caller_of, error_response, json_response, read_query
+from trunkline_edge.keyring import Keyring
 from trunkline_edge.local_models import local_models_router
 from trunkline_edge.refusals import Refusal
 from trunkline_edge.services import Services
@@ -39,13 +40,14 @@ def create_app(services: Services) -> FastAPI:
         return json_response({"status": "ok"})
 
     @app.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
         remote = await services.upstreams.descriptions()
         described = services.workers.descriptions()
         described += [model for model in remote if not services.workers.serves(model.model)]
         if not described and services.needs_workers and (problem := services.workers.problem()):
             raise Unavailable(problem)
-        return json_response(model_list(described, started))
+        allowed = [model for model in described if caller_of(request).may_use(model.model)]
+        return json_response(model_list(allowed, started, read_query(request, CatalogQuery)))
 
     @app.exception_handler(TrunklineError)
     async def report_error(_request: Request, error: TrunklineError) -> Response:
@@ -63,11 +65,10 @@ def create_app(services: Services) -> FastAPI:
     return app
 
 
-def guarded(app: ASGIApp, hosts: Sequence[str], origins: Sequence[str], key: str | None) -> ASGIApp:
+def guarded(app: ASGIApp, hosts: Sequence[str], origins: Sequence[str], keys: Keyring) -> ASGIApp:
     """Origin and host are checked first. A browser's preflight carries no key, so CORS comes before that."""
     origins = [origin.lower().rstrip("/") for origin in origins]
-    if key:
-        app = KeyGuard(app, key)
+    app = KeyGuard(app, keys)
     if origins:
         exposed = [LEFT_OUT_HEADER, "retry-after"]
         app = CORSMiddleware(

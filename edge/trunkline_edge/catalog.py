@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from trunkline_protos.inference_pb2 import DescribeResponse
 
 # This replaces Codex's own prompt, which alone would fill half of a small context.
@@ -42,7 +44,12 @@ _REASONING_LEVELS = {
 }
 
 
-def model_list(models: Sequence[DescribeResponse], created: int) -> dict[str, Any]:
+class CatalogQuery(msgspec.Struct):
+    # Codex then hides its MCP tools behind a search. It has no setting of its own for that.
+    tool_search: bool = False
+
+
+def model_list(models: Sequence[DescribeResponse], created: int, query: CatalogQuery) -> dict[str, Any]:
     created_at = datetime.fromtimestamp(created, UTC).isoformat()
     return {
         "object": "list",
@@ -52,7 +59,10 @@ def model_list(models: Sequence[DescribeResponse], created: int) -> dict[str, An
             | {"type": "model", "display_name": model.model, "created_at": created_at}
             for model in models
         ],
-        "models": [_codex_entry(model, priority) for priority, model in enumerate(models)],
+        "models": [
+            _codex_entry(model, priority) | {"supports_search_tool": query.tool_search}
+            for priority, model in enumerate(models)
+        ],
     }
 
 

@@ -1,23 +1,26 @@
-"""ASGI middleware that keeps out web pages, rebound host names and callers without the key."""
+"""ASGI middleware that keeps out web pages, rebound host names and callers without a key."""
 
-import hashlib
-import hmac
+import contextlib
 import ipaddress
 import re
 from collections.abc import Iterable
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from trunkline_edge.callers import Caller
 from trunkline_edge.errors import Forbidden, Unauthorized, quoted
-from trunkline_edge.http_io import TENANT_KEY, error_response
-from trunkline_runtime.credentials import API_KEY
+from trunkline_edge.http_io import CALLER_KEY, error_response
+from trunkline_edge.keyring import Keyring
 from trunkline_runtime.errors import TrunklineError
 
 # The page's own files hold no data, and it must load before it can ask for the key.
 OPEN_PATHS = ("/health", "/")
 OPEN_PREFIX = "/assets/"
 _PORT = re.compile(r":\d*$")
+# A proxy on this machine makes its clients look local. These give it away.
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+_POLICY_VIOLATION = 1008
 
 
 class OriginGuard:
@@ -53,27 +56,62 @@ class OriginGuard:
 
 
 class KeyGuard:
-    """Demands the API key, as a Bearer token or in `x-api-key`."""
+    """Demands an API key, as a Bearer token or in `x-api-key`, and runs the request as that key's."""
 
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, keys: Keyring) -> None:
         self._app = app
-        self._key = key.encode()
-        self._tenant = hashlib.sha256(self._key).hexdigest()
+        self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if _is_open(scope) or self._has_key(Headers(scope=scope)):
-            await self._app({**scope, TENANT_KEY: self._tenant}, receive, send)
+        if _is_open(scope):
+            await self._app(scope, receive, send)
             return
-        message = (
-            f"The API key is missing or wrong. Send the server's {API_KEY.variable} "
-            "as a Bearer token or in `x-api-key`."
-        )
-        await _refuse(Unauthorized(message), scope, receive, send)
+        try:
+            caller = self._identify(Headers(scope=scope))
+        except TrunklineError as error:
+            await _refuse(error, scope, receive, send)
+            return
+        if scope["type"] == "websocket":
+            socket = _RevocableSocket(caller, receive, send)
+            receive, send = socket.receive, socket.send
+        scope[CALLER_KEY] = caller
+        with caller.share.charged():
+            await self._app(scope, receive, send)
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _identify(self, headers: Headers) -> Caller:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-        return any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in given)
+        caller = self._keys.identify(key.strip().encode("latin-1") for key in given)
+        if not self._keys.needs_key and any(name in headers for name in _PROXY_HEADERS):
+            raise Forbidden(
+                "This request came through a proxy, so it needs an API key, and the server has none. "
+                "Run `trunkline keys add NAME` there."
+            )
+        return caller
+
+
+class _RevocableSocket:
+    """Closes when its key is revoked. To the route, which is always reading, the client has left."""
+
+    def __init__(self, caller: Caller, receive: Receive, send: Send) -> None:
+        self._caller = caller
+        self._receive = receive
+        self._send = send
+        self._is_closed = False
+
+    async def receive(self) -> Message:
+        try:
+            with self._caller.unless_revoked():
+                return await self._receive()
+        except Unauthorized as error:
+            self._is_closed = True
+            with contextlib.suppress(OSError):
+                await self._send({"type": "websocket.close", "code": _POLICY_VIOLATION, "reason": str(error)})
+            return {"type": "websocket.disconnect", "code": _POLICY_VIOLATION}
+
+    async def send(self, message: Message) -> None:
+        if not self._is_closed:
+            await self._send(message)
 
 
 def _is_open(scope: Scope) -> bool:

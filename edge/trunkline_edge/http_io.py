@@ -1,6 +1,5 @@
 """What every HTTP route needs: a bounded body in; JSON, an error or a notice out."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Mapping, Set
 from typing import Any, TypeVar
@@ -11,14 +10,16 @@ import zstandard
 from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 
+from trunkline_edge.callers import Caller
 from trunkline_edge.errors import TooLarge, UnsupportedEncoding, quoted, report_for
-from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
-from trunkline_edge.limits import MAX_BODY_BYTES, megabytes
+from trunkline_edge.heavy_work import HEAVY_BYTES, hold, off_loop_if
+from trunkline_edge.json_body import check_values
+from trunkline_edge.limits import MAX_BODY_BYTES, MAX_VALUES, megabytes
 from trunkline_edge.refusals import Refusal
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
 
 LEFT_OUT_HEADER = "x-trunkline-left-out"
-TENANT_KEY = "trunkline.tenant"
+CALLER_KEY = "trunkline.caller"
 _CHUNK_BYTES = 1024 * 1024
 _MAX_NAMES = 32
 _MAX_NAME_LENGTH = 64
@@ -42,8 +43,19 @@ async def read_body(request: Request) -> bytes:
     async for chunk in request.stream():
         chunks.append(chunk)
         _check_size(size := size + len(chunk))
+        hold(size)
     body = b"".join(chunks)
-    return await asyncio.to_thread(_decompressed, body) if encoding == "zstd" else body
+    if encoding == "zstd":
+        body = await off_loop_if(True, _decompressed, body)
+    await admit_body(body)
+    return body
+
+
+async def admit_body(body: bytes) -> None:
+    """Before a body is decoded: one from HTTP, a WebSocket's frame, or either with its stored items."""
+    hold(len(body))
+    if len(body) > MAX_VALUES:
+        await off_loop_if(True, check_values, body)
 
 
 def _decompressed(compressed: bytes) -> bytes:
@@ -65,9 +77,15 @@ def read_query(request: Request, shape: type[_Decoded]) -> _Decoded:
         raise InvalidRequest(f"The query is not valid: {error}") from error
 
 
+def caller_of(connection: HTTPConnection) -> Caller:
+    """Whose key the guard saw."""
+    caller: Caller = connection.scope[CALLER_KEY]
+    return caller
+
+
 def tenant_of(connection: HTTPConnection) -> str:
-    """Whose key the guard saw. With no key, all callers are one tenant."""
-    return str(connection.scope.get(TENANT_KEY, ""))
+    """The hash of the key. With no key, all callers are one tenant."""
+    return caller_of(connection).tenant
 
 
 def _check_size(size: int) -> None:

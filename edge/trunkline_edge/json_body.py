@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from trunkline_edge.limits import MAX_NESTING
+from trunkline_edge.errors import TooLarge
+from trunkline_edge.limits import MAX_NESTING, MAX_VALUES
 from trunkline_runtime.errors import InvalidRequest
 
 _T = TypeVar("_T")
@@ -14,6 +15,25 @@ _T = TypeVar("_T")
 _HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _LONE_SURROGATE = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+_UNCOUNTED = bytes(set(range(256)).difference(b'"[{,'))
+# Other threads run between two pieces.
+_PIECE_BYTES = 128 * 1024
+
+
+def check_values(body: bytes) -> None:
+    """Counts without decoding, which would hold the interpreter and take up to 80 times the body's size.
+
+    Each value follows a comma or a bracket that is outside any string. An empty array or object counts twice.
+    """
+    count, is_in_string, escape = 0, False, b""
+    for start in range(0, len(body), _PIECE_BYTES):
+        piece = (escape + body[start : start + _PIECE_BYTES]).replace(b"\\\\", b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        stretches = piece.replace(b'\\"', b"").translate(None, _UNCOUNTED).split(b'"')
+        count += sum(map(len, stretches[is_in_string::2]))
+        is_in_string ^= len(stretches) % 2 == 0
+        if count > MAX_VALUES:
+            raise TooLarge(f"The request has more than {MAX_VALUES:,} JSON values.")
 
 
 def decode_body(body: bytes, shape: type[_T]) -> _T:

@@ -1,10 +1,18 @@
-"""The stated limits on a request. docs/api.md lists them."""
+"""The stated limits on a request. docs/security.md lists them."""
 
+from trunkline_edge.errors import TooLarge
 from trunkline_runtime.rpc import MAX_MESSAGE_BYTES
 
 _MEGABYTE = 1024 * 1024
 
 MAX_BODY_BYTES = MAX_MESSAGE_BYTES
+# The bodies of one key's open requests together.
+MAX_HELD_BYTES = 8 * MAX_BODY_BYTES
+MAX_HEAD_BYTES = 64 * 1024
+MAX_ARRIVAL_SECONDS = 300
+# Each JSON value costs time and memory, however few bytes it takes.
+MAX_VALUES = 1_000_000
+MAX_ITEMS = 100_000
 MAX_TOOLS = 2048
 # Low enough that an offer, which adds spellings and aliases, still fits one gRPC message.
 MAX_TOOL_BYTES = 16 * _MEGABYTE
@@ -12,6 +20,11 @@ MAX_MCP_SERVERS = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 MAX_NESTING = 100
+
+
+def check_item_count(count: int) -> None:
+    if count > MAX_ITEMS:
+        raise TooLarge(f"The conversation has {count:,} items; the limit is {MAX_ITEMS:,}.")
 
 
 def megabytes(size: int) -> str:

@@ -3,7 +3,7 @@
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from trunkline_edge.http_io import json_response, read_body
+from trunkline_edge.http_io import caller_of, json_response, read_body
 from trunkline_edge.worker_pool import WorkerPool
 from trunkline_protos.switchboard_pb2 import LocalModel
 from trunkline_runtime.errors import InvalidRequest
@@ -17,7 +17,7 @@ def local_models_router(pool: WorkerPool) -> APIRouter:
     router = APIRouter(prefix="/local-models")
 
     @router.get("")
-    async def list_models() -> Response:
+    async def list_models(http: Request) -> Response:
         rows = [
             {
                 "name": model.description.model,
@@ -29,6 +29,7 @@ def local_models_router(pool: WorkerPool) -> APIRouter:
                 "failure": model.failure,
             }
             for model in pool.states()
+            if caller_of(http).may_use(model.description.model)
         ]
         return json_response({"models": rows})
 
@@ -38,6 +39,8 @@ def local_models_router(pool: WorkerPool) -> APIRouter:
             request = msgspec.json.decode(await read_body(http), type=_Unload)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise InvalidRequest(f'Send {{"model": NAME}}, or {{}} for all models: {error}') from error
+        caller_of(http).check_model(request.model)
+        caller_of(http).count_request()
         return json_response({"unloaded": list(await pool.unload(request.model))})
 
     return router

@@ -1,8 +1,7 @@
 """What recent turns cost and how they ended. It keeps counts, times and tool names, and no other text."""
 
-import itertools
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Set
 from contextlib import aclosing
 from dataclasses import dataclass, field
@@ -52,20 +51,21 @@ class TurnRecord:
 
 class Monitor:
     def __init__(self) -> None:
-        self._records: deque[tuple[str, TurnRecord]] = deque(maxlen=MAX_RECORDS)
-        self._numbers = itertools.count(1)
+        # By tenant, so that none pushes out another's, or counts them by the gaps in its numbers.
+        self._records: dict[str, deque[TurnRecord]] = defaultdict(lambda: deque(maxlen=MAX_RECORDS))
 
     def recent(self, tenant: str) -> list[TurnRecord]:
         """Newest first."""
-        return [record for owner, record in reversed(self._records) if owner == tenant]
+        return list(reversed(self._records.get(tenant, ())))
 
     async def watch(
         self, turn: AsyncGenerator[list[TurnEvent], None], *, model: str, left_out: Set[str], tenant: str
     ) -> AsyncGenerator[list[TurnEvent], None]:
         """The same turn, recorded."""
         names = [name[:MAX_NAME_LENGTH] for name in sorted(left_out)[:MAX_NAMES]]
-        record = TurnRecord(next(self._numbers), model[:MAX_NAME_LENGTH], names, time.time())
-        self._records.append((tenant, record))
+        records = self._records[tenant]
+        number = records[-1].number + 1 if records else 1
+        records.append(record := TurnRecord(number, model[:MAX_NAME_LENGTH], names, time.time()))
         recorder = _Recorder(record)
         try:
             async with aclosing(turn):

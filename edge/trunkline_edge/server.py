@@ -2,29 +2,25 @@
 
 import asyncio
 import contextlib
-import ipaddress
-import logging
 import os
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
-from pathlib import Path
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from trunkline_edge.app import create_app, guarded
+from trunkline_edge.connections import BoundedHttp
 from trunkline_edge.drain import DrainGuard
+from trunkline_edge.keyring import watched_keys
 from trunkline_edge.limits import MAX_BODY_BYTES
 from trunkline_edge.services import connected
 from trunkline_runtime.config import Config
-from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.rpc import STOP_GRACE_SECONDS, stop_signal
 
 # Longer than clients keep an idle connection, so that none sends a request into one that is closing.
 IDLE_CONNECTION_SECONDS = 120
-
-logger = logging.getLogger(__name__)
 
 
 async def serve(
@@ -53,10 +49,12 @@ async def running(
     """Serves for the length of the block, and gives the port, which is a free one if `port` is 0."""
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
-        key = required_key(address, config.state_path)
-        async with connected(config, toolbroker, workers, switchboard) as services:
+        async with (
+            watched_keys(config, address) as keys,
+            connected(config, keys, toolbroker, workers, switchboard) as services,
+        ):
             app = DrainGuard(create_app(services), services.drain)
-            server = _Server(guarded(app, [host, *config.allowed_hosts], config.allowed_origins, key))
+            server = _Server(guarded(app, [host, *config.allowed_hosts], config.allowed_origins, keys))
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield port
@@ -84,23 +82,11 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def required_key(address: str, state_dir: Path) -> str | None:
-    """The key that callers of that IP address must send. On loopback there is one only if the user set it."""
-    if key := os.environ.get(API_KEY.variable):
-        logger.info("Clients must send the API key in %s.", API_KEY.variable)
-        return key
-    if ipaddress.ip_address(address).is_loopback:
-        return None
-    key = API_KEY.ensure(state_dir)
-    logger.info("Clients must send the API key that is kept in %s.", state_dir / API_KEY.filename)
-    return key
-
-
 class _Server(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
-            http="httptools",
+            http=BoundedHttp,
             ws="websockets-sansio",
             ws_max_size=MAX_BODY_BYTES,
             # A client that is running a tool may not answer a ping.

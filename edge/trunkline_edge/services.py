@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from trunkline_edge.drain import SHUTTING_DOWN, Drain
+from trunkline_edge.keyring import Keyring
 from trunkline_edge.monitor import Monitor
 from trunkline_edge.offers import Offers
 from trunkline_edge.store.responses import ResponseStore, opened_store
@@ -21,6 +22,7 @@ class Services:
     offers: Offers
     workers: WorkerPool
     upstreams: UpstreamPool
+    keys: Keyring
     monitor: Monitor
     store: ResponseStore
     # False where upstreams are all that it serves.
@@ -38,7 +40,7 @@ class Services:
 
 @contextlib.asynccontextmanager
 async def connected(
-    config: Config, toolbroker: str, addresses: Sequence[str], switchboard: str | None = None
+    config: Config, keys: Keyring, toolbroker: str, addresses: Sequence[str], switchboard: str | None = None
 ) -> AsyncIterator[Services]:
     state_dir = config.state_path
     broker = RemoteBroker(toolbroker, config)
@@ -54,6 +56,7 @@ async def connected(
                 Offers(broker),
                 workers,
                 upstreams,
+                keys,
                 Monitor(),
                 store,
                 needs_workers=not (workers.is_empty and config.upstreams),

@@ -1,12 +1,15 @@
 import asyncio
+import hashlib
 import logging
 
 import pytest
 from msgspec.structs import replace
 
 from tests.edge.client import DEADLINE, error_of, running_edge
-from trunkline_edge import http_io, server, workers
+from trunkline_edge import http_io, workers
+from trunkline_edge.errors import Unauthorized
 from trunkline_edge.guards import KeyGuard, OriginGuard
+from trunkline_edge.keyring import Keyring
 from trunkline_edge.limits import MAX_BODY_BYTES
 
 
@@ -77,26 +80,31 @@ async def test_only_the_pages_files_and_health_need_no_key(config, broker, worke
         ({"host": "other.example"}, {"websocket.http.response": {}}, ("websocket.http.response.start", 403)),
     ],
 )
-async def test_a_websocket_handshake_meets_both_guards(headers, extensions, first_message):
+async def test_a_handshake_meets_both_guards(headers, extensions, first_message, config, monkeypatch):
     async def accept(_scope, _receive, send):
         await send({"type": "websocket.accept"})
 
     raw = [(name.encode(), value.encode()) for name, value in headers.items()]
     scope = {"type": "websocket", "path": "/", "headers": raw, "extensions": extensions}
     sent = asyncio.Queue()
-    await OriginGuard(KeyGuard(accept, "sesame"), [], [])(scope, None, sent.put)
+    monkeypatch.setenv("TRUNKLINE_API_KEY", "sesame")
+    await OriginGuard(KeyGuard(accept, Keyring(config, "127.0.0.1")), [], [])(scope, None, sent.put)
     message = sent.get_nowait()
     assert (message["type"], message.get("status")) == first_message
 
 
-def test_off_loopback_a_key_is_made_and_only_its_place_is_logged(state, caplog):
+def test_off_loopback_a_key_is_made_and_only_its_place_is_logged(config, state, caplog):
     caplog.set_level(logging.INFO)
-    assert server.required_key("127.0.0.1", state) is server.required_key("::1", state) is None
-    key = server.required_key("0.0.0.0", state)
-    assert key == (state / "api-key").read_text().strip() == server.required_key("::", state)
+    assert not Keyring(config, "127.0.0.1").needs_key and not Keyring(config, "::1").needs_key
+    for address in ("0.0.0.0", "::"):
+        keys = Keyring(config, address)
+        key = (state / "api-key").read_text().strip()
+        assert keys.identify([key.encode()]).tenant == hashlib.sha256(key.encode()).hexdigest()
+        with pytest.raises(Unauthorized):
+            keys.identify([b""])
     assert str(state / "api-key") in caplog.text
     assert key not in caplog.text
-    assert server.required_key("127.0.0.1", state) is None
+    assert not Keyring(config, "127.0.0.1").needs_key
 
 
 async def test_a_malformed_body_is_a_400(edge):

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from trunkline_edge.errors import UnknownModel, quoted
-from trunkline_edge.seams import Model
 from trunkline_edge.upstreams.access import Access, KeyAccess
 from trunkline_edge.upstreams.copilot import CopilotAccess, listed_name
 from trunkline_edge.upstreams.github import GitHubAccount
@@ -46,7 +45,7 @@ class _Upstream:
     def matches(self, name: str) -> bool:
         return 0 < len(name) <= _MAX_NAME_CHARACTERS and bool(self._pattern.match(name))
 
-    async def model(self, name: str) -> Model:
+    async def model(self, name: str) -> UpstreamModel:
         await self.list.update(insist=self._is_copilot)
         facts = self._facts(name)
         if not self._is_spoken(facts):
@@ -104,7 +103,7 @@ class UpstreamPool:
     def _owner(self, name: str) -> _Upstream | None:
         return next((upstream for upstream in self._upstreams if upstream.matches(name)), None)
 
-    async def model(self, name: str) -> Model | None:
+    async def model(self, name: str) -> UpstreamModel | None:
         """From the first upstream that has a pattern for the name."""
         owner = self._owner(name)
         return await owner.model(name) if owner else None

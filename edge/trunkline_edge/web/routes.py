@@ -10,7 +10,8 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
-from trunkline_edge.http_io import json_response, tenant_of
+from trunkline_edge.callers import Caller
+from trunkline_edge.http_io import caller_of, json_response
 from trunkline_edge.services import Services
 from trunkline_protos.inference_pb2 import StatsResponse
 from trunkline_protos.toolbroker_pb2 import ServersResponse, ServerStatus, ServerTool
@@ -51,20 +52,28 @@ def web_router(services: Services) -> APIRouter:
         return _file_response(files, name, request)
 
     @router.get("/mcp")
-    async def servers() -> Response:
-        return _servers_response(await services.broker.servers())
+    async def servers(http: Request) -> Response:
+        return _servers_response(await services.broker.servers(), caller_of(http))
 
     @router.post("/mcp/{name:path}/reconnect")
-    async def reconnect(name: str) -> Response:
-        return _servers_response(await services.broker.reconnect(name))
+    async def reconnect(name: str, http: Request) -> Response:
+        caller = caller_of(http)
+        caller.check_server(name)
+        caller.count_request()
+        return _servers_response(await services.broker.reconnect(name), caller)
 
     @router.get("/monitor")
     async def monitor(http: Request) -> Response:
-        workers = {label: _totals(stats) for label, stats in (await services.workers.stats()).items()}
+        caller, stats = caller_of(http), await services.workers.stats()
+        workers = {
+            worker.label: _totals(stats[worker.label])
+            for worker in services.workers.all_workers()
+            if worker.label in stats and caller.may_use(worker.name or "")
+        }
         figures = {
             "now": time.time(),
             "workers": workers,
-            "requests": services.monitor.recent(tenant_of(http)),
+            "requests": services.monitor.recent(caller.tenant),
         }
         return json_response(figures, headers=_LIVE)
 
@@ -80,7 +89,7 @@ def _file_response(files: Mapping[str, bytes], name: str, request: Request) -> R
     return Response(files[name], headers=headers, media_type=_MEDIA_TYPES[Path(name).suffix])
 
 
-def _servers_response(answer: ServersResponse) -> Response:
+def _servers_response(answer: ServersResponse, caller: Caller) -> Response:
     servers = [
         {
             "name": server.label,
@@ -90,6 +99,7 @@ def _servers_response(answer: ServersResponse) -> Response:
             "tools": [_tool(tool) for tool in server.tools],
         }
         for server in answer.servers
+        if caller.grant.allows_server(server.label)
     ]
     return json_response({"servers": servers}, headers=_LIVE)
 

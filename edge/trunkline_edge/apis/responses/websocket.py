@@ -9,7 +9,7 @@ from trunkline_edge.apis.responses.creation import create
 from trunkline_edge.apis.responses.memory import Memory
 from trunkline_edge.delivery import Delivery, Events
 from trunkline_edge.errors import report_for
-from trunkline_edge.http_io import LeftOutNotice, tenant_of
+from trunkline_edge.http_io import LeftOutNotice, admit_body, tenant_of
 from trunkline_edge.json_body import decode_body
 from trunkline_edge.refusals import openai_error
 from trunkline_edge.services import Services
@@ -63,6 +63,7 @@ class ResponsesSocket:
             self._frames.put_nowait(None)
 
     async def _answer(self, frame: bytes) -> None:
+        await admit_body(frame)
         if decode_body(frame, _Frame).type != "response.create":
             raise InvalidRequest("A frame's `type` must be `response.create`.")
         creation = await create(self._services, frame, self._headers, self._memory)

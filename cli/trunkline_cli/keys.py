@@ -1,0 +1,108 @@
+"""`trunkline keys`: named API keys. Running edges follow the file, so nothing is restarted."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trunkline_runtime.allowed_urls import is_plain_url
+from trunkline_runtime.config import Config, load_config
+from trunkline_runtime.credentials import API_KEY
+from trunkline_runtime.errors import StartupError
+from trunkline_runtime.key_file import Grant, KeyFile
+
+app = typer.Typer(help="Add, list and revoke API keys. A running edge follows at once.", no_args_is_help=True)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="Whose key it is.")]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="The edge's trunkline.toml, for `state_dir`.")
+]
+
+
+@app.command()
+def add(
+    name: Name,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", metavar="PATTERN", help="Only these models, such as 'qwen*'. Repeatable."),
+    ] = None,
+    servers: Annotated[
+        list[str] | None,
+        typer.Option("--mcp", metavar="PATTERN|URL", help="Only these MCP servers. Repeatable."),
+    ] = None,
+    no_servers: Annotated[bool, typer.Option("--no-mcp", help="No MCP server.")] = False,
+    rate: Annotated[
+        int | None, typer.Option(min=1, max=1_000_000, metavar="COUNT", help="The most requests a minute.")
+    ] = None,
+    config: ConfigFile = None,
+) -> None:
+    """Make a key and print it, this once. From then on every caller needs a key, on loopback too."""
+    if servers and no_servers:
+        raise StartupError("Give either --mcp or --no-mcp.")
+    loaded = load_config(config)
+    grant = Grant(
+        tuple(models) if models else None, tuple(servers or ()) if servers or no_servers else None, rate
+    )
+    _check(grant, loaded)
+    file = KeyFile(loaded.state_path)
+    is_first = file.content() is None
+    print(file.add(name, grant))
+    _tell(f"This key is not shown again: {file.path} holds only its hash.")
+    _tell(f"Its user sets {API_KEY.variable} to it.")
+    if is_first:
+        _tell(
+            f"Every caller now needs a key, on loopback too. Yours is the edge's {API_KEY.variable}, "
+            f"or else in {loaded.state_path / API_KEY.filename}, which the edge makes."
+        )
+
+
+def _check(grant: Grant, config: Config) -> None:
+    """Refuses limits that could not mean what was meant."""
+    for entry in (*(grant.models or ()), *(grant.mcp_servers or ())):
+        if not (entry and entry.isprintable()):
+            raise StartupError(f"{entry!r} is no name or pattern.")
+    for name, model in config.models.items():
+        for alias in set(model.aliases).intersection(grant.models or ()):
+            raise StartupError(f"{alias!r} is an alias. Name its model: --model {name}")
+    for url in grant.mcp_servers or ():
+        if "://" in url and not is_plain_url(url):
+            raise StartupError("Write a URL as http(s)://HOST[:PORT][/PATH], with no wildcard or password.")
+
+
+@app.command("list")
+def list_keys(config: ConfigFile = None) -> None:
+    """Show the keys' names and limits."""
+    from trunkline_cli.model_commands import print_table
+
+    file = KeyFile(load_config(config).state_path)
+    rows = [
+        (
+            key.name,
+            key.created.date().isoformat(),
+            _listed(key.grant.models),
+            _listed(key.grant.mcp_servers),
+            str(key.grant.requests_per_minute or "any"),
+        )
+        for key in file.read()
+    ]
+    if rows:
+        print_table(("NAME", "ADDED", "MODELS", "MCP SERVERS", "REQUESTS A MINUTE"), rows)
+    else:
+        print(f"{file.path} has no key. Make one with `trunkline keys add NAME`.")
+
+
+def _listed(entries: tuple[str, ...] | None) -> str:
+    return "all" if entries is None else ", ".join(entries) or "none"
+
+
+@app.command()
+def revoke(name: Name, config: ConfigFile = None) -> None:
+    """End a key, with its running requests and open WebSockets."""
+    KeyFile(load_config(config).state_path).revoke(name)
+    print(f"Revoked {name}.")
+
+
+def _tell(note: str) -> None:
+    """Standard output has the key alone, for scripts."""
+    print(note, file=sys.stderr)

@@ -1,0 +1,148 @@
+"""The file of named API keys, which `trunkline keys` writes and every edge reads. It holds only hashes."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from trunkline_runtime.allowed_urls import is_allowed
+from trunkline_runtime.errors import StartupError
+
+VERSION = 1
+_NAME = re.compile(r"\w[\w.@-]{0,63}")
+
+
+# A mistyped field must not leave a key without its limit.
+class Grant(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What a key may use. None is no limit."""
+
+    # Patterns for models' own names.
+    models: tuple[str, ...] | None = None
+    # Patterns for the labels of configured servers, and URLs as in `allowed_mcp_urls`.
+    mcp_servers: tuple[str, ...] | None = None
+    requests_per_minute: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+    def allows_model(self, name: str) -> bool:
+        return _matches(name, self.models)
+
+    def allows_server(self, label: str, url: str | None = None) -> bool:
+        """A request chooses the label of its own URL, so there the label counts for nothing."""
+        if url and self.mcp_servers is not None:
+            return is_allowed(self.mcp_servers, url)
+        return _matches(label, self.mcp_servers)
+
+
+def _matches(name: str, patterns: tuple[str, ...] | None) -> bool:
+    return patterns is None or name in patterns or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: str
+    sha256: str
+    created: datetime
+    grant: Grant
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Content(_Versioned):
+    keys: list[Key]
+
+
+def key_hash(secret: bytes) -> str:
+    """Also the key's tenant. A key has 256 random bits, so it needs neither a salt nor a slow hash."""
+    return hashlib.sha256(secret).hexdigest()
+
+
+class KeyFile:
+    """Each method raises StartupError for a file that it cannot use, and leaves that file as it is."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.path = state_dir / "keys.json"
+
+    def content(self) -> bytes | None:
+        """None only if there is no such file. A link that leads nowhere is an error."""
+        try:
+            try:
+                os.lstat(self.path)
+            except (FileNotFoundError, NotADirectoryError):
+                return None
+            return self.path.read_bytes()
+        except OSError as error:
+            raise StartupError(f"Cannot read {self.path}: {error.strerror}.") from error
+
+    def keys_in(self, content: bytes | None) -> list[Key]:
+        if content is None:
+            return []
+        try:
+            if (version := msgspec.json.decode(content, type=_Versioned).version) != VERSION:
+                raise StartupError(
+                    f"{self.path} has format {version}, and this Trunkline reads {VERSION}. Upgrade it."
+                )
+            return msgspec.json.decode(content, type=_Content).keys
+        except (ValueError, RecursionError) as error:
+            raise StartupError(
+                f"{self.path} is damaged ({error}). Restore it, or delete it and add the keys again."
+            ) from error
+
+    def read(self) -> list[Key]:
+        return self.keys_in(self.content())
+
+    def add(self, name: str, grant: Grant) -> str:
+        """Gives the new key, which is kept nowhere."""
+        if not _NAME.fullmatch(name):
+            raise StartupError(
+                f"{name!r} cannot name a key. Use up to 64 letters, digits and `._@-`, as in `ada.laptop`."
+            )
+        secret = f"tl-{secrets.token_urlsafe(32)}"
+        with self._changing() as keys:
+            if any(key.name == name for key in keys):
+                raise StartupError(f"There is a key named {name!r}. Revoke it first, or choose another name.")
+            keys.append(Key(name, key_hash(secret.encode()), datetime.now(UTC).replace(microsecond=0), grant))
+        return secret
+
+    def revoke(self, name: str) -> None:
+        """The file stays when its last key goes, since an edge that finds one asks every caller for a key."""
+        with self._changing() as keys:
+            if all(key.name != name for key in keys):
+                names = ", ".join(key.name for key in keys) or "none"
+                raise StartupError(f"{self.path} has no key named {name!r}. Its keys are: {names}.")
+            keys[:] = [key for key in keys if key.name != name]
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[list[Key]]:
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with self.path.with_suffix(".lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield (keys := self.read())
+                self._replace(msgspec.json.format(msgspec.json.encode(_Content(VERSION, keys))) + b"\n")
+        except OSError as error:
+            raise StartupError(f"Cannot write {self.path}: {error.strerror}.") from error
+
+    def _replace(self, content: bytes) -> None:
+        """Readers see the old file or the new one, and a power cut brings no revoked key back."""
+        target = self.path.resolve()
+        with tempfile.TemporaryDirectory(dir=target.parent) as drafts:
+            with tempfile.NamedTemporaryFile(dir=drafts, delete=False) as draft:
+                draft.write(content)
+                draft.flush()
+                os.fsync(draft.fileno())
+            Path(draft.name).replace(target)
+        folder = os.open(target.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
