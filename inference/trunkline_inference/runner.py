@@ -18,10 +18,11 @@ from trunkline_inference.backend import Backend, abilities_of
 from trunkline_inference.disk_cache import DiskCache
 from trunkline_inference.generation import Generation
 from trunkline_inference.scheduler import Scheduler
+from trunkline_inference.shares import Shares
 from trunkline_inference.turns import Turn, Turns
 from trunkline_protos.conversation_pb2 import Accepted, Event
 from trunkline_protos.inference_pb2 import GenerateRequest, StatsResponse
-from trunkline_runtime.errors import Overloaded, TrunklineError, Unavailable
+from trunkline_runtime.errors import TrunklineError, Unavailable
 
 # Deltas are gathered this long. Each delivery wakes three processes, which take the cores from the engine.
 _DELTA_SECONDS = 0.04
@@ -75,7 +76,7 @@ class Runner:
         if disk_folder and (storage := abilities_of(backend).storage):
             self._disk = DiskCache(disk_folder, storage.fingerprint, limits.max_disk_bytes)
         self._turns = turns
-        self._max_requests = limits.max_requests
+        self._shares = Shares(limits.max_requests)
         self._loop = asyncio.get_running_loop()
         self._streams: set[_Stream] = set()
         self._stopped: Unavailable | None = None
@@ -91,12 +92,10 @@ class Runner:
         """Closing or cancelling the generator stops the work."""
         if self._stopped:
             raise self._stopped
-        if len(self._streams) >= self._max_requests:
-            raise Overloaded(f"The worker's queue is full, with {self._max_requests} requests.")
-        stream = _Stream()
-        self._streams.add(stream)
-        try:
-            turn = await asyncio.to_thread(self._prepare, request)
+        with self._shares.place(request.conversation.tenant), contextlib.ExitStack() as leaving:
+            self._streams.add(stream := _Stream())
+            leaving.callback(self._streams.remove, stream)
+            turn = await self._shares.on_thread(self._prepare, request)
             self._commands.put(functools.partial(self._submit, turn, stream))
             try:
                 yield (events := [Event(accepted=Accepted())])
@@ -104,12 +103,10 @@ class Runner:
                     yield (events := await stream.take())
             finally:
                 self._commands.put(functools.partial(self._cancel, turn.generation))
-        finally:
-            self._streams.remove(stream)
 
     async def count_tokens(self, request: GenerateRequest) -> int:
-        await asyncio.to_thread(self._refresh, request)
-        return await asyncio.to_thread(self._turns.count_tokens, request)
+        await self._shares.on_thread(self._refresh, request)
+        return await self._shares.on_thread(self._turns.count_tokens, request)
 
     def stats(self) -> StatsResponse:
         scheduler = self._scheduler
