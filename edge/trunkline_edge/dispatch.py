@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from trunkline_edge import hosted
 from trunkline_edge.compaction import compact
+from trunkline_edge.conversation_limits import check_conversation
 from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
-from trunkline_edge.limits import check_item_count
 from trunkline_edge.seams import LocalModel, Model
 from trunkline_edge.server_tools.loop import ServerToolsTurn
 from trunkline_edge.server_tools.toolbox import Toolbox
@@ -68,7 +68,7 @@ async def _route(services: Services, request: TurnRequest, tenant: str) -> tuple
     """A local model's name is never sent to an upstream, whatever that one's patterns are."""
     name, conversation = request.model, request.conversation
     conversation.tenant = tenant
-    check_item_count(len(conversation.items))
+    await check_conversation(conversation)
     upstream = await services.upstreams.model(name) if name and not services.workers.serves(name) else None
     services.keys.caller(tenant).admit_turn(upstream.name if upstream else name, request.server_tools)
     model = upstream or services.workers.model(name, request.thread_id or conversation.hints.prompt_cache_key)

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from trunkline_edge.callers import Caller
 from trunkline_edge.errors import TooLarge, UnsupportedEncoding, quoted, report_for
 from trunkline_edge.heavy_work import HEAVY_BYTES, hold, off_loop_if
-from trunkline_edge.json_body import check_values
+from trunkline_edge.json_body import count_values
 from trunkline_edge.limits import MAX_BODY_BYTES, MAX_VALUES, megabytes
 from trunkline_edge.refusals import Refusal
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
@@ -54,8 +54,8 @@ async def read_body(request: Request) -> bytes:
 async def admit_body(body: bytes) -> None:
     """Before a body is decoded: one from HTTP, a WebSocket's frame, or either with its stored items."""
     hold(len(body))
-    if len(body) > MAX_VALUES:
-        await off_loop_if(True, check_values, body)
+    if len(body) > MAX_VALUES and await off_loop_if(True, count_values, body) > MAX_VALUES:
+        raise TooLarge(f"The request has more than {MAX_VALUES:,} JSON values.")
 
 
 def _decompressed(compressed: bytes) -> bytes:

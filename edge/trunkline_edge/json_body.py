@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from trunkline_edge.errors import TooLarge
 from trunkline_edge.limits import MAX_NESTING, MAX_VALUES
 from trunkline_runtime.errors import InvalidRequest
 
@@ -20,10 +19,11 @@ _UNCOUNTED = bytes(set(range(256)).difference(b'"[{,'))
 _PIECE_BYTES = 128 * 1024
 
 
-def check_values(body: bytes) -> None:
+def count_values(body: bytes) -> int:
     """Counts without decoding, which would hold the interpreter and take up to 80 times the body's size.
 
     Each value follows a comma or a bracket that is outside any string. An empty array or object counts twice.
+    The count stops soon after the limit.
     """
     count, is_in_string, escape = 0, False, b""
     for start in range(0, len(body), _PIECE_BYTES):
@@ -33,7 +33,8 @@ def check_values(body: bytes) -> None:
         count += sum(map(len, stretches[is_in_string::2]))
         is_in_string ^= len(stretches) % 2 == 0
         if count > MAX_VALUES:
-            raise TooLarge(f"The request has more than {MAX_VALUES:,} JSON values.")
+            break
+    return count
 
 
 def decode_body(body: bytes, shape: type[_T]) -> _T:

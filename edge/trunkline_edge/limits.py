@@ -1,6 +1,5 @@
 """The stated limits on a request. docs/security.md lists them."""
 
-from trunkline_edge.errors import TooLarge
 from trunkline_runtime.rpc import MAX_MESSAGE_BYTES
 
 _MEGABYTE = 1024 * 1024
@@ -16,15 +15,12 @@ MAX_ITEMS = 100_000
 MAX_TOOLS = 2048
 # Low enough that an offer, which adds spellings and aliases, still fits one gRPC message.
 MAX_TOOL_BYTES = 16 * _MEGABYTE
+# The time to compile one grows faster than its length. That of Codex's patches has about 600.
+MAX_GRAMMAR_CHARACTERS = 100_000
 MAX_MCP_SERVERS = 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 MAX_NESTING = 100
-
-
-def check_item_count(count: int) -> None:
-    if count > MAX_ITEMS:
-        raise TooLarge(f"The conversation has {count:,} items; the limit is {MAX_ITEMS:,}.")
 
 
 def megabytes(size: int) -> str:
