@@ -2,19 +2,29 @@
 
 import argparse
 import contextlib
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from bench.gateway import gateways, measures
+from bench.gateway.api_cpu import ApiCpu, fill_store
 from bench.gateway.gateways import Gateway, ModelFiles
 from bench.gateway.requests import RELAYED_MODEL
 from bench.gateway.upstream_cpu import UpstreamCpu
 from bench.replay.materials import TEMPLATE, TOKENIZER, tokenizer_folder
 from trunkline_runtime.files import read_text
 
-PARTS = ("upstream_cpu", "first_token", "cpu_per_token", "large_request", "memory")
+PARTS = (
+    "upstream_cpu",
+    "api_request",
+    "api_token",
+    "first_token",
+    "cpu_per_token",
+    "large_request",
+    "memory",
+)
 STEP_SECONDS = 0.02
 _CONTEXT = 262_144
 
@@ -29,6 +39,10 @@ class Scale:
     turns: int = 1000
     upstream_requests: int = 50
     tokens_of_one_stream: int = 800
+    stored_responses: int = 100_000
+    api_rounds: int = 7
+    api_requests: int = 10
+    api_tokens: int = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     scale, has_peer, parts = Scale(turns=arguments.turns), not arguments.no_peers, arguments.only or PARTS
     figures = {"upstream_cpu": upstream_cpu(scale, has_peer)} if "upstream_cpu" in parts else {}
-    if local_parts := [part for part in parts if part != "upstream_cpu"]:
+    if api_parts := [part for part in parts if part.startswith("api_")]:
+        figures |= api_cpu(scale, api_parts)
+    if local_parts := [part for part in parts if part not in figures]:
         read_text(arguments.template)
         files = ModelFiles(arguments.tokenizer or tokenizer_folder(), arguments.template)
         figures |= {part: getattr(Benchmark(files, scale, has_peer), part)() for part in local_parts}
@@ -66,6 +82,25 @@ def upstream_cpu(scale: Scale, has_peer: bool) -> dict[str, Any]:
             "us_per_token_1_stream": cpu.per_token(1, scale.tokens_of_one_stream),
             f"us_per_token_{scale.streams}_streams": cpu.per_token(scale.streams, scale.tokens_per_stream),
         }
+
+
+def api_cpu(scale: Scale, parts: Sequence[str]) -> dict[str, Any]:
+    """Needs no tokenizer, template or peer. api_cpu.py gives the method."""
+    figures: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory(prefix="bench") as folder, gateways.mock_upstream() as upstream:
+        figures["stored_responses"] = fill_store(Path(folder), scale.stored_responses)
+        with gateways.trunkline_before(upstream, Path(folder)) as gateway:
+            cpu = ApiCpu(upstream, gateway)
+            if "api_request" in parts:
+                figures["api_request"] = {
+                    f"{size} KB": cpu.per_request(1000 * size, scale.api_requests, scale.api_rounds)
+                    for size in (40, 400)
+                }
+            if "api_token" in parts:
+                figures["api_token"] = cpu.per_token(
+                    scale.streams, scale.api_tokens, -(-scale.api_rounds // 3)
+                )
+    return figures
 
 
 @dataclass(frozen=True)

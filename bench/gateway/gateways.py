@@ -93,7 +93,7 @@ def mock_upstream() -> Iterator[MockUpstream]:
 
 
 @contextlib.contextmanager
-def trunkline_before(upstream: MockUpstream) -> Iterator[Gateway]:
+def trunkline_before(upstream: MockUpstream, state_dir: Path = Path("state")) -> Iterator[Gateway]:
     """`trunkline serve` with an upstream of each wire, and every process that it starts."""
     tables = [
         f'[upstreams.{kind}]\nkind = "{kind}"\nbase_url = "{upstream.url}/v1"\nmodels = ["{model}"]\n'
@@ -101,7 +101,7 @@ def trunkline_before(upstream: MockUpstream) -> Iterator[Gateway]:
     ]
     with tempfile.TemporaryDirectory(prefix="bench") as folder:
         port, config = free_port(), Path(folder, "trunkline.toml")
-        config.write_text("".join(['state_dir = "state"\n', *tables]))
+        config.write_text("".join([f"state_dir = {json.dumps(str(state_dir))}\n", *tables]))
         command = _module("trunkline_cli", "serve", "--config", config, "--port", port)
         with _started({"serve": command}, {}, {port: "/health"}) as processes:
             yield Gateway(port, _with_children(processes))

@@ -1,6 +1,7 @@
 """SQLite or PostgreSQL behind one small interface. Queries are written once, with `?` for parameters."""
 
 import contextlib
+import fcntl
 import os
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -12,16 +13,24 @@ from trunkline_runtime.errors import StartupError
 
 SQLITE_FILE = "responses.sqlite"
 _TIMEOUT_SECONDS = 10
-_MIGRATION_LOCK = 0x7472756E6B
+_WRITE_LOCK = 0x7472756E6B
+_SQLITE_SETTINGS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "foreign_keys = ON",
+    "secure_delete = ON",
+    # Or the log would stay as large as the largest response.
+    f"journal_size_limit = {8 * 1024 * 1024}",
+)
 
 
 class Connection(Protocol):
     def run(self, sql: str, parameters: Sequence[object] = ()) -> list[tuple[Any, ...]]: ...
 
-    def transaction(self) -> contextlib.AbstractContextManager[object]: ...
+    def transaction(self, alone: bool = False) -> contextlib.AbstractContextManager[object]:
+        """With `alone`, no other transaction of any edge runs meanwhile."""
 
-    def lock_schema(self) -> None:
-        """Until the transaction ends, since edges may start together."""
+    def has_table(self, name: str) -> bool: ...
 
     def close(self) -> None: ...
 
@@ -60,14 +69,24 @@ class _Sqlite:
         connection = sqlite3.connect(
             self._path, _TIMEOUT_SECONDS, isolation_level=None, check_same_thread=False
         )
-        for setting in (
-            "journal_mode = WAL",
-            "synchronous = FULL",
-            "foreign_keys = ON",
-            "secure_delete = ON",
-        ):
-            connection.execute(f"PRAGMA {setting}")
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(connection.close)
+            # Of two edges that switch a new file to WAL together, SQLite fails one without waiting.
+            with _locked(self._path.parent):
+                for setting in _SQLITE_SETTINGS:
+                    connection.execute(f"PRAGMA {setting}")
+            on_failure.pop_all()
         return _SqliteConnection(connection)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 class _SqliteConnection:
@@ -78,13 +97,13 @@ class _SqliteConnection:
         return self._connection.execute(sql, parameters).fetchall()
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
+    def transaction(self, alone: bool = False) -> Iterator[None]:
         self._connection.execute("BEGIN IMMEDIATE")
         with self._connection:
             yield
 
-    def lock_schema(self) -> None:
-        """A transaction already keeps other writers out."""
+    def has_table(self, name: str) -> bool:
+        return bool(self.run("SELECT 1 FROM sqlite_master WHERE name = ?", [name]))
 
     def close(self) -> None:
         self._connection.close()
@@ -112,6 +131,7 @@ class _Postgres:
         timeouts: dict[str, Any] = {
             "connect_timeout": _TIMEOUT_SECONDS,
             "tcp_user_timeout": _TIMEOUT_SECONDS * 1000,
+            "keepalives_idle": _TIMEOUT_SECONDS,
         }
         return _PostgresConnection(self._connect(autocommit=True, **timeouts | self._settings))
 
@@ -125,12 +145,24 @@ class _PostgresConnection:
         return cursor.fetchall() if cursor.description else []
 
     @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        with self._connection.transaction():
+    def transaction(self, alone: bool = False) -> Iterator[None]:
+        # The limits keep an edge that is frozen in a transaction from stopping the others.
+        self._connection.execute(
+            f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{2 * _TIMEOUT_SECONDS}s';"
+            f"SET LOCAL idle_in_transaction_session_timeout = '{_TIMEOUT_SECONDS}s';"
+            f"SELECT pg_advisory_xact_lock{'' if alone else '_shared'}({_WRITE_LOCK})",
+            prepare=False,
+        )
+        try:
             yield
+        except BaseException:
+            if not self._connection.closed:
+                self._connection.rollback()
+            raise
+        self._connection.commit()
 
-    def lock_schema(self) -> None:
-        self.run("SELECT pg_advisory_xact_lock(?)", [_MIGRATION_LOCK])
+    def has_table(self, name: str) -> bool:
+        return bool(self.run("SELECT 1 WHERE to_regclass(?) IS NOT NULL", [name]))
 
     def close(self) -> None:
         self._connection.close()

@@ -12,6 +12,9 @@ from trunkline_runtime.errors import Unavailable
 
 _T = TypeVar("_T")
 
+# For a disk or a server that neither answers nor fails.
+DEADLINE_SECONDS = 30
+
 
 class Pool:
     """It connects on first use, so an edge whose store is down still answers what needs none."""
@@ -24,10 +27,17 @@ class Pool:
     async def run(self, work: Callable[[Connection], _T]) -> _T:
         """The work is done again if it meets a connection that has died, so that must do no harm."""
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
+            async with asyncio.timeout(DEADLINE_SECONDS):
+                return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, work)
         except (self.database.error, OSError, NewerSchema) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise Unavailable(f"The response store, {self.database.name}, failed: {reason}.") from error
+            reason = str(error).strip().partition("\n")[0] or f"no answer in {DEADLINE_SECONDS} s"
+            raise self.failure(reason) from error
+
+    def failure(self, reason: str) -> Unavailable:
+        return Unavailable(
+            f"The response store, {self.database.name}, failed: {reason}. "
+            'Requests that say `"store": false` and refer to nothing in it still work.'
+        )
 
     def _run(self, work: Callable[[Connection], _T]) -> _T:
         try:

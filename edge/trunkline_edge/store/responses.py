@@ -4,38 +4,22 @@ import asyncio
 import contextlib
 import logging
 import math
-import re
 import time
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
 from trunkline_edge.store.database import Connection, database_of
 from trunkline_edge.store.pool import Pool
+from trunkline_edge.store.rows import ID, Record, insert, remove
 from trunkline_runtime.config.store import StoreConfig
-from trunkline_runtime.errors import Unavailable
+from trunkline_runtime.errors import InvalidRequest, Unavailable
 
 SWEEP_SECONDS = 3600
 _FIRST_SWEEP_SECONDS = 60
 _BATCH = 200
-# No other id is ever stored, and PostgreSQL would refuse some.
-_ID = re.compile(r"[!-~]{1,1000}")
-_VISIBLE = "tenant = ? AND is_deleted = 0 AND created_at >= ?"
+_VISIBLE = "tenant = ? AND is_hidden = 0 AND created_at >= ?"
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Record:
-    id: str
-    tenant: str
-    created_at: int
-    # The response object without its output, and two arrays of items.
-    fields: bytes
-    output: bytes
-    input: bytes
-    output_ids: Sequence[str]
-    parent_id: str | None = None
 
 
 class ResponseStore:
@@ -48,40 +32,52 @@ class ResponseStore:
     def _oldest(self) -> int:
         return math.ceil(time.time() - self._retention_seconds) if self._retention_seconds else 0
 
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Around the decoding of what was found. It was valid when it was saved."""
+        try:
+            yield
+        except (InvalidRequest, ValueError) as error:
+            raise self._pool.failure("a response in it is damaged") from error
+
     async def save(self, record: Record) -> bool:
         """Returns once the record is on disk, or with False if its parent is gone."""
 
-        def insert(connection: Connection) -> bool:
+        def write(connection: Connection) -> bool:
             try:
                 with connection.transaction():
-                    _insert(connection, record)
+                    insert(connection, record)
             except self._pool.database.broken_reference:
                 return False
             return True
 
-        return await self._pool.run(insert)
+        return await self._pool.run(write)
 
     async def _find(self, sql: str, tenant: str, key: str) -> list[tuple[bytes, ...]]:
-        if not _ID.fullmatch(key):
+        if not ID.fullmatch(key):
             return []
         return await self._pool.run(lambda connection: connection.run(sql, [key, tenant, self._oldest()]))
 
     async def response(self, tenant: str, response_id: str) -> tuple[bytes, ...] | None:
-        """Its fields and its output."""
-        sql = f"SELECT fields, output FROM responses WHERE id = ? AND {_VISIBLE}"
+        """Its settings, its other fields and its output."""
+        sql = f"""
+            SELECT settings.fields, responses.fields, output
+            FROM responses JOIN settings ON settings.id = settings_id WHERE responses.id = ? AND {_VISIBLE}"""
         return next(iter(await self._find(sql, tenant, response_id)), None)
 
     async def chain(self, tenant: str, response_id: str) -> list[bytes]:
         """The input and the output of each response up to this one, oldest first. Empty if there is none."""
         sql = f"""
-            WITH RECURSIVE chain (id, parent_id, age) AS (
-                SELECT id, parent_id, 0 FROM responses WHERE id = ? AND {_VISIBLE}
+            WITH RECURSIVE chain (age, parent_id, input, output) AS (
+                SELECT 0, parent_id, input, output FROM responses WHERE id = ? AND {_VISIBLE}
                 UNION ALL
-                SELECT responses.id, responses.parent_id, age + 1
+                SELECT age + 1, responses.parent_id, responses.input, responses.output
                 FROM responses JOIN chain ON responses.id = chain.parent_id
             )
-            SELECT input, output FROM chain JOIN responses USING (id) ORDER BY age DESC"""
-        return [items for row in await self._find(sql, tenant, response_id) for items in row]
+            SELECT age, input, output FROM chain"""
+        # The database would sort them in a temporary file.
+        rows = sorted(await self._find(sql, tenant, response_id), reverse=True)
+        return [items for row in rows for items in row[1:]]
 
     async def output_with(self, tenant: str, item_id: str) -> bytes | None:
         """The output that holds this item."""
@@ -91,56 +87,23 @@ class ResponseStore:
         return next((output for (output,) in await self._find(sql, tenant, item_id)), None)
 
     async def delete(self, tenant: str, response_id: str) -> bool:
-        if await self.response(tenant, response_id) is None:
+        if not await self._find(f"SELECT 1 FROM responses WHERE id = ? AND {_VISIBLE}", tenant, response_id):
             return False
-        await self._pool.run(lambda connection: _remove(connection, [response_id]))
+        await self._pool.run(lambda connection: remove(connection, [response_id]))
         return True
 
     async def sweep(self) -> None:
         """Removes what is too old, in batches between which requests get their turn."""
 
         def remove_some(connection: Connection) -> bool:
-            sql = f"SELECT id FROM responses WHERE is_deleted = 0 AND created_at < ? LIMIT {_BATCH}"
+            sql = f"SELECT id FROM responses WHERE is_hidden = 0 AND created_at < ? LIMIT {_BATCH}"
             expired = [response_id for (response_id,) in connection.run(sql, [self._oldest()])]
-            _remove(connection, expired)
+            if expired:
+                remove(connection, expired)
             return bool(expired)
 
         while await self._pool.run(remove_some):
             pass
-
-
-def _insert(connection: Connection, record: Record) -> None:
-    connection.run(
-        "INSERT INTO responses (id, tenant, parent_id, created_at, fields, output, input) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
-        [
-            record.id,
-            record.tenant,
-            record.parent_id,
-            record.created_at,
-            record.fields,
-            record.output,
-            record.input,
-        ],
-    )
-    for item_id in filter(_ID.fullmatch, record.output_ids):
-        connection.run("INSERT INTO output_items VALUES (?, ?) ON CONFLICT DO NOTHING", [record.id, item_id])
-
-
-def _remove(connection: Connection, response_ids: Sequence[str]) -> None:
-    """Hides each response. One that nothing continues goes, and then the hidden ones that only it needed."""
-    with connection.transaction():
-        for response_id in response_ids:
-            connection.run(
-                "UPDATE responses SET is_deleted = 1, fields = ? WHERE id = ?", [b"{}", response_id]
-            )
-            parents: list[tuple[str | None, ...]] = [(response_id,)]
-            while parents and (unneeded := parents[0][0]):
-                parents = connection.run(
-                    "DELETE FROM responses WHERE id = ? AND is_deleted = 1 "
-                    "AND NOT EXISTS (SELECT 1 FROM responses WHERE parent_id = ?) RETURNING parent_id",
-                    [unneeded, unneeded],
-                )
 
 
 @contextlib.asynccontextmanager

@@ -4,19 +4,23 @@ from trunkline_edge.store.database import Connection
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
+        # An agent's instructions and tools, which are long and the same on every turn.
+        "CREATE TABLE settings (id TEXT PRIMARY KEY, fields BYTEA NOT NULL)",
         # A response holds only its own items, as JSON arrays, and its parent those before them.
         """CREATE TABLE responses (
             id TEXT PRIMARY KEY,
             tenant TEXT NOT NULL,
             parent_id TEXT REFERENCES responses (id),
+            settings_id TEXT REFERENCES settings (id),
             created_at BIGINT NOT NULL,
-            is_deleted INTEGER NOT NULL DEFAULT 0,
-            fields BYTEA NOT NULL,
+            is_hidden INTEGER NOT NULL,
+            input BYTEA NOT NULL,
             output BYTEA NOT NULL,
-            input BYTEA NOT NULL
+            fields BYTEA NOT NULL
         )""",
         "CREATE INDEX responses_by_parent ON responses (parent_id) WHERE parent_id IS NOT NULL",
-        "CREATE INDEX responses_by_age ON responses (created_at) WHERE is_deleted = 0",
+        "CREATE INDEX responses_by_settings ON responses (settings_id) WHERE settings_id IS NOT NULL",
+        "CREATE INDEX responses_by_age ON responses (created_at) WHERE is_hidden = 0",
         """CREATE TABLE output_items (
             response_id TEXT NOT NULL REFERENCES responses (id) ON DELETE CASCADE,
             id TEXT NOT NULL,
@@ -32,13 +36,20 @@ class NewerSchema(Exception):
 
 
 def migrate(connection: Connection) -> None:
-    with connection.transaction():
-        connection.lock_schema()
+    """A store that is up to date is only read, so one that cannot be written still gives what it has."""
+    if connection.has_table("migrations") and _version(connection) == len(MIGRATIONS):
+        return
+    with connection.transaction(alone=True):
         connection.run("CREATE TABLE IF NOT EXISTS migrations (version INTEGER PRIMARY KEY)")
-        [(current,)] = connection.run("SELECT COUNT(*) FROM migrations")
-        if current > len(MIGRATIONS):
-            raise NewerSchema(f"a newer Trunkline wrote it (version {current}). Upgrade this one")
+        current = _version(connection)
         for version, statements in enumerate(MIGRATIONS[current:], current + 1):
             for statement in statements:
                 connection.run(statement)
             connection.run("INSERT INTO migrations VALUES (?)", [version])
+
+
+def _version(connection: Connection) -> int:
+    [(version,)] = connection.run("SELECT COUNT(*) FROM migrations")
+    if version > len(MIGRATIONS):
+        raise NewerSchema(f"a newer Trunkline wrote it (version {version}). Upgrade this one")
+    return int(version)

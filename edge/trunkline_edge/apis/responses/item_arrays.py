@@ -6,9 +6,16 @@ import msgspec
 
 from trunkline_edge.json_body import decode_body
 
+# Of a history that is sent again, at most this much is stored again.
+PIECE_BYTES = 16 * 1024
+
 
 class _RawInput(msgspec.Struct):
     input: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class _RawItems(msgspec.Struct):
+    input: list[msgspec.Raw] | str | None = None
 
 
 def input_array(body: bytes) -> bytes:
@@ -17,6 +24,19 @@ def input_array(body: bytes) -> bytes:
     if given.startswith(b'"'):
         return b'[{"type":"message","role":"user","content":%b}]' % given
     return given if given.startswith(b"[") else b"[]"
+
+
+def input_pieces(body: bytes) -> list[bytes]:
+    """The same as several arrays. A longer history starts with the same ones, but for the last."""
+    items = decode_body(body, _RawItems).input
+    if not isinstance(items, list):
+        return [input_array(body)]
+    pieces, start, size = [], 0, 0
+    for end, item in enumerate(items, 1):
+        if (size := size + len(item)) >= PIECE_BYTES:
+            pieces.append(items[start:end])
+            start, size = end, 0
+    return [msgspec.json.encode(piece) for piece in (*pieces, items[start:])]
 
 
 def joined(arrays: Iterable[bytes]) -> bytes:

@@ -1,18 +1,23 @@
 """What a request refers to, from the store or its own connection; and keeping its response."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import msgspec
 
 from trunkline_edge.apis.fields import Json
 from trunkline_edge.apis.responses import wire
-from trunkline_edge.apis.responses.item_arrays import input_array, joined, with_input
+from trunkline_edge.apis.responses.item_arrays import input_array, input_pieces, joined, with_input
 from trunkline_edge.errors import PreviousResponseNotFound, TooLarge, quoted
+from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
 from trunkline_edge.json_body import decode_body
 from trunkline_edge.limits import MAX_BODY_BYTES, megabytes
-from trunkline_edge.store.responses import Record, ResponseStore
+from trunkline_edge.store.responses import ResponseStore
+from trunkline_edge.store.rows import Record
 from trunkline_runtime.errors import InvalidRequest
+
+_SETTINGS = ("instructions", "tools")
 
 
 @dataclass(frozen=True)
@@ -66,23 +71,33 @@ class Memory:
                     raise InvalidRequest(
                         f"`input[{index}]`: no stored response has an item {quoted(item_id)}."
                     )
-                known |= {item["id"]: msgspec.json.encode(item) for item in msgspec.json.decode(output)}
+                with self._store.decoding():
+                    known |= {item["id"]: msgspec.json.encode(item) for item in msgspec.json.decode(output)}
             _check_size(size := size + len(known[item_id]))
             items[index] = msgspec.Raw(known[item_id])
         return msgspec.json.encode(items)
 
     async def keep(self, recalled: Recalled, response: Json) -> None:
-        own = recalled.own or input_array(recalled.body)
         output = msgspec.json.encode(response["output"])
         if response["store"]:
-            fields = msgspec.json.encode(response | {"output": None})
-            ids = [item["id"] for item in response["output"]]
-            record = Record(response["id"], self.tenant, response["created_at"], fields, output, own, ids)
-            # Its parent was never stored, or has been deleted meanwhile.
-            if not await self._store.save(replace(record, parent_id=recalled.parent_id)):
-                await self._store.save(replace(record, input=joined([*recalled.earlier, own])))
+            await self._save(recalled, response, output)
         if self.holds_latest:
+            own = recalled.own or input_array(recalled.body)
             self._latest = {response["id"]: [*recalled.earlier, own, output]}
+
+    async def _save(self, recalled: Recalled, response: Json, output: bytes) -> None:
+        settings = msgspec.json.encode({key: response[key] for key in _SETTINGS})
+        fields = msgspec.json.encode(response | dict.fromkeys((*_SETTINGS, "output")))
+        ids = [item["id"] for item in response["output"]]
+        record = functools.partial(
+            Record, response["id"], self.tenant, response["created_at"], settings, fields, output, ids
+        )
+        parent_id, own = recalled.parent_id, recalled.own
+        if parent_id and own and await self._store.save(record([own], parent_id)):
+            return
+        # It has no parent, or one that was never stored or has been deleted meanwhile.
+        pieces = await off_loop_if(len(recalled.body) > HEAVY_BYTES, input_pieces, recalled.body)
+        await self._store.save(record(pieces))
 
 
 def _check_size(size: int) -> None:

@@ -35,8 +35,9 @@ def stored_router(store: ResponseStore) -> APIRouter:
             raise InvalidRequest("`stream` is not supported for a stored response. Leave it out.")
         if (found := await store.response(tenant_of(http), response_id)) is None:
             raise _not_found(response_id)
-        fields, output = found
-        return json_response(msgspec.json.decode(fields) | {"output": msgspec.Raw(output)})
+        with store.decoding():
+            settings, fields, output = map(msgspec.json.decode, found)
+        return json_response(fields | settings | {"output": output})
 
     @router.delete("")
     async def delete_response(http: Request, response_id: str) -> Response:
@@ -50,7 +51,8 @@ def stored_router(store: ResponseStore) -> APIRouter:
         if not (chain := await store.chain(tenant_of(http), response_id)):
             raise _not_found(response_id)
         array = joined(chain[:-1])
-        return json_response(_page_of(await off_loop_if(len(array) > HEAVY_BYTES, listed_items, array), page))
+        items = await off_loop_if(len(array) > HEAVY_BYTES, listed_items, array)
+        return json_response(_page_of(items, page))
 
     return router
 

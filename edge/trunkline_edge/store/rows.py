@@ -1,0 +1,83 @@
+"""Writes and removes a response's rows. What several responses share is there once, while one needs it."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trunkline_edge.store.database import Connection
+
+# No other id is ever stored, and PostgreSQL would refuse some.
+ID = re.compile(r"[!-~]{1,1000}")
+_ADD = "INSERT INTO responses VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+
+
+@dataclass(frozen=True)
+class Record:
+    id: str
+    tenant: str
+    created_at: int
+    # Two objects: the fields of the response that other turns will repeat, and the rest but for its output.
+    settings: bytes
+    fields: bytes
+    # Arrays of items. Those of the input but the last are shared by all responses that start with them.
+    output: bytes
+    output_ids: Sequence[str]
+    input: Sequence[bytes]
+    parent_id: str | None = None
+
+
+def insert(connection: Connection, record: Record) -> None:
+    """Within a transaction."""
+    settings_id = hashlib.sha256(f"{record.tenant} ".encode() + record.settings).hexdigest()
+    connection.run(
+        "INSERT INTO settings VALUES (?, ?) ON CONFLICT DO NOTHING", [settings_id, record.settings]
+    )
+    head = [record.id, record.tenant, _insert_shared(connection, record), settings_id, record.created_at]
+    connection.run(_ADD, [*head, 0, record.input[-1], record.output, record.fields])
+    for item_id in filter(ID.fullmatch, record.output_ids):
+        connection.run("INSERT INTO output_items VALUES (?, ?) ON CONFLICT DO NOTHING", [record.id, item_id])
+
+
+def _insert_shared(connection: Connection, record: Record) -> str | None:
+    """Each shared array is a hidden response, named by a digest of all up to it. Gives the last one's id."""
+    shared, ids = record.input[:-1], [record.parent_id]
+    digest = hashlib.sha256(f"{record.tenant} {record.parent_id} ".encode())
+    for array in shared:
+        digest.update(array)
+        ids.append(digest.hexdigest())
+    # A row's ancestors are all there, so the search ends at the newest that is.
+    num_known = len(shared)
+    while num_known and not connection.run("SELECT 1 FROM responses WHERE id = ?", [ids[num_known]]):
+        num_known -= 1
+    for index in range(num_known, len(shared)):
+        head = [ids[index + 1], record.tenant, ids[index], None, record.created_at]
+        connection.run(_ADD, [*head, 1, shared[index], b"[]", b"{}"])
+    return ids[-1]
+
+
+def remove(connection: Connection, response_ids: Sequence[str]) -> None:
+    """Hides each response. One that nothing continues goes, and then the hidden ones that only it needed."""
+    # Side by side, two removals would each leave what they share to the other.
+    with connection.transaction(alone=True):
+        for response_id in response_ids:
+            _hide(connection, response_id)
+            parents: list[tuple[str | None, ...]] = [(response_id,)]
+            while parents and (unneeded := parents[0][0]):
+                parents = connection.run(
+                    "DELETE FROM responses WHERE id = ? AND is_hidden = 1 "
+                    "AND NOT EXISTS (SELECT 1 FROM responses WHERE parent_id = ?) RETURNING parent_id",
+                    [unneeded, unneeded],
+                )
+
+
+def _hide(connection: Connection, response_id: str) -> None:
+    for (settings_id,) in connection.run("SELECT settings_id FROM responses WHERE id = ?", [response_id]):
+        connection.run(
+            "UPDATE responses SET is_hidden = 1, settings_id = NULL, fields = ? WHERE id = ?",
+            [b"{}", response_id],
+        )
+        connection.run(
+            "DELETE FROM settings WHERE id = ? AND NOT EXISTS (SELECT 1 FROM responses WHERE settings_id = ?)",
+            [settings_id, settings_id],
+        )
