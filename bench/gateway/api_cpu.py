@@ -1,7 +1,7 @@
 """The CPU time of each API, and of the store, as a ratio to that of plain Responses with `store` off.
 
 One `trunkline serve` stands before a mock Chat upstream, so no model's work dilutes a ratio, and all its
-processes count. Its SQLite store is filled first. Every side sends the same conversation, ending in a new turn:
+processes count. Its SQLite store is filled first. Each side sends one conversation and a new turn:
 
 - `chat`, `messages`, `websocket`: all of it, in that API.
 - `stored`: all of it with `store` on, as an agent does that leaves the default.

@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from trunkline_edge.api_docs.routes import docs_router
 from trunkline_edge.apis.chat.routes import chat_router
 from trunkline_edge.apis.messages.routes import messages_router
 from trunkline_edge.apis.responses.routes import responses_router
@@ -26,8 +27,9 @@ from trunkline_runtime.errors import TrunklineError, Unavailable
 
 
 def create_app(services: Services) -> FastAPI:
-    # With no OpenAPI route there are no docs pages, which would load scripts from elsewhere.
+    # FastAPI's own description would lack the bodies, and its pages load scripts from elsewhere.
     app = FastAPI(openapi_url=None)
+    app.include_router(docs_router())
     for router in (responses_router, chat_router, messages_router, web_router):
         app.include_router(router(services))
     app.include_router(local_models_router(services.workers))

@@ -14,8 +14,8 @@ from trunkline_edge.http_io import CALLER_KEY, error_response
 from trunkline_edge.keyring import Keyring
 from trunkline_runtime.errors import TrunklineError
 
-# The page's own files hold no data, and it must load before it can ask for the key.
-OPEN_PATHS = ("/health", "/")
+# The pages' own files hold no data, and a page must load before it can ask for the key.
+OPEN_PATHS = ("/health", "/", "/docs", "/openapi.json")
 OPEN_PREFIX = "/assets/"
 _PORT = re.compile(r":\d*$")
 # A proxy on this machine makes its clients look local. These give it away.
@@ -63,7 +63,7 @@ class KeyGuard:
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if _is_open(scope):
+        if scope["type"] == "http" and is_open(scope["path"]):
             await self._app(scope, receive, send)
             return
         try:
@@ -114,9 +114,8 @@ class _RevocableSocket:
             await self._send(message)
 
 
-def _is_open(scope: Scope) -> bool:
-    path: str = scope["path"]
-    return scope["type"] == "http" and (path in OPEN_PATHS or path.startswith(OPEN_PREFIX))
+def is_open(path: str) -> bool:
+    return path in OPEN_PATHS or path.startswith(OPEN_PREFIX)
 
 
 async def _refuse(error: TrunklineError, scope: Scope, receive: Receive, send: Send) -> None:

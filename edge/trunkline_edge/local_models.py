@@ -9,7 +9,7 @@ from trunkline_protos.switchboard_pb2 import LocalModel
 from trunkline_runtime.errors import InvalidRequest
 
 
-class _Unload(msgspec.Struct, forbid_unknown_fields=True):
+class Unload(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None  # None for all
 
 
@@ -36,7 +36,7 @@ def local_models_router(pool: WorkerPool) -> APIRouter:
     @router.post("/unload")
     async def unload(http: Request) -> Response:
         try:
-            request = msgspec.json.decode(await read_body(http), type=_Unload)
+            request = msgspec.json.decode(await read_body(http), type=Unload)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise InvalidRequest(f'Send {{"model": NAME}}, or {{}} for all models: {error}') from error
         caller_of(http).check_model(request.model)

@@ -28,6 +28,10 @@ _ANTHROPIC_TYPES = {
 }
 
 
+def is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
+
+
 def openai_error(status: int, code: str, message: str) -> dict[str, Any]:
     kind = (
         "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
@@ -59,6 +63,6 @@ class Refusal(Response):
         self._headers_to_add = headers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        form = anthropic_error if scope["path"].startswith("/v1/messages") else openai_error
+        form = anthropic_error if is_anthropic(scope["path"]) else openai_error
         body = msgspec.json.encode(form(*self._error))
         await Response(body, self.status_code, self._headers_to_add, "application/json")(scope, receive, send)

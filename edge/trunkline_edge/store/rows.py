@@ -78,6 +78,7 @@ def _hide(connection: Connection, response_id: str) -> None:
             [b"{}", response_id],
         )
         connection.run(
-            "DELETE FROM settings WHERE id = ? AND NOT EXISTS (SELECT 1 FROM responses WHERE settings_id = ?)",
+            "DELETE FROM settings WHERE id = ? "
+            "AND NOT EXISTS (SELECT 1 FROM responses WHERE settings_id = ?)",
             [settings_id, settings_id],
         )

@@ -124,18 +124,8 @@ class UpstreamPool:
         return {upstream.name: problem for upstream, problem in zip(self._upstreams, problems, strict=True)}
 
 
-def _keep_freed_memory() -> None:
-    """glibc returns a request's buffers to the system, and faulting them in again is a fifth of its cost.
-
-    Once it has freed a block this large, it keeps up to twice as much: see M_MMAP_THRESHOLD in mallopt(3).
-    """
-    bytes(8 * 1024 * 1024)
-
-
 @contextlib.asynccontextmanager
 async def connected_upstreams(config: Config) -> AsyncIterator[UpstreamPool]:
-    if config.upstreams:
-        _keep_freed_memory()
     async with contextlib.AsyncExitStack() as stack:
         upstreams = []
         for name, settings in config.upstreams.items():

@@ -45,11 +45,11 @@ def web_router(services: Services) -> APIRouter:
 
     @router.get("/")
     async def page(request: Request) -> Response:
-        return _file_response(files, "index.html", request)
+        return file_response(files, "index.html", request)
 
     @router.get("/assets/{name:path}")
     async def asset(name: str, request: Request) -> Response:
-        return _file_response(files, name, request)
+        return file_response(files, name, request)
 
     @router.get("/mcp")
     async def servers(http: Request) -> Response:
@@ -80,7 +80,7 @@ def web_router(services: Services) -> APIRouter:
     return router
 
 
-def _file_response(files: Mapping[str, bytes], name: str, request: Request) -> Response:
+def file_response(files: Mapping[str, bytes], name: str, request: Request) -> Response:
     if name not in files:
         raise HTTPException(404)
     headers = _PAGE_HEADERS | {"etag": f'"{hashlib.sha256(files[name]).hexdigest()[:32]}"'}

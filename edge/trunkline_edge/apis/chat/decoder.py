@@ -11,7 +11,7 @@ from trunkline_edge.turn_request import TurnRequest
 from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Conversation, Hints, Sampling, ToolChoice
 from trunkline_runtime.errors import InvalidRequest
 
-_REFUSED = {
+REFUSED = {
     "store": "The Responses API stores its answers.",
     "chat_template_kwargs": "Use `reasoning_effort`, or the model's template variables in the configuration.",
     **dict.fromkeys(("functions", "function_call"), "Use `tools` and `tool_choice`."),
@@ -48,7 +48,7 @@ def decode_request(body: bytes) -> DecodedRequest:
 
 
 def _refuse_unsupported(request: wire.Request) -> None:
-    fields.refuse_if_set(request, _REFUSED)
+    fields.refuse_if_set(request, REFUSED)
     if request.n not in (None, 1):
         raise InvalidRequest("`n` other than 1 is not supported. Send a request for each answer.")
     if set(request.modalities or ()) - {"text"}:

@@ -17,7 +17,7 @@ from trunkline_edge.turn_request import Purpose, TurnRequest
 from trunkline_protos.conversation_pb2 import Conversation, Hints, Sampling
 from trunkline_runtime.errors import InvalidRequest
 
-_REFUSED = {
+REFUSED = {
     "conversation": "Use `previous_response_id`.",
     "prompt": "Send it in `instructions` or `input`.",
     "background": "Use `stream` for a long turn.",
@@ -37,7 +37,7 @@ class DecodedRequest:
 def decode_request(body: bytes, parsed: wire.Request | None = None) -> DecodedRequest:
     """The body's `input` is the whole history. Raises InvalidRequest, naming the cause."""
     request, whole = parsed or decode_body(body, wire.Request), WholeEntries(body)
-    fields.refuse_if_set(request, _REFUSED)
+    fields.refuse_if_set(request, REFUSED)
     conversation = Conversation(
         sampling=_sampling(request), reasoning_effort=_effort(request), hints=_hints(request)
     )

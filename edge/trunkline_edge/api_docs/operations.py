@@ -1,0 +1,162 @@
+"""What each HTTP route does. Bodies and queries are the structs that the routes decode."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trunkline_edge.apis.chat import decoder as chat_decoder
+from trunkline_edge.apis.chat import wire as chat
+from trunkline_edge.apis.fields import Json
+from trunkline_edge.apis.messages import wire as messages
+from trunkline_edge.apis.responses import decoder as responses_decoder
+from trunkline_edge.apis.responses import wire as responses
+from trunkline_edge.apis.responses.stored import Page
+from trunkline_edge.catalog import CatalogQuery
+from trunkline_edge.local_models import Unload
+
+JSON = "application/json"
+EVENTS = "text/event-stream"
+# The page puts the name of a model that is served in its place.
+EXAMPLE_MODEL = "MODEL"
+
+# By request, the fields that are read only to be refused, with the advice for each.
+REFUSED_FIELDS: Mapping[type, Mapping[str, str]] = {
+    responses.Request: responses_decoder.REFUSED,
+    chat.Request: chat_decoder.REFUSED,
+}
+
+
+@dataclass(frozen=True)
+class Operation:
+    summary: str
+    details: str = ""
+    query: type | None = None
+    body: type | None = None
+    example: Json | None = None
+    # The types of the main fields of a JSON answer.
+    answer: Mapping[str, Any] = field(default_factory=dict)
+    media_types: tuple[str, ...] = (JSON,)
+    # Beside those that any route can give, and those of any route with a body or a query.
+    statuses: tuple[int, ...] = ()
+
+
+_TURN = (424, 502, 504)
+_INPUT = {"model": EXAMPLE_MODEL, "input": "Say hello."}
+_MESSAGES = {"model": EXAMPLE_MODEL, "messages": [{"role": "user", "content": "Say hello."}]}
+_RESPONSE = {
+    "id": str,
+    "object": Literal["response"],
+    "status": Literal["completed", "incomplete", "failed"],
+    "model": str,
+    "output": list[Json],
+    "error": Json | None,
+}
+_STREAMS = "With `stream`, the answer is server-sent events."
+_COUNTS = "Exact for a local model. For an upstream it is an estimate, marked by `x-trunkline-estimate`."
+_SERVERS = {"servers": list[Json]}
+
+# By section, then by method and path.
+OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
+    "Responses": {
+        "POST /v1/responses": Operation(
+            "Create a response",
+            f"{_STREAMS} The response is stored unless `store` is false.\n\n"
+            'A WebSocket at this path takes the same body as a frame with `"type": "response.create"`, '
+            "and sends each event as a frame.",
+            body=responses.Request,
+            example=_INPUT | {"max_output_tokens": 256},
+            answer=_RESPONSE,
+            media_types=(JSON, EVENTS),
+            statuses=_TURN,
+        ),
+        "POST /v1/responses/input_tokens": Operation(
+            "Count a request's input tokens",
+            _COUNTS,
+            body=responses.Request,
+            example=_INPUT,
+            answer={"object": Literal["response.input_tokens"], "input_tokens": int},
+        ),
+        "POST /v1/responses/compact": Operation(
+            "Compact a conversation",
+            "The output is the input to go on with: what people said, and the model's summary of the rest.",
+            body=responses.Request,
+            example=_INPUT,
+            answer={"id": str, "object": Literal["response.compaction"], "output": list[Json]},
+            statuses=_TURN,
+        ),
+        "GET /v1/responses/{response_id}": Operation(
+            "Get a stored response", "It cannot be streamed again.", answer=_RESPONSE, statuses=(400, 404)
+        ),
+        "DELETE /v1/responses/{response_id}": Operation(
+            "Delete a stored response", answer={"id": str, "deleted": bool}, statuses=(404,)
+        ),
+        "GET /v1/responses/{response_id}/input_items": Operation(
+            "List all items before a stored response's output",
+            query=Page,
+            answer={"data": list[Json], "first_id": str, "last_id": str, "has_more": bool},
+            statuses=(404,),
+        ),
+    },
+    "Chat Completions": {
+        "POST /v1/chat/completions": Operation(
+            "Create a chat completion",
+            _STREAMS,
+            body=chat.Request,
+            example=_MESSAGES | {"max_completion_tokens": 256},
+            answer={"id": str, "object": Literal["chat.completion"], "choices": list[Json], "usage": Json},
+            media_types=(JSON, EVENTS),
+            statuses=_TURN,
+        ),
+    },
+    "Messages": {
+        "POST /v1/messages": Operation(
+            "Create a message",
+            f"Anthropic's API. {_STREAMS}",
+            body=messages.Request,
+            example=_MESSAGES | {"max_tokens": 256},
+            answer={"id": str, "content": list[Json], "stop_reason": str, "usage": Json},
+            media_types=(JSON, EVENTS),
+            statuses=_TURN,
+        ),
+        "POST /v1/messages/count_tokens": Operation(
+            "Count a request's input tokens",
+            _COUNTS,
+            body=messages.Request,
+            example=_MESSAGES,
+            answer={"input_tokens": int},
+        ),
+    },
+    "Models": {
+        "GET /v1/models": Operation(
+            "List the models that this key may use",
+            "OpenAI's and Anthropic's list is under `data`, and Codex's catalog under `models`. "
+            "With `tool_search`, the catalog has Codex hide its MCP tools behind a search.",
+            query=CatalogQuery,
+            answer={"data": list[Json], "models": list[Json]},
+        ),
+        "GET /local-models": Operation("Show which local models are loaded", answer={"models": list[Json]}),
+        "POST /local-models/unload": Operation(
+            "Unload one model, or all", body=Unload, example={}, answer={"unloaded": list[str]}
+        ),
+    },
+    "Server": {
+        "GET /health": Operation("Say whether requests can be answered", answer={"status": Literal["ok"]}),
+        "GET /mcp": Operation("List the MCP servers, with their states and tools", answer=_SERVERS),
+        "POST /mcp/{name}/reconnect": Operation(
+            "Connect to an MCP server again", answer=_SERVERS, statuses=(400, 404)
+        ),
+        "GET /monitor": Operation(
+            "Show the workers' totals and this key's latest requests",
+            answer={"now": float, "workers": Json, "requests": list[Json]},
+        ),
+    },
+    "Pages": {
+        "GET /": Operation("The web page", media_types=("text/html",), statuses=(304,)),
+        "GET /assets/{name}": Operation("A file of the web page", media_types=("*/*",), statuses=(304, 404)),
+        "GET /docs": Operation("This page", media_types=("text/html",), statuses=(304,)),
+        "GET /assets/docs/{name}": Operation(
+            "A file of this page", media_types=("*/*",), statuses=(304, 404)
+        ),
+        "GET /openapi.json": Operation("This description", answer={"openapi": str, "paths": Json}),
+    },
+}
