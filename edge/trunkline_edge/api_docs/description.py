@@ -12,9 +12,10 @@ from trunkline_edge.apis.fields import Json
 from trunkline_edge.guards import is_open
 from trunkline_edge.limits import MAX_BODY_BYTES, megabytes
 from trunkline_edge.refusals import is_anthropic
+from trunkline_edge.server_tools.entries import McpEntry
 
 _INTRODUCTION = (
-    "OpenAI's Responses and Chat Completions APIs and Anthropic's Messages API, over the same models and tools. "
+    "OpenAI's Responses and Chat Completions APIs and Anthropic's Messages API, over the same models. "
     "A body may be compressed with zstd. An answer's schema shows its main fields.\n\n"
     "A server that has an API key takes it under either scheme. One that has none ignores both."
 )
@@ -64,13 +65,13 @@ class AnthropicError(msgspec.Struct):
 
 def description() -> bytes:
     bodies = [each.body for section in OPERATIONS.values() for each in section.values() if each.body]
-    shapes = list(dict.fromkeys([*bodies, OpenAIError, AnthropicError]))
+    shapes = list(dict.fromkeys([*bodies, McpEntry, OpenAIError, AnthropicError]))
     found, schemas = msgspec.json.schema_components(shapes, ref_template=_REFERENCE)
     references = dict(zip(shapes, found, strict=True))
+    schemas["McpEntry"]["properties"]["type"] = {"const": "mcp"}
+    schemas["McpEntry"]["required"].append("type")
     for shape, refused in REFUSED_FIELDS.items():
-        properties = schemas[references[shape]["$ref"].rpartition("/")[2]]["properties"]
-        for name, advice in refused.items():
-            properties[name] |= {"deprecated": True, "description": f"Refused when it is set. {advice}"}
+        _complete(schemas[references[shape]["$ref"].rpartition("/")[2]], refused, references[McpEntry])
     paths: dict[str, Json] = {}
     for tag, section in OPERATIONS.items():
         for route, operation in section.items():
@@ -88,6 +89,15 @@ def description() -> bytes:
     }
     # msgspec tells structs of one name apart by their whole module path.
     return re.sub(rb"trunkline_edge\W+apis\W+(\w+?)\W+wire", rb"\1", msgspec.json.encode(document))
+
+
+def _complete(request: Json, refused: Mapping[str, str], mcp_entry: Json) -> None:
+    """Adds what every API's decoder does after its struct."""
+    properties = request["properties"]
+    for name, advice in refused.items():
+        properties[name] |= {"deprecated": True, "description": f"Refused when it is set. {advice}"}
+    [tools] = (each for each in properties["tools"]["anyOf"] if "items" in each)
+    tools["items"] = {"anyOf": [tools["items"], mcp_entry]}
 
 
 def _entry(path: str, operation: Operation, references: Mapping[Any, Json]) -> Json:
