@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from trunkline_edge.offers import Offers
 from trunkline_edge.turn import run_turn
 from trunkline_inference.prompt.rendering import ChatFormat, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
-from trunkline_protos.conversation_pb2 import Accepted, Event, Finish
+from trunkline_protos.conversation_pb2 import Accepted, Conversation, Event, Finish
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
 from trunkline_runtime.errors import TrunklineError
@@ -40,6 +40,9 @@ class _GivenReply:
         self._format = chat_format
         self._reply = reply
         self.prompt: str | None = None
+
+    def left_out(self, conversation: Conversation) -> Set[str]:
+        return hosted_types(conversation)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         if self.prompt is not None:
@@ -84,7 +87,7 @@ async def _respond(body: bytes, model: _GivenReply) -> dict[str, Any]:
     request = decode_request(body)
     encoder = ResponseEncoder(request.echo)
     conversation = request.turn.conversation
-    leave_out(conversation, hosted_types(conversation))
+    leave_out(conversation, model.left_out(conversation))
     try:
         async for events in run_turn(conversation, Offers(_LocalBroker()), model):
             encoder.encode(events)

@@ -43,6 +43,31 @@ def test_reasoning_is_found_from_the_header_where_history_drops_it():
     assert family.parse("<muse>Hm.</muse>Yes.", TOOLS) == Read("Hm.", "Yes.", [])
 
 
+def test_reasoning_is_found_where_history_has_it_empty_and_the_effort_closes_it():
+    family = changed(
+        "key_value_tags",
+        ("if message.reasoning_content", "if message.role == 'assistant'"),
+        ("'<think>' + message.reasoning_content + '</think>'", "'<|muse|><|mused|>'"),
+        ("assistant\\n' }}", "assistant\\n<|muse|>' + ('' if enable_thinking else '<|mused|>') }}"),
+    )
+    assert family.parse("<|muse|>Hm.<|mused|>Yes.", TOOLS) == Read("Hm.", "Yes.", [])
+
+
+def test_another_marker_in_the_header_does_not_make_the_answer_reasoning():
+    family = changed(
+        "key_value_tags",
+        ("if message.reasoning_content", "if false"),
+        ("think>", "muse>"),
+        ("'<|im_start|>assistant\\n'", "'<|im_start|>assistant\\n<|go|>'"),
+    )
+    assert not family.format.layout.reasons
+
+
+def test_a_turn_ends_at_the_template_s_marker_though_the_model_s_files_do_not_list_it():
+    family = Family("key_value_tags", source_of("key_value_tags"), end="<|eos|>")
+    assert family.sample("Yes.<|im_end|>More.", TOOLS) == Read("", "Yes.", [])
+
+
 def test_an_answer_s_own_wrapper_is_not_shown():
     wrapped = (
         "{{- '<|say|>' + message.content + '<|said|>' if message.role == 'assistant' and message.content"

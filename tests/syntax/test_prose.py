@@ -1,4 +1,4 @@
-"""What is no call stays prose, and a call that a model places or wraps badly still arrives, on every family."""
+"""What is no call stays prose, and a call that is placed or wrapped badly still arrives, on every family."""
 
 import pytest
 from hypothesis import given, settings

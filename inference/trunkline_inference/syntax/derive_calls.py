@@ -81,10 +81,10 @@ def candidates(probes: CallProbes) -> Iterator[CallSyntax]:
         raise NotDerivable("the template does not render tool calls")
     for body in (_JSON, _ENCODED_JSON):
         if body.search(one):
-            syntax = _framed(probes, *(body.sub(_BODY, text) for text in (one, two)), members=None)
+            syntax = _framed(probes, body.sub(_BODY, one), body.sub(_BODY, two), members=None)
             yield _with_empty_form(probes, replace(syntax, is_encoded_twice=body is _ENCODED_JSON))
     members, body = derive_members(probes.turn)
-    syntax = _framed(probes, *(body.sub(_BODY, text) for text in (one, two)), members=members)
+    syntax = _framed(probes, body.sub(_BODY, one), body.sub(_BODY, two), members=members)
     yield _with_empty_form(probes, syntax)
 
 

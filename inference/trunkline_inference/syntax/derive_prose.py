@@ -16,7 +16,10 @@ def derive_prose(probes: Probes) -> ProseSyntax:
     # What opens the model's turn, whatever then comes.
     role = min(before.shared_start(header) for header in headers)
     headers = [header[role:] for header in headers]
-    reasoning = _from_history(probes, before[:role], headers[1]) or _from_headers(headers)
+    reasoning = _from_history(probes, before[:role], headers[1])
+    reasoning = reasoning or _from_empty(before, role, headers) or _from_headers(headers)
+    if reasoning and reasoning.close.words == after.words[:1]:
+        reasoning = None  # it is a turn of its own, which the model does not write
     answer_open = without_empty_reasoning(before[role:], reasoning)
     # Anything longer is a message that the template adds.
     answer_open = answer_open if len(answer_open) <= 3 else Phrase()
@@ -53,6 +56,15 @@ def _from_history(probes: Probes, role: Phrase, header: Phrase) -> Enclosure | N
     return None
 
 
+def _from_empty(before_answer: Phrase, role: int, headers: Sequence[Phrase]) -> Enclosure | None:
+    """The history has empty reasoning, whose second half one effort's header adds and another's does not."""
+    opening, closing = before_answer[role - 1 : role], before_answer[role:]
+    is_pair = opening.has_marker and closing.has_marker
+    if is_pair and {header.words for header in headers} == {(), closing.words}:
+        return Enclosure(_unindented(opening), closing[: len(closing)])
+    return None
+
+
 def _from_headers(headers: Sequence[Phrase]) -> Enclosure | None:
     """A template that drops earlier reasoning may still open the next, or write it empty."""
     longest = max(headers, key=len)
@@ -62,8 +74,11 @@ def _from_headers(headers: Sequence[Phrase]) -> Enclosure | None:
     if len(tags) > 1:
         return Enclosure(_unindented(longest[:-1]), tags[-1])
     words = sorted({header.words[0] for header in headers if header}, key=len)
-    opening = re.sub(r"^(\W+?)/", r"\1", words[0])
-    return Enclosure(Phrase(opening), Phrase(words[1] if words[1:] else f"{opening[0]}/{opening[1:]}"))
+    if len(words) > 1:
+        return Enclosure(Phrase(words[0]), Phrase(words[1]))
+    # Only a plain tag says what its other half is.
+    tag = re.fullmatch(r"([<\[])/?([\w:-]+[>\]])", words[0])
+    return tag and Enclosure(Phrase(f"{tag[1]}{tag[2]}"), Phrase(f"{tag[1]}/{tag[2]}"))
 
 
 def _first_tag(text: Phrase, whole_line: bool) -> Phrase:

@@ -126,7 +126,7 @@ class LiteralScan:
             body = quotes.body.match(text, self.position)
             assert body
             self.position = body.end()
-            if text[self.position : self.position + 1] in (b"", b"\\"):
+            if self.position == len(text) or text[self.position] == ord("\\"):
                 return Miss.NOT_YET
             end = quotes.end.match(text, self.position, ended)
             if not isinstance(end, Miss):
