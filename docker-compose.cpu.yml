@@ -2,6 +2,8 @@
 services:
   inference:
     image: trunkline-inference-cpu
+    # Or compose would first look for that name on Docker Hub.
+    pull_policy: build
     build: { target: cpu }
     environment:
       CUDA_VISIBLE_DEVICES: "-1"

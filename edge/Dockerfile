@@ -2,9 +2,10 @@
 FROM python:3.12-slim
 RUN --mount=type=bind,target=/src \
     pip install --no-cache-dir --constraint /src/constraints.txt /src
-# A new volume takes the owner of the folder that it covers.
 RUN useradd --create-home --uid 10001 trunkline
+# A new volume takes the owner of the folder that it covers.
+RUN install -d -m 700 -o trunkline -g trunkline /run/trunkline
 USER 10001
-RUN mkdir -p -m 700 /home/trunkline/.local/state/trunkline
+RUN install -d -m 700 /home/trunkline/.local/state/trunkline
 EXPOSE 8750
 ENTRYPOINT ["trunkline", "edge"]

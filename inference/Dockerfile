@@ -7,19 +7,23 @@ RUN --mount=type=bind,target=/src \
 # A new volume takes the owner of the folder that it covers.
 RUN useradd --create-home --uid 10001 trunkline
 USER 10001
-RUN mkdir -p -m 700 /home/trunkline/.local/state/trunkline /home/trunkline/.cache/huggingface
+RUN install -d -m 700 /home/trunkline/.local/state/trunkline /home/trunkline/.cache/huggingface
 EXPOSE 8752
 ENTRYPOINT ["trunkline", "inference"]
 
 # nvcc must be of the same major CUDA version as torch.
 FROM nvidia/cuda:13.0.1-devel-ubuntu24.04 AS gpu-build
 RUN apt-get update && apt-get install -y --no-install-recommends python3-dev python3-venv
-ENV PATH=/opt/venv/bin:$PATH TORCH_EXTENSIONS_DIR=/opt/extensions
+ENV PATH=/opt/venv/bin:$PATH TORCH_EXTENSIONS_DIR=/var/cache/extensions
 RUN python3 -m venv /opt/venv && pip install --no-cache-dir torch==2.13.0
 RUN --mount=type=bind,target=/src \
-    pip install --no-cache-dir --constraint /src/constraints.txt torch==2.13.0 "/src[exllamav2]"
+    pip install --no-cache-dir --constraint /src/constraints.txt torch==2.13.0 "/src[exllamav2,exllamav3]"
 ARG TORCH_CUDA_ARCH_LIST="8.0;8.9;9.0;10.0;12.0"
-RUN python -m trunkline_inference.backends.exllamav2.extension
+# The cache spares an upgrade the compiling, unless torch or an engine has changed.
+RUN --mount=type=cache,target=/var/cache/extensions \
+    python -m trunkline_inference.backends.exllamav2.extension \
+    && python -m trunkline_inference.backends.exllamav3.extension \
+    && cp -r /var/cache/extensions /opt/extensions
 
 FROM nvidia/cuda:13.0.1-base-ubuntu24.04 AS gpu
 # Triton compiles a small C module when it first runs.
@@ -29,8 +33,10 @@ RUN apt-get update \
 COPY --from=gpu-build /opt/venv /opt/venv
 COPY --from=gpu-build /opt/extensions /opt/extensions
 ENV PATH=/opt/venv/bin:$PATH TORCH_EXTENSIONS_DIR=/opt/extensions
+# In a volume, so that a new container need not compile its kernels again.
+ENV TRITON_CACHE_DIR=/home/trunkline/.local/state/trunkline/triton
 RUN useradd --create-home --uid 10001 trunkline
 USER 10001
-RUN mkdir -p -m 700 /home/trunkline/.local/state/trunkline /home/trunkline/.cache/huggingface
+RUN install -d -m 700 /home/trunkline/.local/state/trunkline /home/trunkline/.cache/huggingface
 EXPOSE 8752
 ENTRYPOINT ["trunkline", "inference"]

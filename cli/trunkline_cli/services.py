@@ -11,6 +11,7 @@ import msgspec
 import uvloop
 
 from trunkline_runtime.config import Config
+from trunkline_runtime.credentials import SERVICE_SECRET, hide_from_children
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.logs import configure_logging
 
@@ -88,6 +89,8 @@ def run_toolbroker(config: Config, address: str) -> None:
     from trunkline_toolbroker.service import serve
 
     configure_logging("toolbroker")
+    if SERVICE_SECRET.variable in os.environ:
+        hide_from_children()
     uvloop.run(serve(config, address))
 
 

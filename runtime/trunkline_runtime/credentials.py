@@ -1,13 +1,17 @@
 """Secrets that come from the environment, or else are made on first use and kept in the state folder."""
 
 import contextlib
+import ctypes
 import os
 import secrets
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from trunkline_runtime.errors import StartupError
+
+_PR_SET_DUMPABLE = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,12 @@ class Credential:
         if value := self.find(state_dir):
             return value
         raise StartupError(f"{path} is empty. Delete it, or set {self.variable}.")
+
+
+def hide_from_children() -> None:
+    """On Linux, any process of the same user could otherwise read this one's environment in /proc."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))
 
 
 def _fit_for_a_header(secret: str, source: str) -> str:

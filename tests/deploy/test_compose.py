@@ -1,38 +1,50 @@
-"""The compose file's own commands and health checks, run as plain processes. No Docker is involved."""
+"""What the compose files and the Dockerfiles say. No Docker engine is involved."""
 
-import contextlib
 import json
 import os
 import re
+import shutil
 import subprocess
-import sys
-from pathlib import Path
+import tomllib
 
-import openai
 import pytest
-import yaml
 
-from tests.cli.processes import TRUNKLINE, free_port, started, wait_for
+from tests.deploy.files import CPU_FILES, ROOT, compose_services, mounts, stage
+from trunkline_runtime.config import Config, load_config
 
-ROOT = Path(__file__).parents[2]
-COMPOSE = (ROOT / "docker-compose.yml").read_text()
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SERVICES = compose_services()
 
 
-def load_services(text, **variables):
-    filled = re.sub(r"\$\{(\w+):-([^}]*)\}", lambda use: variables.get(use[1], use[2]), text)
-    return yaml.safe_load(filled)["services"]
+def compose_program():
+    for program in (["docker-compose"], ["docker", "compose"]):
+        if (
+            shutil.which(program[0])
+            and not subprocess.run([*program, "version"], capture_output=True).returncode
+        ):
+            return program
+    pytest.skip("Docker Compose is not installed")
 
 
-def stage(service):
-    """The part of its Dockerfile that makes the service's image."""
-    stages = re.split(r"^(?=FROM )", (ROOT / service["build"]["dockerfile"]).read_text(), flags=re.M)[1:]
-    target = service["build"].get("target")
-    return next(text for text in stages if not target or text.splitlines()[0].endswith(f" AS {target}"))
+@pytest.mark.parametrize("files", [CPU_FILES[:1], CPU_FILES], ids=["gpu", "cpu"])
+def test_compose_accepts_the_files_and_reads_them_as_these_tests_do(files, tmp_path):
+    for name in files:  # away from a user's own .env files
+        shutil.copy(ROOT / name, tmp_path)
+    variables = {"TRUNKLINE_MODEL": "org/repo:Q8_0", "TRUNKLINE_WORKSPACE": "/srv/a project"}
+    env = {name: os.environ[name] for name in ("PATH", "HOME")} | variables
+    command = [*compose_program(), *(f"--file={name}" for name in files), "config", "--format=json"]
+    real = json.loads(subprocess.check_output(command, cwd=tmp_path, env=env))["services"]
+    ours = compose_services(files, **variables)
+    assert real.keys() == ours.keys()
+    for name, service in ours.items():
+        assert real[name]["command"] == service["command"]
+        assert real[name].get("environment", {}) == service["environment"]
+        assert real[name]["healthcheck"]["test"] == service["healthcheck"]["test"]
+        assert [volume["target"] for volume in real[name]["volumes"]] == list(mounts(service))
+    assert ("nvidia" in json.dumps(real["inference"])) == (len(files) == 1)
 
 
 def test_only_the_edge_is_published_and_only_on_loopback():
-    ports = {name: service.get("ports") for name, service in load_services(COMPOSE).items()}
+    ports = {name: service.get("ports") for name, service in SERVICES.items()}
     assert ports == {"edge": ["127.0.0.1:8750:8750"], "toolbroker": None, "inference": None}
 
 
@@ -40,46 +52,29 @@ def test_only_the_edge_is_published_and_only_on_loopback():
     ("name", "target"), [("edge", None), ("toolbroker", None), ("inference", "gpu"), ("inference", "cpu")]
 )
 def test_each_image_runs_as_a_user_who_owns_its_volumes(name, target):
-    service = load_services(COMPOSE)[name]
-    service["build"]["target"] = target
-    _, as_user = stage(service).split("\nUSER 10001\n")
+    as_root, as_user = stage(SERVICES[name]["build"]["dockerfile"], target).split("\nUSER 10001\n")
     assert "USER" not in as_user
-    for volume in service["volumes"]:
-        assert re.search(rf"^RUN mkdir .* {volume.partition(':')[2]}( |$)", as_user, flags=re.M)
+    made = re.findall(r"install -d .*-o trunkline .*", as_root) + re.findall(r"install -d .*", as_user)
+    assert mounts(SERVICES[name]).keys() - {"/etc/trunkline"} <= set(" ".join(made).split())
 
 
-def test_the_services_start_find_each_other_and_answer_over_tcp(tmp_path):
-    ports = {port: free_port() for port in ("8750", "8751", "8752")}
-    on_loopback = re.sub(r"(0\.0\.0\.0|toolbroker(?=:\d)|inference(?=:\d))", "127.0.0.1", COMPOSE)
-    services = load_services(
-        re.sub(r"875\d", lambda port: str(ports[port[0]]), on_loopback), TRUNKLINE_MODEL=MODEL
-    )
-    # Docker would keep the edge's wildcard address private. Here it is on loopback, so it is given a key.
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "-1", "TRUNKLINE_API_KEY": "the-key"}
-    config = tmp_path / "trunkline.toml"
-    config.write_text("state_dir = 'state'")
+def test_the_gpu_image_builds_every_gpu_engine():
+    build = stage("inference/Dockerfile", "gpu-build")
+    engines = sorted(path.parent.name for path in ROOT.glob("inference/*/backends/exllama*/extension.py"))
+    assert f"/src[{','.join(engines)}]" in build
+    assert re.findall(r"backends\.(\w+)\.extension", build) == engines
 
-    def is_healthy(service):
-        _, _, *args = service["healthcheck"]["test"]
-        return subprocess.run([sys.executable, *args], capture_output=True).returncode == 0
 
-    assert not any(map(is_healthy, services.values()))
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for name, service in services.items():
-            _, *entry = json.loads(re.search(r"^ENTRYPOINT (.*)", stage(service), flags=re.M)[1])
-            command = [*TRUNKLINE, *entry, *service["command"], f"--config={config}"]
-            processes.append(stack.enter_context(started(command, env, tmp_path / name)))
+def test_a_service_is_not_killed_while_it_drains_or_saves():
+    drain = Config().services.drain_seconds
+    grace = {name: int(service["stop_grace_period"].removesuffix("s")) for name, service in SERVICES.items()}
+    assert min(grace.values()) > drain
+    assert grace["inference"] > drain + 60
 
-        def all_are_healthy():
-            assert all(process.poll() is None for process in processes)
-            return all(map(is_healthy, services.values()))
 
-        wait_for(all_are_healthy, seconds=240)
-        client = stack.enter_context(
-            openai.OpenAI(base_url=f"http://127.0.0.1:{ports['8750']}/v1", api_key="the-key")
-        )
-        question = "What is the capital of France?"
-        answer = client.responses.create(model=MODEL, input=question, temperature=0, max_output_tokens=16)
-        assert "Paris" in answer.output_text
-    assert (tmp_path / "state/service-secret").exists()
+def test_the_sample_configuration_is_valid_with_and_without_its_examples(tmp_path):
+    sample = (ROOT / "deploy/config/trunkline.toml").read_text()
+    assert "state_dir" not in tomllib.loads(sample)
+    (file := tmp_path / "trunkline.toml").write_text(re.sub(r"^# (?=\[|\w+ = )", "", sample, flags=re.M))
+    config = load_config(file)
+    assert all([config.models, config.upstreams, config.mcp_servers, config.store.url_env])

@@ -71,14 +71,15 @@ def test_a_failed_install_runs_nothing_and_is_tried_again(checkout):
     assert len(installs(checkout)) == 2
 
 
-def test_the_gpu_engine_is_added_only_for_a_command_that_would_use_it(checkout):
+@pytest.mark.parametrize("command", ["serve", "doctor"])
+def test_the_gpu_engines_are_added_only_for_a_command_that_would_use_them(checkout, command):
     write_nvidia_smi(checkout.parent / "bin", 24000)
     run(checkout, "codex")
-    run(checkout, "serve", "--help")
-    run(checkout, "serve", CUDA_VISIBLE_DEVICES="-1")
-    run(checkout, "serve")
+    run(checkout, command, "--help")
+    run(checkout, command, CUDA_VISIBLE_DEVICES="-1")
+    run(checkout, command)
     run(checkout, "codex")
-    assert [line.split()[-1] for line in installs(checkout)] == [".", ".[exllamav2]"]
+    assert [line.split()[-1] for line in installs(checkout)] == [".", ".[exllamav2,exllamav3]"]
 
 
 def test_an_old_python_is_named(checkout):
