@@ -65,10 +65,11 @@ def web_router(services: Services) -> APIRouter:
     @router.get("/monitor")
     async def monitor(http: Request) -> Response:
         caller, stats = caller_of(http), await services.workers.stats()
+        # A label is "MODEL on PLACE".
         workers = {
-            worker.label: _totals(stats[worker.label])
-            for worker in services.workers.all_workers()
-            if worker.label in stats and caller.may_use(worker.name or "")
+            label: _totals(totals)
+            for label, totals in stats.items()
+            if caller.may_use(label.rpartition(" on ")[0])
         }
         figures = {
             "now": time.time(),
