@@ -115,4 +115,6 @@ def _tool(tool: ServerTool) -> dict[str, Any]:
 
 
 def _totals(stats: StatsResponse) -> dict[str, int]:
-    return {field.name: getattr(stats, field.name) for field in stats.DESCRIPTOR.fields}
+    """Counts alone, which say nothing of any one key."""
+    values = {field.name: getattr(stats, field.name) for field in stats.DESCRIPTOR.fields}
+    return {name: value for name, value in values.items() if isinstance(value, int)}
