@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 TokenMask = NDArray[np.int32]
 Logits = NDArray[np.float32]
 Bytes = NDArray[np.uint8]  # flat and contiguous
+Pixels = NDArray[np.uint8]  # by row, column and colour (RGB)
 
 
 class CacheFull(Exception):
@@ -216,12 +217,44 @@ class DraftHead(Protocol):
         """
 
 
+@dataclass(frozen=True, eq=False)
+class Tile:
+    """An image, or one of the pieces that a model cuts it into, as rows that stand in for tokens."""
+
+    rows: NDArray[np.float32]
+    # Each row's coordinates in a tile at position 0, and what they gain for each position further on.
+    positions: NDArray[np.int32]
+    moves: NDArray[np.int32]
+    # With M-RoPE, fewer than its rows.
+    num_positions: int
+
+
+class Vision(Protocol):
+    """A row of an image counts as a token in every length. No slot is cut or forked inside a tile."""
+
+    def lay_out(self, width: int, height: int) -> Sequence[Sequence[int] | int]:
+        """What stands for such an image in a prompt: tokens, and for each tile its number of rows.
+
+        It is quick, and any thread may call it. Raises ValueError for a size that the model does not take.
+        """
+
+    def embed(self, pixels: Pixels) -> list[Tile]:
+        """It is slow, and runs on another thread beside the passes. Raises RuntimeError."""
+
+    def read(self, slot: int, tile: Tile, start: int, max_rows: int) -> int:
+        """Appends the tile's rows from `start` on to a slot with room reserved, and says how many.
+
+        It is called between passes, and exceeds `max_rows` only where a tile must be read whole.
+        """
+
+
 @dataclass(frozen=True)
 class Abilities:
     checkpoints: Checkpoints | None = None
     rollback: Rollback | None = None
     storage: SlotStorage | None = None
     draft_head: DraftHead | None = None
+    vision: Vision | None = None
     # Whether `pick` applies `Choice.penalty`, as `sampling.pick_token` does.
     penalizes: bool = False
     # After `pick`: given a span's index and one of its positions with logits, those logits in host memory,

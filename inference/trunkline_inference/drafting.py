@@ -80,6 +80,8 @@ class Drafting:
     def _guesses(self, running: Running, limit: int, chances: list[float]) -> Iterator[Guess]:
         guesses = running.calibration.corrected(running.generation.writing.guesses())
         for guess in itertools.islice(guesses, min(limit, self._room(running))):
+            if guess[0] < 0:  # a copy from the prompt has run into an image
+                return
             chances.append(guess[1])
             yield guess
 

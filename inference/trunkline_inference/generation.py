@@ -3,10 +3,11 @@
 import random
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from trunkline_inference.backend import Choice, Logits, SamplingSettings, TokenMask
+from trunkline_inference.backend import Choice, Logits, SamplingSettings, Tile, TokenMask
 from trunkline_inference.penalties import Penalties, penalties_in
 from trunkline_protos.conversation_pb2 import Finish
 from trunkline_runtime.errors import TrunklineError
@@ -23,6 +24,16 @@ class Writing(Protocol):
 
     def masks(self, draft: Sequence[int]) -> list[TokenMask | None]:
         """The tokens that may come next, and after each token of the draft. None allows all."""
+
+
+@dataclass(frozen=True)
+class PlacedTile:
+    """Where rows of an image stand in a prompt. The tokens there are negative."""
+
+    start: int
+    end: int
+    # Called only if the cache lacks them. The future may raise a TrunklineError, which fails the turn.
+    embed: Callable[[], Future[Tile]]
 
 
 @dataclass(eq=False)
@@ -43,6 +54,7 @@ class Generation:
     watch_logits: Callable[[int, Logits], None] | None = None
     # What another worker needs to arrive at this conversation's tokens. They go to disk with its state.
     records: list[bytes] = field(default_factory=list)
+    tiles: Sequence[PlacedTile] = ()  # in order
     num_prompt_tokens: int = field(init=False)
     num_cached_tokens: int | None = None  # known once it has started
     parted_at: int | None = None  # from a longer conversation in the cache

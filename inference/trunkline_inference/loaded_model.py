@@ -2,20 +2,36 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from trunkline_inference.backend import Backend, SamplingSettings
 from trunkline_inference.tokenizer import Tokenizer
 
 # With no `context` set, a model gets this much, or less where its training or the memory allows no more.
 DEFAULT_CONTEXT = 65536
+# A model goes over several GPUs, or leaves weights in RAM, where one GPU would give it less than this.
+AGENT_CONTEXT = 32768
+# What a projector takes beside its weights: its activations, and the images that it has lately embedded.
+PROJECTOR_WORKING_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class GgufOptions:
+    """The settings that only llama.cpp has."""
+
+    projector: Path | None = None
+    # Otherwise it was merely found beside the model, which runs without it if it does not load.
+    needs_projector: bool = False
+    gpu_layers: int | None = None
+    expert_layers_in_ram: int | Literal["all"] | None = None
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     backend: Backend
     tokenizer: Tokenizer
-    chat_template: str
+    chat_template: str  # empty where the model has none, until the configuration gives one
     sampling: SamplingSettings  # the maker's defaults
     engine: str
     device: str

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +27,31 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def find_chat_template(folder: Path) -> str | None:
-    """One source that needs nothing else from the folder.
-
-    Of named templates, `tool_use` serves conversations with tools or calls, and `default` the rest.
-    """
+    """One source that needs nothing else from the folder."""
     templates = _template_files(folder) or _templates_in_json(folder)
     default = templates.get("default") or _templates_in_json(folder).get("default")
-    tool_use = templates.get("tool_use")
+    source = joined_templates(default, templates.get("tool_use"))
+    return source and with_special_tokens(source, _special_tokens(folder))
+
+
+def joined_templates(default: str | None, tool_use: str | None) -> str | None:
+    """Of named templates, `tool_use` serves conversations with tools or calls, and `default` the rest."""
     if default and tool_use:
         # Jinja drops a template's last newline, and `+` keeps it from trimming any more before our tags.
         tool_use, default = tool_use.removesuffix("\n"), default.removesuffix("\n")
-        source: str | None = _IF_TOOLS + tool_use + "{%+ else %}\n" + default + "{%+ endif %}"
-    else:
-        source = default or tool_use
-    return source and _special_tokens(folder, source) + source
+        return _IF_TOOLS + tool_use + "{%+ else %}\n" + default + "{%+ endif %}"
+    return default or tool_use or None
+
+
+def with_special_tokens(source: str, tokens: Mapping[str, str]) -> str:
+    """Sets the variables, such as `pad_token`, that the template reads beside `bos_token` and `eos_token`."""
+    names = (set(re.findall(r"\b[a-z_]+_token\b", source)) - {"bos_token", "eos_token"}) & tokens.keys()
+    starts = {name: f"{{% set {name} = {name} | default(" for name in sorted(names)}
+    # A GGUF that was made from a folder sets them already.
+    return (
+        "".join(f"{start}{tokens[name]!r}) %}}\n" for name, start in starts.items() if start not in source)
+        + source
+    )
 
 
 def read_chat_template(folder: Path) -> str:
@@ -63,17 +75,16 @@ def read_sampling(folder: Path) -> SamplingSettings:
     )
 
 
-def _special_tokens(folder: Path, source: str) -> str:
-    """Sets the variables, such as `pad_token`, that the template reads beside `bos_token` and `eos_token`."""
+def _special_tokens(folder: Path) -> dict[str, str]:
     config = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     if isinstance(extra := config.get("extra_special_tokens"), dict):
         config |= extra
-    lines = []
-    for name in sorted(set(re.findall(r"\b[a-z_]+_token\b", source)) - {"bos_token", "eos_token"}):
-        match config.get(name):
+    tokens = {}
+    for name, value in config.items():
+        match value:
             case str(text) | {"content": str(text)}:
-                lines.append(f"{{% set {name} = {name} | default({text!r}) %}}\n")
-    return "".join(lines)
+                tokens[name] = text
+    return tokens
 
 
 def _template_files(folder: Path) -> dict[str, str]:

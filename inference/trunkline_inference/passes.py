@@ -1,11 +1,12 @@
 """Which tokens of the running turns go into the next forward pass."""
 
+import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trunkline_inference.backend import Backend, Span
 from trunkline_inference.drafts.sizing import Calibration
-from trunkline_inference.generation import Generation
+from trunkline_inference.generation import Generation, PlacedTile
 from trunkline_inference.prefix_cache import Entry
 from trunkline_inference.prefixes import Marks
 
@@ -39,7 +40,20 @@ class Running:
     def readable(self) -> int:
         """How many tokens may be read in one go."""
         ahead = (stop - self.entry.length for stop in self.stops if stop > self.entry.length)
-        return min([self.num_unread - self.generation.prefill_only, *ahead])
+        before_tile = [tile.start - self.entry.length] if (tile := self._next_tile()) else []
+        return min([self.num_unread - self.generation.prefill_only, *ahead, *before_tile])
+
+    @property
+    def tile(self) -> PlacedTile | None:
+        """The one whose rows are to be read next, in place of tokens."""
+        tile = self._next_tile()
+        return tile if tile and tile.start <= self.entry.length else None
+
+    def _next_tile(self) -> PlacedTile | None:
+        tiles = self.generation.tiles
+        if not tiles or tiles[-1].end <= self.entry.length:
+            return None
+        return tiles[bisect.bisect_right(tiles, self.entry.length, key=lambda tile: tile.end)]
 
 
 @dataclass(eq=False)
@@ -68,8 +82,8 @@ def plan_pass(backend: Backend, turns: Sequence[Running]) -> list[Part]:
     for part in parts:
         part.num_tokens += min(part.running.num_unread - 1, backend.max_rows - taken)
         taken += part.num_tokens - 1
-    prefilling = sorted((r for r in turns if not r.is_decoding), key=lambda r: r.num_unread)
-    rows = _prefill_rows(backend, taken) if prefilling else 0
+    prefilling = sorted((r for r in turns if not (r.is_decoding or r.tile)), key=lambda r: r.num_unread)
+    rows = prefill_rows(backend, taken) if prefilling else 0
     # Equal shares, and what a short prompt leaves goes to the longer ones: none waits for another.
     for index, running in enumerate(prefilling):
         if share := min(rows, max(rows // (len(prefilling) - index), 1), running.readable):
@@ -78,7 +92,7 @@ def plan_pass(backend: Backend, turns: Sequence[Running]) -> list[Part]:
     return parts
 
 
-def _prefill_rows(backend: Backend, decoding_rows: int) -> int:
+def prefill_rows(backend: Backend, decoding_rows: int) -> int:
     rows = backend.max_rows
     if decoding_rows:
         rows -= max(decoding_rows, min(backend.max_logits, rows // 4))

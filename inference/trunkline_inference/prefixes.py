@@ -13,10 +13,18 @@ Marks = dict[int, bool]
 
 
 def common_length(first: "array[int]", second: "array[int]", limit: int) -> int:
-    """How many leading tokens the two share, up to the limit."""
+    """How many leading tokens the two share, up to the limit. An image is shared whole or not at all."""
     length = min(len(first), len(second), limit)
     differs = np.frombuffer(first, np.int32, length) != np.frombuffer(second, np.int32, length)
-    return int(differs.argmax()) if differs.any() else length
+    return before_image(second, int(differs.argmax()) if differs.any() else length)
+
+
+def before_image(tokens: "array[int]", length: int) -> int:
+    """That length; or if it ends among the rows of an image, which are negative, the length before them."""
+    if length < len(tokens) and tokens[length] < 0:
+        while length and tokens[length - 1] < 0:
+            length -= 1
+    return length
 
 
 def most_useful(marks: Marks, count: int) -> Marks:

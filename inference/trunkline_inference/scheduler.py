@@ -11,6 +11,7 @@ from trunkline_inference.backend import Backend, CacheFull, Choice, abilities_of
 from trunkline_inference.disk_cache import DiskCache
 from trunkline_inference.drafting import Drafting
 from trunkline_inference.generation import Generation
+from trunkline_inference.image_reading import ImageReading
 from trunkline_inference.passes import Part, Running, plan_pass
 from trunkline_inference.prefix_cache import Match, PrefixCache
 from trunkline_inference.prefixes import MIN_WORTHWHILE_TOKENS, common_length
@@ -39,6 +40,7 @@ class Scheduler:
         self.totals = Totals()
         self._recall = Recall(backend, self.cache, disk)
         self._drafting = Drafting(backend, self.cache)
+        self._images = ImageReading(backend)
         self._read_logits = abilities_of(backend).read_logits
         self._max_running = min(MAX_RUNNING, backend.max_logits, max(backend.max_rows // 2, 1))
         self._waiting: list[Generation] = []
@@ -81,8 +83,14 @@ class Scheduler:
         """Runs one forward pass, and gives the generations that grew or ended."""
         changed = self._admit()
         self._make_room()
+        if reader := self._images.advance(self._running):
+            self._settle(reader)
+            if reader.generation.outcome is not None:
+                changed.append(reader.generation)
         if not (parts := plan_pass(self._backend, self._running)):
-            self._recall.wait()
+            if not reader:
+                self._recall.wait()
+                self._images.wait()
             return changed
         self._drafting.add(parts)
         self._backend.forward([part.span() for part in parts])
@@ -216,5 +224,6 @@ class Scheduler:
 
     def _release(self, running: Running) -> None:
         self._running.remove(running)
+        self._images.cancel(running)
         self.cache.release(running.entry)
         self._cache_full = False

@@ -5,10 +5,12 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from trunkline_inference.backend import abilities_of
 from trunkline_inference.generation import Generation
+from trunkline_inference.images import Images, Shown
 from trunkline_inference.loaded_model import LoadedModel
 from trunkline_inference.logprobs import LogprobLog
-from trunkline_inference.prefixes import common_length
+from trunkline_inference.prefixes import before_image, common_length
 from trunkline_inference.prompt.encoder import EncodedPrompt, PromptEncoder
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
@@ -54,27 +56,32 @@ class Turns:
         self.records = TurnRecords(self._encoder, model.backend.context)
         self._replies = Replies(model.tokenizer, self.format)
         self._settings = TurnSettings(model)
+        vision = abilities_of(model.backend).vision
+        self._images = Images(vision) if vision else None
+        self.sees = vision is not None
         self._longest_piece = max(map(len, vocabulary.pieces))
         log.info("Call syntax: %s.", self.format.description)
 
     def count_tokens(self, request: GenerateRequest) -> int:
-        conversation = request.conversation
-        tools = callable_tools(conversation, request.spellings)
-        prompt = self.format.prompt(conversation, tools)
-        return len(self._encoder.encode(conversation.tenant, prompt, tools).tokens)
+        shown = self._show(request.conversation)
+        tools = callable_tools(shown.conversation, request.spellings)
+        prompt = self.format.prompt(shown.conversation, tools)
+        return len(self._encoder.encode(shown.conversation.tenant, prompt, tools, shown.tokens).tokens)
 
     def prepare(self, request: GenerateRequest) -> Turn:
         """Does all the slow work of a request, on any thread."""
-        conversation, sampling = request.conversation, request.conversation.sampling
+        shown = self._show(request.conversation)
+        conversation, sampling = shown.conversation, shown.conversation.sampling
         settings = self._settings.given(sampling)
         tools = callable_tools(conversation, request.spellings)
         prompt = self.format.prompt(conversation, tools)
-        encoded = self._encode(conversation.tenant, prompt, tools)
+        encoded = self._encode(shown, prompt, tools)
         reply = self._replies.start(conversation, prompt, encoded, tools)
         tokens, stable_length, landmarks = encoded.tokens[:], encoded.stable_length, encoded.user_starts
         if request.prefill_only:
-            encoded, stable_length, landmarks = self._opening(conversation, encoded, tools)
+            encoded, stable_length, landmarks = self._opening(shown, encoded, tools)
             tokens = encoded.tokens[: stable_length + 1]
+        tiles = self._images.place(shown, encoded.tokens) if self._images and shown.layouts else []
         scores = None
         if sampling.HasField("top_logprobs"):
             scores = LogprobLog(self._vocabulary.pieces, sampling.top_logprobs, reply.parser.take_events)
@@ -90,6 +97,7 @@ class Turns:
             prefill_only=request.prefill_only,
             watch_logits=scores.watch if scores else None,
             records=self.records.of(encoded.conversation_id),
+            tiles=[tile for tile in tiles if tile.end < len(tokens)],
         )
         return Turn(encoded, reply, generation, scores.take_events if scores else reply.parser.take_events)
 
@@ -117,23 +125,30 @@ class Turns:
         )
         return [*turn.take_events(), Event(finish=finish)]
 
+    def _show(self, conversation: Conversation) -> Shown:
+        return self._images.show(conversation) if self._images else Shown(conversation)
+
     def _opening(
-        self, conversation: Conversation, own: EncodedPrompt, tools: ToolLookup
+        self, shown: Shown, own: EncodedPrompt, tools: ToolLookup
     ) -> tuple[EncodedPrompt, int, list[int]]:
         """A prompt, how much of it a longer conversation may share, and where others would part from it.
 
         Only the template knows, so it is shown some ways in which the conversation could go on.
         """
+        conversation = shown.conversation
 
         def followed_by(role: "Role.ValueType", text: str) -> EncodedPrompt:
             longer = Conversation()
             longer.CopyFrom(conversation)
             longer.items.add(message=Message(role=role, parts=[Part(text=text)]))
-            return self._encoder.encode(conversation.tenant, self.format.prompt(longer, tools), tools)
+            return self._encoder.encode(
+                conversation.tenant, self.format.prompt(longer, tools), tools, shown.tokens
+            )
 
         def shared(first: EncodedPrompt, second: EncodedPrompt) -> int:
             # The last token that both have may merge with some other text.
-            return max(common_length(first.tokens, second.tokens, len(own.tokens)) - 1, 0)
+            length = max(common_length(first.tokens, second.tokens, len(own.tokens)) - 1, 0)
+            return before_image(first.tokens, length)
 
         asked = followed_by(ROLE_USER, "a")
         last = conversation.items[-1] if conversation.items else None
@@ -154,12 +169,12 @@ class Turns:
             turn.prompt, output[:-1] if output[-1] in self._vocabulary.end_tokens else output
         )
 
-    def _encode(self, tenant: str, prompt: Prompt, tools: ToolLookup) -> EncodedPrompt:
+    def _encode(self, shown: Shown, prompt: Prompt, tools: ToolLookup) -> EncodedPrompt:
         context = self._model.backend.context
         # Tokenizing is slow, so a prompt that cannot fit however it is cut is refused without it.
         size = f"at least {len(prompt.text) // self._longest_piece}"
         if len(prompt.text) // self._longest_piece < context:
-            encoded = self._encoder.encode(tenant, prompt, tools)
+            encoded = self._encoder.encode(shown.conversation.tenant, prompt, tools, shown.tokens)
             if len(encoded.tokens) < context:
                 return encoded
             size = str(len(encoded.tokens))

@@ -4,6 +4,7 @@ import pytest
 
 from trunkline_inference.backends.llama_cpp import hardware
 from trunkline_inference.backends.llama_cpp.loading import load
+from trunkline_inference.loaded_model import GgufOptions
 
 
 @pytest.fixture
@@ -12,8 +13,8 @@ def load_model(monkeypatch):
     monkeypatch.setattr(hardware, "usable_cores", lambda: 1)
     with contextlib.ExitStack() as models:
 
-        def load_and_close_later(path, context=None):
-            model = load(path, context)
+        def load_and_close_later(path, context=None, **options):
+            model = load(path, context, options=GgufOptions(**options))
             models.callback(model.backend.close)
             return model
 

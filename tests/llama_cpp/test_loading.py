@@ -67,7 +67,6 @@ def test_a_damaged_file_is_refused_with_the_cause(load_model, tmp_path, capfd, d
 @pytest.mark.parametrize(
     ("metadata", "cause"),
     [
-        ({"tokenizer.chat_template": None}, "has no chat template"),
         ({"general.architecture": "future"}, "unknown model architecture: 'future'"),
         ({"general.sampling.temp": "warm"}, "temp is not a number"),
     ],

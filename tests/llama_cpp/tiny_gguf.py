@@ -42,6 +42,11 @@ def _gemma3(writer):
     return [_ATTENTION | _HEAD_NORMS | _FEED_FORWARD | norms] * LAYERS
 
 
+def _qwen3vl(writer):
+    writer.add_rope_dimension_sections([6, 5, 5, 0])
+    return [layer | _HEAD_NORMS for layer in _llama(writer)]
+
+
 def _qwen35(writer):
     writer.add_rope_dimension_sections([6, 5, 5, 0])
     writer.add_full_attention_interval(2)
@@ -119,6 +124,7 @@ ARCHITECTURES = {
     "llama": _llama,
     "gemma3": _gemma3,
     "gpt-oss": _gpt_oss,
+    "qwen3vl": _qwen3vl,
     "qwen35": _qwen35,
     "qwen35moe": _qwen35moe,
     "mamba": _mamba,

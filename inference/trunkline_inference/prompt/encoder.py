@@ -10,11 +10,12 @@ import itertools
 import re
 import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import cachetools
 
+from trunkline_inference.prompt.image_marks import EDGE, MARK
 from trunkline_inference.prompt.landmarks import ASSISTANT, SYSTEM, USER, one_of
 from trunkline_inference.prompt.meaning import Meaning
 from trunkline_inference.prompt.prefix_memo import PrefixMemo
@@ -24,6 +25,9 @@ from trunkline_inference.token_cache import MAX_CACHED_TOKENS, TokenCache, entry
 from trunkline_inference.tokenizer import Tokenizer
 
 _TURNS_PER_PROMPT = 16  # agents may send the same prompt, and get different turns
+
+# What stands for each image, by the hash in its mark.
+ImageTokens = Mapping[str, Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -97,8 +101,10 @@ class PromptEncoder:
             MAX_CACHED_TOKENS, lambda turns: entry_size(sum(len(turn.tokens) for turn in turns))
         )
 
-    def encode(self, tenant: str, prompt: Prompt, tools: ToolLookup) -> EncodedPrompt:
-        text = prompt.text
+    def encode(
+        self, tenant: str, prompt: Prompt, tools: ToolLookup, images: ImageTokens | None = None
+    ) -> EncodedPrompt:
+        text, images = prompt.text, images or {}
         if self._vocabulary.adds_bos and not text.startswith(self._vocabulary.bos_text):
             text = self._vocabulary.bos_text + text
         headers = [prompt.header, *self._landmarks.turn_starts]
@@ -110,7 +116,7 @@ class PromptEncoder:
             if header.start() < progress.encoded:
                 continue
             if header.end() == len(text) and (cut := self._marker.match(text, header.start())):
-                self._advance(progress, tenant, text, cut.start())
+                self._advance(progress, tenant, text, cut.start(), images)
                 progress.digest_to(text, cut.start())
                 self._histories.keep(conversation, text[: cut.end()], progress.copy())
             so_far = progress.digest_to(text, header.end())
@@ -118,11 +124,11 @@ class PromptEncoder:
                 turns = self._turns.get(so_far, ())
             end = self._turn_end.search(text, header.end()) if turns else None
             if end and (turn := self._recall(turns, text[header.end() : end.start()], prompt, tools)):
-                self._advance(progress, tenant, text, header.end())
+                self._advance(progress, tenant, text, header.end(), images)
                 progress.tokens += turn.tokens
                 progress.encoded = end.start()
-        self._advance(progress, tenant, text, len(text))
-        header_tokens = sum(map(len, self._pieces(tenant, self._marker.split(prompt.header))))
+        self._advance(progress, tenant, text, len(text), images)
+        header_tokens = sum(map(len, self._pieces(tenant, self._marker.split(prompt.header), images)))
         return EncodedPrompt(
             progress.tokens,
             len(progress.tokens) - max(header_tokens, 1),
@@ -156,10 +162,10 @@ class PromptEncoder:
                 return turn
         return None
 
-    def _advance(self, progress: _Progress, tenant: str, text: str, end: int) -> None:
+    def _advance(self, progress: _Progress, tenant: str, text: str, end: int, images: ImageTokens) -> None:
         stretch = text[progress.encoded : end]
         parts = self._marker.split(stretch)
-        pieces = self._pieces(tenant, parts)
+        pieces = self._pieces(tenant, parts, images)
         text_starts = [0, *itertools.accumulate(map(len, parts))]
         token_starts = list(itertools.accumulate(map(len, pieces), initial=len(progress.tokens)))
         for position, kind in self._landmarks.within(stretch):
@@ -169,14 +175,23 @@ class PromptEncoder:
             progress.tokens.extend(piece)
         progress.encoded = end
 
-    def _pieces(self, tenant: str, parts: Sequence[str]) -> list[Sequence[int]]:
+    def _pieces(self, tenant: str, parts: Sequence[str], images: ImageTokens) -> list[Sequence[int]]:
         """The tokens of each part. Plain texts and markers alternate."""
         return [
-            (self._vocabulary.markers[part],)
-            if index % 2
-            else (self._texts.get(tenant, part, self._encode_plain) if part else ())
+            (self._vocabulary.markers[part],) if index % 2 else self._text(tenant, part, images)
             for index, part in enumerate(parts)
         ]
+
+    def _text(self, tenant: str, text: str, images: ImageTokens) -> Sequence[int]:
+        if EDGE not in text:
+            return self._texts.get(tenant, text, self._encode_plain) if text else ()
+        tokens = array("i")
+        for index, piece in enumerate(MARK.split(text)):
+            # A template that shortens a text may leave half a mark.
+            tokens.extend(
+                images.get(piece, ()) if index % 2 else self._text(tenant, piece.replace(EDGE, ""), images)
+            )
+        return tokens
 
     def _encode_plain(self, text: str) -> list[int]:
         return self._tokenizer.encode(self._format.literal.reveal(text))

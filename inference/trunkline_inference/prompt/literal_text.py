@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from trunkline_inference.prompt.image_marks import EDGE, MARK
+
 _FIRST_SURROGATE = 0xD800
 # Stands for nothing, and keeps the text on its two sides from being read as one.
 _GAP = "\ud8fe"
@@ -62,7 +64,8 @@ class LiteralText:
     def reveal(self, text: str) -> str:
         for character, surrogate in self._swaps:
             text = text.replace(surrogate, character)
-        return text.replace(_GAP, "")
+        text = text.replace(_GAP, "")
+        return MARK.sub("[image]", text) if EDGE in text else text
 
 
 def _unescape(escape: re.Match[str]) -> str:

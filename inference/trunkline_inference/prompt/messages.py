@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trunkline_inference.prompt.environment import ChatMessage
+from trunkline_inference.prompt.image_marks import EDGE, mark_of
 from trunkline_inference.prompt.literal_text import LiteralText
 from trunkline_inference.prompt.sandbox import Lasting
 from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, Item, Part, ToolCall
@@ -106,7 +107,14 @@ def _with_one_system(messages: list[ChatMessage]) -> list[ChatMessage]:
 
 def _text(parts: Sequence[Part]) -> str:
     # A slice, since iterating over a repeated field ends with an exception, which takes longer than the rest.
-    return "\n".join([IMAGE_NOTE if part.HasField("image_url") else part.text for part in parts[:]])
+    texts = [(mark_of(part) or IMAGE_NOTE) if part.HasField("image_url") else part.text for part in parts[:]]
+    if len(texts) == 1:
+        return texts[0]
+    # Templates put nothing between an image and its neighbours.
+    return "".join(
+        text if not index or EDGE in (text[:1], texts[index - 1][-1:]) else "\n" + text
+        for index, text in enumerate(texts)
+    )
 
 
 def _model_turn(run: Sequence[Item], literal: LiteralText) -> ChatMessage:

@@ -7,6 +7,7 @@ from typing import Any
 from trunkline_inference.prompt import probes
 from trunkline_inference.prompt.environment import ChatMessage, ChatTool, compile_template
 from trunkline_inference.prompt.fitting import fitted
+from trunkline_inference.prompt.image_marks import find_placeholder
 from trunkline_inference.prompt.landmarks import find_landmarks
 from trunkline_inference.prompt.probes import ANSWER, FOLLOW_UP, QUESTION, RULES, THOUGHT, Probe, says
 from trunkline_inference.prompt.quirk_search import QuirkSearch, shown
@@ -16,11 +17,15 @@ from trunkline_runtime.errors import InvalidRequest, StartupError
 
 __all__ = ["ChatMessage", "ChatTemplate"]
 
+NO_TEMPLATE = "The model has no chat template. Choose an instruct or chat model, or set `template_file`."
+
 
 class ChatTemplate:
     def __init__(
         self, source: str, bos_text: str = "", eos_text: str = "", variables: Mapping[str, Any] | None = None
     ) -> None:
+        if not source:
+            raise StartupError(NO_TEMPLATE)
         program = compile_template(source)
         names, chosen = list(program.names), dict(variables or {})
         tokens = {"bos_token": bos_text, "eos_token": eos_text, "strftime_now": date.today().strftime}
@@ -47,6 +52,7 @@ class ChatTemplate:
             probe = probe.given(self._thinking.on)
         self.probe = probe.given(find_keeping(lambda s: self._keeps(probe.given(s)), names)).given(chosen)
         self.landmarks = find_landmarks(self.probe, self.quirks)
+        self.image_placeholder = find_placeholder(self.probe)
         self.reads_date = "strftime_now" in names
 
     def effort_variables(self, effort: str) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from trunkline_inference.prompt.dates import ConversationDates
 from trunkline_inference.prompt.environment import ChatMessage, ChatTool
 from trunkline_inference.prompt.fitting import fitted, fitted_tools
 from trunkline_inference.prompt.histories import Histories
+from trunkline_inference.prompt.image_marks import rendered_with_images
 from trunkline_inference.prompt.literal_text import LiteralText
 from trunkline_inference.prompt.messages import with_flat_arguments, with_instructions
 from trunkline_inference.prompt.quirks import Quirks
@@ -100,7 +101,10 @@ class PromptWriter:
         quirks: Quirks,
     ) -> str:
         fit = fitted(messages, quirks)
-        rendered = self._template.render(fit.messages, fitted_tools(tools, quirks), variables)
+        render = functools.partial(
+            self._template.render, tools=fitted_tools(tools, quirks), variables=variables
+        )
+        rendered = rendered_with_images(fit.messages, self._template.image_placeholder, render)
         return fit.splices.made(self._literal.unescaped(rendered))
 
     def _tool(self, tenant: str, tool: Tool) -> ChatTool:

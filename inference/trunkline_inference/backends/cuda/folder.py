@@ -11,7 +11,7 @@ from trunkline_inference.backends.cuda.paged_backend import PagedBackend
 from trunkline_inference.disk_cache import files_fingerprint
 from trunkline_inference.folder_tokenizer import load_tokenizer
 from trunkline_inference.loaded_model import LoadedModel
-from trunkline_inference.model_folder import read_chat_template, read_json, read_sampling
+from trunkline_inference.model_folder import find_chat_template, read_json, read_sampling
 from trunkline_runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Folder:
         self._path = path
         self._engine = engine
         self._tokenizer = load_tokenizer(path)
-        self._template, self._sampling = read_chat_template(path), read_sampling(path)
+        self._template, self._sampling = find_chat_template(path) or "", read_sampling(path)
         self.pieces = self._tokenizer.vocabulary.pieces
         if len(self.pieces) > vocab_size:
             raise StartupError(f"The tokenizer has {len(self.pieces)} tokens, the model {vocab_size}.")

@@ -12,14 +12,17 @@ from trunkline_inference.backend import (
     CacheFull,
     Choice,
     Logits,
+    Pixels,
     Rollback,
     Span,
+    Tile,
     UnusableState,
 )
 from trunkline_inference.backends.llama_cpp.cells import CellLedger
-from trunkline_inference.backends.llama_cpp.context import MAX_LOGITS, Append, Context
+from trunkline_inference.backends.llama_cpp.context import MAX_LOGITS, MAX_ROWS, Append, Context
 from trunkline_inference.backends.llama_cpp.costs import measure_costs, measure_snapshot_seconds
 from trunkline_inference.backends.llama_cpp.head import HEAD_DRAFT, HeadedContext
+from trunkline_inference.backends.llama_cpp.projector import Projector
 from trunkline_inference.backends.llama_cpp.sizing import CachePlan
 from trunkline_inference.backends.llama_cpp.slots import ParkedSlot, Slot, Undo, within
 from trunkline_inference.sampling import pick_token
@@ -38,8 +41,36 @@ class _Head:
     def guess(self, next_tokens: Sequence[tuple[int, int]], length: int) -> list[list[int]]:
         held = [(self._slots[slot], token) for slot, token in next_tokens]
         return self._native.guess(
-            [Append(slot.sequence, slot.length, [token], 1) for slot, token in held], length
+            [Append(slot.sequence, slot.position(slot.length), [token], 1) for slot, token in held], length
         )
+
+
+class _Vision:
+    def __init__(
+        self, native: Context, projector: Projector, slots: Mapping[int, Slot], cells: CellLedger
+    ) -> None:
+        self._native = native
+        self._projector = projector
+        self._slots = slots
+        self._cells = cells
+
+    def lay_out(self, width: int, height: int) -> Sequence[Sequence[int] | int]:
+        return self._projector.lay_out(width, height)
+
+    def embed(self, pixels: Pixels) -> list[Tile]:
+        return self._projector.embed(pixels)
+
+    def read(self, slot: int, tile: Tile, start: int, max_rows: int) -> int:
+        held, is_whole, size = self._slots[slot], self._projector.reads_tiles_whole, len(tile.rows)
+        end = size if is_whole else min(size, start + min(max_rows, MAX_ROWS))
+        if held.length + end - start > self._cells.claim(slot):
+            raise ValueError(f"Slot {slot} has not reserved room for its image.")
+        positions = tile.positions[start:end] + tile.moves[start:end] * held.position(held.length - start)
+        self._native.process_image(held.sequence, tile.rows[start:end], positions, is_causal=not is_whole)
+        held.length += end - start
+        if end == size and tile.num_positions != size:
+            held.lags[held.length] = size - tile.num_positions
+        return end - start
 
 
 class LlamaCppBackend:
@@ -56,6 +87,7 @@ class LlamaCppBackend:
         token_bytes: int,
         unused_tokens: Sequence[int],
         fingerprint: str,
+        projector: Projector | None = None,
     ) -> None:
         self.context = plan.context
         self.max_checkpoints = plan.num_checkpoints
@@ -64,6 +96,7 @@ class LlamaCppBackend:
         self.max_rows = max_rows
         self.token_bytes = token_bytes
         self._native = native
+        self._projector = projector
         self._costs = measure_costs(native)
         self._unused_tokens = np.array(unused_tokens, np.intp)
         self._cells = CellLedger(native.num_cells)
@@ -80,6 +113,7 @@ class LlamaCppBackend:
             rollback=self._rollback,
             storage=self,
             draft_head=_Head(native, self._slots) if isinstance(native, HeadedContext) else None,
+            vision=_Vision(native, projector, self._slots, self._cells) if projector else None,
             penalizes=True,
             read_logits=self._read_logits,
         )
@@ -100,7 +134,7 @@ class LlamaCppBackend:
         if kept == 0:
             return self.open(), 0
         sequence, slot = self._idle_sequence(), next(self._slot_ids)
-        self._native.share(parent.sequence, sequence, kept)
+        self._native.share(parent.sequence, sequence, parent.position(kept))
         if not self.rewinds:
             # At the live end too: llama.cpp never reuses a shared window cell, so they would run out.
             state = parent.checkpoints.get(kept)
@@ -108,7 +142,7 @@ class LlamaCppBackend:
                 state = self._native.save(parent.sequence, partial=True)
             self._native.restore(sequence, state, partial=True)
         self._cells.add_fork(slot, source, kept)
-        self._slots[slot] = Slot(sequence, kept, within(parent.checkpoints, kept))
+        self._slots[slot] = parent.shortened(sequence, kept)
         return slot, kept
 
     def truncate(self, slot: int, length: int) -> int:
@@ -119,8 +153,8 @@ class LlamaCppBackend:
         if kept < held.length:
             if 0 < kept < undo.shortest_cut:
                 self._native.restore(held.sequence, states[kept], partial=True)
-            self._native.cut(held.sequence, kept)
-            held.length, held.checkpoints = kept, within(held.checkpoints, kept)
+            self._native.cut(held.sequence, held.position(kept))
+            self._slots[slot] = held.shortened(held.sequence, kept)
         self._cells.shrink(slot, kept)
         return kept
 
@@ -138,7 +172,7 @@ class LlamaCppBackend:
     def park(self, slot: int) -> int:
         held = self._slots[slot]
         state = self._native.save(held.sequence, partial=False)
-        parked = ParkedSlot(state, held.length, self._cells.claim(slot), held.checkpoints)
+        parked = ParkedSlot(state, held.length, self._cells.claim(slot), held.checkpoints, held.lags)
         self.free(slot)
         self._parked[slot] = parked
         return parked.num_bytes
@@ -153,7 +187,7 @@ class LlamaCppBackend:
             self._native.cut(sequence, 0)
             self._cells.remove(slot)
             raise
-        self._slots[slot] = Slot(sequence, parked.length, parked.checkpoints)
+        self._slots[slot] = Slot(sequence, parked.length, parked.checkpoints, parked.lags)
         del self._parked[slot]
 
     def dump(self, slot: int) -> list[Bytes]:
@@ -173,7 +207,7 @@ class LlamaCppBackend:
         self._check(spans)
         slots = [self._slots[span.slot] for span in spans]
         appends = [
-            Append(held.sequence, held.length, span.tokens, span.num_logits)
+            Append(held.sequence, held.position(held.length), span.tokens, span.num_logits)
             for held, span in zip(slots, spans, strict=True)
         ]
         self._last_spans = ()
@@ -203,6 +237,8 @@ class LlamaCppBackend:
         self._slots.clear()
         self._parked.clear()
         self._last_spans = ()
+        if self._projector:
+            self._projector.close()
         self._native.close()
         self._native.model.close()
 

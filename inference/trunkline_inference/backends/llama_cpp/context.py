@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +37,29 @@ class Append:
     hidden: Hidden | None = None  # for a draft head: a row for each token
 
 
+def context_params(
+    num_cells: int,
+    num_sequences: int,
+    num_threads: int,
+    cache_bits: int,
+    num_undoable: int = 0,
+    is_head: bool = False,
+) -> Any:
+    params = library().c.llama_context_default_params()
+    params.n_ctx = num_cells
+    params.n_seq_max = num_sequences
+    params.n_batch = params.n_ubatch = MAX_ROWS
+    params.n_outputs_max = params.n_outputs_max_per_seq = MAX_LOGITS
+    params.n_threads = params.n_threads_batch = num_threads
+    params.kv_unified = True  # without it, copying part of a sequence aborts the process
+    params.swa_full = False
+    params.type_k = params.type_v = _CACHE_TYPES[cache_bits]
+    params.n_rs_seq = num_undoable
+    if is_head:
+        params.ctx_type = _CONTEXT_TYPE_HEAD
+    return params
+
+
 class Context:
     def __init__(
         self,
@@ -50,18 +74,11 @@ class Context:
         """A recurrent state can be cut back by `num_undoable` tokens of its last pass."""
         self._library = library()
         c = self._library.c
-        params = c.llama_context_default_params()
-        params.n_ctx = num_cells
-        params.n_seq_max = num_sequences
-        params.n_batch = params.n_ubatch = MAX_ROWS
-        params.n_outputs_max = params.n_outputs_max_per_seq = MAX_LOGITS
-        params.n_threads = params.n_threads_batch = num_threads
-        params.kv_unified = True  # without it, copying part of a sequence aborts the process
-        params.swa_full = False
-        params.type_k = params.type_v = _CACHE_TYPES[cache_bits]
-        params.n_rs_seq = num_undoable
+        params = context_params(
+            num_cells, num_sequences, num_threads, cache_bits, num_undoable, bool(head_of)
+        )
         if head_of:
-            params.ctx_type, params.ctx_other = _CONTEXT_TYPE_HEAD, head_of._pointer
+            params.ctx_other = head_of._pointer
         pointer = c.llama_init_from_model(model.pointer, params)
         if not pointer:
             raise StartupError(
@@ -95,7 +112,30 @@ class Context:
                         raise ValueError(f"llama.cpp refused a hidden state: {self._library.failure()}.")
                 if offset >= first_with_logits:
                     c.llama_batch_ext_set_output_logits(batch, row, True)
-        if status := c.llama_process(self._pointer, _PROCESS_DECODE, batch):
+        self._run()
+
+    def process_image(
+        self, sequence: int, rows: NDArray[np.float32], positions: NDArray[np.int32], is_causal: bool
+    ) -> None:
+        """A pass of its own over rows of an image, each with four coordinates."""
+        ffi, c, batch = self._library.ffi, self._library.c, self._batch
+        c.llama_batch_ext_clear(batch)
+        for values, position in zip(rows, positions.tolist(), strict=True):
+            row = c.llama_batch_ext_add_embd(
+                batch, sequence, [ffi.from_buffer("float[]", values), 1, len(values)]
+            )
+            if row < 0:
+                raise ValueError(f"llama.cpp refused a row of an image: {self._library.failure()}.")
+            c.llama_batch_ext_set_pos(batch, row, position)
+        c.llama_set_causal_attn(self._pointer, is_causal)
+        try:
+            self._run()
+        finally:
+            c.llama_set_causal_attn(self._pointer, True)
+
+    def _run(self) -> None:
+        c = self._library.c
+        if status := c.llama_process(self._pointer, _PROCESS_DECODE, self._batch):
             raise RuntimeError(f"The forward pass failed with status {status}: {self._library.failure()}.")
         c.llama_synchronize(self._pointer)
 
@@ -119,7 +159,7 @@ class Context:
         return np.frombuffer(self._library.ffi.buffer(pointer, 4 * self.model.hidden_width), np.float32)
 
     def cut(self, sequence: int, length: int) -> None:
-        """Drops the tokens from `length` on. A recurrent state must be able to return there."""
+        """Drops the tokens from position `length` on. A recurrent state must be able to return there."""
         if not self._library.c.llama_memory_seq_rm(self._memory, sequence, length, _TO_THE_END):
             raise RuntimeError(f"llama.cpp cannot return this model to token {length}.")
 

@@ -18,7 +18,7 @@ from trunkline_inference.backends.llama_cpp.sizing import gigabytes
 from trunkline_inference.backends.llama_cpp.vocabulary import describe_vocabulary
 from trunkline_inference.backends.llama_cpp.weights import Tensor, plan_tensors
 from trunkline_inference.folder_tokenizer import load_tokenizer
-from trunkline_inference.model_folder import read_chat_template, read_json, read_sampling
+from trunkline_inference.model_folder import find_chat_template, read_json, read_sampling
 from trunkline_runtime.errors import StartupError
 
 # Raise it when the same folder would give another file.
@@ -78,7 +78,8 @@ def _convert(folder: Path, target: Path) -> None:
     describe_vocabulary(
         writer, read_json(folder / "tokenizer.json"), vocabulary, architecture.sizes.vocab_size
     )
-    writer.add_chat_template(read_chat_template(folder))
+    if template := find_chat_template(folder):
+        writer.add_chat_template(template)
     _describe_sampling(writer, read_sampling(folder))
 
     needed, free = sum(tensor.num_bytes for tensor in tensors), shutil.disk_usage(target.parent).free

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,19 +20,27 @@ class Hardware:
     num_threads: int
     free_bytes: int
     is_gpu: bool
+    # Whether the GPUs have memory of their own, so that the host's can take what they cannot.
+    is_discrete: bool = False
 
 
-def find_hardware() -> Hardware:
-    """The GPU where the build has one, which on a Mac is Metal's. llama.cpp then puts all layers there."""
+def find_hardware(may_use_gpu: bool = True) -> Hardware:
+    """The GPUs that llama.cpp would use, where the build has any. On a Mac that is Metal's."""
     ffi, c = library().ffi, library().c
     num_threads = usable_cores()
-    gpu = c.ggml_backend_dev_by_type(_DEVICE_GPU) or c.ggml_backend_dev_by_type(_DEVICE_INTEGRATED_GPU)
-    if not gpu:
+    devices = [c.ggml_backend_dev_get(index) for index in range(c.ggml_backend_dev_count())]
+    discrete, integrated = (
+        [device for device in devices if c.ggml_backend_dev_type(device) == kind]
+        for kind in (_DEVICE_GPU, _DEVICE_INTEGRATED_GPU)
+    )
+    if not (may_use_gpu and (gpus := discrete or integrated[:1])):
         threads = f"{num_threads} threads" if num_threads > 1 else "1 thread"
         return Hardware(f"CPU, {threads}", num_threads, free_host_bytes(), is_gpu=False)
-    free, total = ffi.new("size_t *"), ffi.new("size_t *")
-    c.ggml_backend_dev_memory(gpu, free, total)
-    return Hardware(library().text(c.ggml_backend_dev_description(gpu)), num_threads, free[0], is_gpu=True)
+    free, total = ffi.new("size_t[]", len(gpus)), ffi.new("size_t *")
+    for index, gpu in enumerate(gpus):
+        c.ggml_backend_dev_memory(gpu, free + index, total)
+    names = ", ".join(library().text(c.ggml_backend_dev_description(gpu)) for gpu in gpus)
+    return Hardware(names, num_threads, sum(free), True, bool(discrete) and sys.platform != "darwin")
 
 
 def usable_cores(cgroup: Path = _CGROUP) -> int:

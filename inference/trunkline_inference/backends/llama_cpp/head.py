@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trunkline_inference.backends.llama_cpp.context import Append, Context, Hidden, State
 from trunkline_inference.backends.llama_cpp.library import Pointer, library
@@ -81,6 +82,13 @@ class HeadedContext(Context):
                 self._recent[append.sequence] = append.start + count, hidden[-1 - HEAD_DRAFT :].copy()
                 row += count
         self._head.process(followed)
+
+    def process_image(
+        self, sequence: int, rows: NDArray[np.float32], positions: NDArray[np.int32], is_causal: bool
+    ) -> None:
+        """The head reads tokens only, so it skips the image. M-RoPE lets its positions jump."""
+        super().process_image(sequence, rows, positions, is_causal)
+        self._recent.pop(sequence, None)
 
     def guess(self, next_tokens: Sequence[Append], length: int) -> list[list[int]]:
         """For each sequence, the head's likeliest tokens behind the one token of its append."""

@@ -13,10 +13,13 @@ from trunkline_runtime.errors import StartupError
 Pointer = Any  # to one of llama.cpp's opaque objects
 
 _DECLARATIONS = """
+struct tensor_override { const char *pattern; void *buffer_type; };
 struct model_params {
-    void *devices, *tensor_buft_overrides;
+    void *devices;
+    struct tensor_override *tensor_buft_overrides;
     int32_t n_gpu_layers, split_mode, load_mode, lazy_mode, main_gpu;
-    void *tensor_split, *progress_callback, *progress_callback_user_data, *kv_overrides;
+    float *tensor_split;
+    void *progress_callback, *progress_callback_user_data, *kv_overrides;
     bool vocab_only, check_tensors, use_extra_bufts, no_host, no_alloc, load_mtp;
 };
 struct context_params {
@@ -35,11 +38,30 @@ struct context_params {
     void *ctx_other;
 };
 struct embedding { const float *data; size_t n_rows, n_embd; };
+struct fit_extra { const char *path; struct model_params *weights; struct context_params *cache; bool same; };
+struct mtmd_params {
+    bool use_gpu;
+    void *device;
+    bool print_timings;
+    int n_threads;
+    const char *image_marker, *media_marker;
+    int flash_attn_type;
+    bool warmup;
+    int image_min_tokens, image_max_tokens;
+    void *cb_eval, *cb_eval_user_data;
+    int32_t batch_max_tokens;
+    void *progress_callback, *progress_callback_user_data;
+};
+struct mtmd_text { const char *text; size_t size; bool add_special, parse_special; };
 struct gguf_init_params { bool no_alloc; void *ctx; };
 
 void llama_backend_init(void);
 void llama_log_set(void (*callback)(int level, const char *text, void *user_data), void *user_data);
-void *ggml_backend_dev_by_type(int type);
+size_t ggml_backend_dev_count(void);
+void *ggml_backend_dev_get(size_t index);
+int ggml_backend_dev_type(void *device);
+void *ggml_backend_cpu_buffer_type(void);
+void *ggml_backend_reg_by_name(const char *name);
 const char *ggml_backend_dev_description(void *device);
 void ggml_backend_dev_memory(void *device, size_t *free, size_t *total);
 
@@ -62,6 +84,7 @@ int32_t llama_model_meta_val_str(void *model, const char *key, char *buffer, siz
 const char *llama_model_chat_template(void *model, const char *name);
 int32_t llama_model_n_ctx_train(void *model);
 int32_t llama_model_n_embd(void *model);
+int32_t llama_model_n_embd_inp(void *model);
 int32_t llama_model_n_embd_out(void *model);
 uint64_t llama_model_n_params(void *model);
 int32_t llama_model_n_swa(void *model);
@@ -91,10 +114,12 @@ void *llama_batch_ext_init(void *context);
 void llama_batch_ext_free(void *batch);
 void llama_batch_ext_clear(void *batch);
 int32_t llama_batch_ext_add_token(void *batch, int32_t sequence, int32_t token);
+int32_t llama_batch_ext_add_embd(void *batch, int32_t sequence, struct embedding row);
 bool llama_batch_ext_set_pos(void *batch, int32_t row, const int32_t *position);
 bool llama_batch_ext_set_embd_state(void *batch, int32_t row, struct embedding state);
 bool llama_batch_ext_set_output_logits(void *batch, int32_t row, bool wanted);
 int32_t llama_process(void *context, int type, void *batch);
+void llama_set_causal_attn(void *context, bool is_causal);
 void llama_synchronize(void *context);
 float *llama_get_logits_ith(void *context, int32_t row);
 // These two are exported only under their C++ names.
@@ -109,6 +134,44 @@ size_t llama_state_seq_get_data_ext(void *context, void *state, size_t size, int
                                     uint32_t flags);
 size_t llama_state_seq_set_data_ext(void *context, const void *state, size_t size, int32_t sequence,
                                     uint32_t flags);
+
+void _Z30common_log_set_verbosity_tholdi(int level);
+size_t llama_max_devices(void);
+size_t llama_max_tensor_buft_overrides(void);
+
+void mtmd_helper_log_set(void (*callback)(int level, const char *text, void *user_data), void *user_data);
+struct mtmd_params mtmd_context_params_default(void);
+void *mtmd_init_from_file(const char *path, void *model, struct mtmd_params params);
+void mtmd_free(void *projector);
+bool mtmd_support_vision(void *projector);
+bool mtmd_decode_use_non_causal(void *projector, void *chunk);
+bool mtmd_decode_use_mrope(void *projector);
+const char *mtmd_default_marker(void);
+void *mtmd_bitmap_init(uint32_t width, uint32_t height, const void *pixels);
+void mtmd_bitmap_free(void *bitmap);
+int32_t mtmd_tokenize(void *projector, void *chunks, struct mtmd_text *text, void **bitmaps, size_t count);
+void *mtmd_input_chunks_init(void);
+void mtmd_input_chunks_free(void *chunks);
+size_t mtmd_input_chunks_size(void *chunks);
+void *mtmd_input_chunks_get(void *chunks, size_t index);
+int mtmd_input_chunk_get_type(void *chunk);
+size_t mtmd_input_chunk_get_n_tokens(void *chunk);
+int32_t mtmd_input_chunk_get_n_pos(void *chunk);
+const int32_t *mtmd_input_chunk_get_tokens_text(void *chunk, size_t *count);
+void *mtmd_input_chunk_get_tokens_image(void *chunk);
+void mtmd_helper_image_get_decoder_pos(void *image, int32_t start, void *positions);
+int32_t mtmd_encode_chunk(void *projector, void *chunk);
+float *mtmd_get_output_embd(void *projector);
+"""
+# `common_fit_params`, which is exported only under its C++ name.
+_FIT_PARAMS = (
+    "_Z17common_fit_paramsPKcP18llama_model_paramsP20llama_context_paramsPfP32llama_model_tensor_buft_override"
+    "PmjPK22common_fit_extra_model14ggml_log_level"
+)
+_FIT_DECLARATION = f"""
+int {_FIT_PARAMS}(const char *path, struct model_params *weights, struct context_params *cache, float *shares,
+    struct tensor_override *overrides, size_t *margins, uint32_t least_context, struct fit_extra *extra,
+    int log_level);
 """
 
 # Defaults from the start to the end of each struct: a field that moved shows up as a wrong one.
@@ -134,7 +197,14 @@ _CONTEXT_DEFAULTS = {
     "swa_full": True,
     "kv_unified": False,
 }
-_LOG_LEVEL_ERROR = 4
+_PROJECTOR_DEFAULTS = {
+    "print_timings": True,
+    "n_threads": 4,
+    "image_max_tokens": -1,
+    "batch_max_tokens": 1024,
+}
+LOG_LEVEL_ERROR = 4
+_LOG_NOTHING = -1
 
 
 class Library:
@@ -144,20 +214,27 @@ class Library:
         if obstacles := prerequisites.missing():
             raise StartupError(" ".join(obstacles))
         ffi = cast(Any, cffi.FFI())
-        ffi.cdef(_DECLARATIONS)
+        ffi.cdef(_DECLARATIONS + _FIT_DECLARATION)
         self.ffi = ffi
         self.c = ffi.dlopen(str(prerequisites.library_path()))
         _check_defaults(self.c.llama_model_default_params(), _MODEL_DEFAULTS)
         _check_defaults(self.c.llama_context_default_params(), _CONTEXT_DEFAULTS)
+        _check_defaults(self.c.mtmd_context_params_default(), _PROJECTOR_DEFAULTS)
         self._errors: deque[bytes] = deque(maxlen=16)
         self._log_callback = self.ffi.callback("void(int, const char *, void *)", self._log)
-        self.c.llama_log_set(self._log_callback, self.ffi.NULL)
-        # Its destructors may log when Python has gone.
-        atexit.register(self.c.llama_log_set, self.ffi.NULL, self.ffi.NULL)
+        for set_log in (self.c.llama_log_set, self.c.mtmd_helper_log_set):
+            set_log(self._log_callback, self.ffi.NULL)
+            # Its destructors may log when Python has gone.
+            atexit.register(set_log, self.ffi.NULL, self.ffi.NULL)
+        self.c._Z30common_log_set_verbosity_tholdi(_LOG_NOTHING)  # the fitter has a log of its own
         self.c.llama_backend_init()
 
+    @property
+    def fit_params(self) -> Any:
+        return getattr(self.c, _FIT_PARAMS)
+
     def _log(self, level: int, text: Pointer, _user_data: Pointer) -> None:
-        if level == _LOG_LEVEL_ERROR:
+        if level == LOG_LEVEL_ERROR:
             self._errors.append(self.ffi.string(text))
 
     def failure(self) -> str:

@@ -3,62 +3,117 @@
 import contextlib
 import glob
 import importlib.metadata
+import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trunkline_inference.backends.llama_cpp.backend import LlamaCppBackend
-from trunkline_inference.backends.llama_cpp.hardware import find_hardware
+from trunkline_inference.backends.llama_cpp.hardware import Hardware, find_hardware, free_host_bytes
 from trunkline_inference.backends.llama_cpp.head import has_draft_head, open_context
-from trunkline_inference.backends.llama_cpp.model import Model
+from trunkline_inference.backends.llama_cpp.model import Model, Placement
+from trunkline_inference.backends.llama_cpp.offload import (
+    Offload,
+    configured_placement,
+    describe,
+    plan_offload,
+)
+from trunkline_inference.backends.llama_cpp.projector import Projector
 from trunkline_inference.backends.llama_cpp.sizing import (
     WORKING_BYTES,
+    CachePlan,
+    Footprint,
     gigabytes,
+    gpu_checkpoints,
     measure_footprint,
     plan_cache,
     plan_rows,
 )
 from trunkline_inference.backends.llama_cpp.tokenizer import GgufTokenizer
 from trunkline_inference.disk_cache import files_fingerprint
-from trunkline_inference.loaded_model import LoadedModel
+from trunkline_inference.loaded_model import PROJECTOR_WORKING_BYTES, GgufOptions, LoadedModel
 from trunkline_runtime.errors import StartupError
 
+log = logging.getLogger(__name__)
+
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
+_ON_CPU = Placement(gpu_layers=0)
+_STATE_FORMAT = 2
 
 
-def load(gguf: Path, context: int | None, cache_bits: int = 16) -> LoadedModel:
+def load(
+    gguf: Path, context: int | None, cache_bits: int = 16, options: GgufOptions | None = None
+) -> LoadedModel:
     """Loads the file, or the first part of a split one. Raises StartupError."""
     # OpenMP keeps a team of threads for each thread that has computed, and waits more slowly once they
     # outnumber the cores. This thread's team ends with it, which leaves the scheduler's alone.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_load, gguf, context, cache_bits).result()
+        return thread.submit(_load, gguf, context, cache_bits, options or GgufOptions()).result()
 
 
-def _load(gguf: Path, context: int | None, cache_bits: int) -> LoadedModel:
-    hardware = find_hardware()
+def _load(gguf: Path, context: int | None, cache_bits: int, options: GgufOptions) -> LoadedModel:
+    hardware = find_hardware(may_use_gpu=options.gpu_layers != 0)
     parts = _all_parts(gguf)
-    weight_bytes = _size(parts)
-    if weight_bytes + WORKING_BYTES > hardware.free_bytes:
-        raise StartupError(
-            f"{gguf.name} needs at least {gigabytes(weight_bytes + WORKING_BYTES)} of memory, and "
-            f"{gigabytes(hardware.free_bytes)} are free. Choose a smaller model or quantization."
-        )
+    has_head = has_draft_head(parts)
+    projector_bytes = _size({options.projector}) + PROJECTOR_WORKING_BYTES if options.projector else 0
+    weight_bytes, offload = _size(parts) + projector_bytes, None
+    if hardware.is_discrete:
+        offload = plan_offload(gguf, has_head, context, cache_bits, options, projector_bytes)
+    else:
+        _check_room(gguf, weight_bytes, hardware)
+    placement = (
+        offload.placement if offload else configured_placement(options) if hardware.is_gpu else _ON_CPU
+    )
     with contextlib.ExitStack() as on_failure:
-        model = on_failure.enter_context(contextlib.closing(Model(gguf, has_head=has_draft_head(parts))))
+        model = on_failure.enter_context(contextlib.closing(Model(gguf, False, has_head, placement)))
         chat_template, sampling = model.chat_template(), model.sampling()
         tokenizer = GgufTokenizer(model, chat_template)
+        if projector := _open_projector(options, model, hardware):
+            on_failure.callback(projector.close)
         footprint = measure_footprint(model, hardware.num_threads, cache_bits)
-        plan = plan_cache(footprint, hardware.free_bytes - weight_bytes, model.trained_context, context)
+        if offload:
+            plan = _gpu_plan(offload, footprint)
+        else:
+            plan = plan_cache(footprint, hardware.free_bytes - weight_bytes, model.trained_context, context)
         native = open_context(model, plan.num_cells, plan.num_sequences, hardware.num_threads, cache_bits)
         on_failure.callback(native.close)
         unused_tokens = [token for token, piece in enumerate(tokenizer.vocabulary.pieces) if not piece]
         max_rows = plan_rows(hardware, model.num_weights, model.has_experts())
         # A GPU may lay the cache out otherwise.
-        build = importlib.metadata.version("xllamacpp"), hardware.is_gpu, cache_bits, model.has_head
-        fingerprint = f"llama.cpp {build} {files_fingerprint(parts)}"
-        backend = LlamaCppBackend(native, plan, max_rows, footprint.per_cell, unused_tokens, fingerprint)
+        build = _STATE_FORMAT, importlib.metadata.version("xllamacpp"), hardware.is_gpu, cache_bits, has_head
+        files = parts | {options.projector} if options.projector else parts
+        fingerprint = f"llama.cpp {build} {files_fingerprint(files)}"
+        backend = LlamaCppBackend(
+            native, plan, max_rows, footprint.per_cell, unused_tokens, fingerprint, projector
+        )
         on_failure.pop_all()
-    return LoadedModel(backend, tokenizer, chat_template, sampling, "llama.cpp", hardware.description)
+    device = hardware.description + (describe(placement, model) if hardware.is_gpu else "")
+    return LoadedModel(backend, tokenizer, chat_template, sampling, "llama.cpp", device)
+
+
+def _check_room(gguf: Path, weight_bytes: int, hardware: Hardware) -> None:
+    if weight_bytes + WORKING_BYTES > hardware.free_bytes:
+        raise StartupError(
+            f"{gguf.name} needs at least {gigabytes(weight_bytes + WORKING_BYTES)} of memory, and "
+            f"{gigabytes(hardware.free_bytes)} are free. Choose a smaller model or quantization."
+        )
+
+
+def _gpu_plan(offload: Offload, footprint: Footprint) -> CachePlan:
+    num_checkpoints = gpu_checkpoints(footprint, offload.num_sequences, free_host_bytes())
+    return CachePlan(offload.context, offload.num_cells, offload.num_sequences, num_checkpoints)
+
+
+def _open_projector(options: GgufOptions, model: Model, hardware: Hardware) -> Projector | None:
+    if not options.projector:
+        return None
+    try:
+        return Projector(options.projector, model, hardware.num_threads, hardware.is_gpu)
+    except StartupError as error:
+        if options.needs_projector:
+            raise
+        log.warning("%s The model takes no images. Set `projector` to another file, or to false.", error)
+        return None
 
 
 def _all_parts(gguf: Path) -> set[Path]:

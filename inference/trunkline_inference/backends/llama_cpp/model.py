@@ -1,23 +1,78 @@
 """A GGUF file's weights and metadata."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from trunkline_inference.backend import SamplingSettings
 from trunkline_inference.backends.llama_cpp.library import Pointer, library
+from trunkline_inference.model_folder import joined_templates, with_special_tokens
 from trunkline_runtime.errors import StartupError
 
 # llama.cpp's own defaults, for a file that names none.
 _FALLBACK_SAMPLING = SamplingSettings(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05)
+# What templates call each token, and what a GGUF does.
+_SPECIAL_TOKENS = {"pad": "padding", "unk": "unknown", "sep": "seperator"} | {
+    name: name for name in ("cls", "mask", "eot", "eom")
+}
+_LOAD_NOTHING = 0
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the weights go. By default all go to the GPUs, if there are any, by their free memory."""
+
+    gpu_layers: int | None = None  # the last ones
+    shares: tuple[float, ...] = ()  # of those layers, for each GPU
+    # Tensors whose names match go to that buffer type instead, or with None stay in RAM.
+    overrides: tuple[tuple[str, Pointer | None], ...] = ()
+    is_dry: bool = False  # nothing is loaded but the metadata
+
+    @classmethod
+    def of(cls, params: Any) -> "Placement":
+        c, overrides = library().c, list[tuple[str, Pointer | None]]()
+        while params.tensor_buft_overrides and (each := params.tensor_buft_overrides[len(overrides)]).pattern:
+            is_ram = each.buffer_type == c.ggml_backend_cpu_buffer_type()
+            overrides.append((library().text(each.pattern), None if is_ram else each.buffer_type))
+        shares = tuple(params.tensor_split[0 : c.llama_max_devices()]) if params.tensor_split else ()
+        return cls(params.n_gpu_layers if params.n_gpu_layers >= 0 else None, shares, tuple(overrides))
+
+    def params(self, has_head: bool) -> tuple[Any, list[Pointer]]:
+        """And the memory that they point to, which must outlive the model."""
+        ffi, c = library().ffi, library().c
+        params, owned = c.llama_model_default_params(), []
+        params.load_mtp = has_head
+        if self.is_dry:
+            params.no_alloc, params.load_mode = True, _LOAD_NOTHING
+        if self.gpu_layers is not None:
+            params.n_gpu_layers = self.gpu_layers
+        if self.gpu_layers == 0:  # or it would still compute there
+            owned.append(ffi.new("void *[1]"))
+            params.devices = owned[-1]
+        if self.shares:
+            owned.append(ffi.new(f"float[{c.llama_max_devices()}]", self.shares))
+            params.tensor_split = owned[-1]
+        if self.overrides:
+            ram = c.ggml_backend_cpu_buffer_type()
+            pairs = [(ffi.new("char[]", pattern.encode()), to or ram) for pattern, to in self.overrides]
+            owned += [pairs, ffi.new("struct tensor_override[]", [*pairs, (ffi.NULL, ffi.NULL)])]
+            params.tensor_buft_overrides = owned[-1]
+        return params, owned
 
 
 class Model:
-    def __init__(self, path: Path, vocabulary_only: bool = False, has_head: bool = False) -> None:
+    def __init__(
+        self,
+        path: Path,
+        vocabulary_only: bool = False,
+        has_head: bool = False,
+        placement: Placement | None = None,
+    ) -> None:
         self._library = library()
         c = self._library.c
-        params = c.llama_model_default_params()
+        params, self._owned = (placement or Placement()).params(has_head)
         params.vocab_only = vocabulary_only
-        params.load_mtp = has_head
         pointer = c.llama_model_load_from_file(os.fsencode(path), params)
         if not pointer:
             raise StartupError(f"Cannot load {path}: {self._library.failure()}.")
@@ -34,10 +89,19 @@ class Model:
         self.has_encoder: bool = c.llama_model_has_encoder(pointer)
 
     def chat_template(self) -> str:
-        for name in (self._library.ffi.NULL, b"tool_use"):
-            if template := self._library.text(self._library.c.llama_model_chat_template(self.pointer, name)):
-                return template
-        raise StartupError(f"{self.path} has no chat template. Choose an instruct or chat model.")
+        """Empty where it has none."""
+        text, c = self._library.text, self._library.c
+        default, tool_use = (
+            text(c.llama_model_chat_template(self.pointer, name))
+            for name in (self._library.ffi.NULL, b"tool_use")
+        )
+        ids = {name: self._number(f"tokenizer.ggml.{key}_token_id") for name, key in _SPECIAL_TOKENS.items()}
+        tokens = {
+            f"{name}_token": text(c.llama_vocab_get_text(self.vocab, int(token)))
+            for name, token in ids.items()
+            if token is not None and 0 <= token < self.num_tokens
+        }
+        return with_special_tokens(joined_templates(default, tool_use) or "", tokens)
 
     def sampling(self) -> SamplingSettings:
         """The maker's settings. Where the file names any, a filter that it leaves out is off."""
@@ -54,6 +118,11 @@ class Model:
             min_p=values.get("min_p", 0.0),
             repetition_penalty=penalty if (penalty := values.get("penalty_repeat", 1.0)) > 0 else 1.0,
         )
+
+    @property
+    def num_layers(self) -> int:
+        """With a draft head's."""
+        return int(self._number(f"{self._metadata('general.architecture')}.block_count") or 0)
 
     @property
     def num_weights(self) -> int:

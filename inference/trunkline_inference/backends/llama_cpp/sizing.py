@@ -24,6 +24,7 @@ _TILES_FOR_EXPERTS = 4
 _WORK_PER_THREAD = 5e10
 _ATTENTION_SEQUENCES = 32
 _STATEFUL_SEQUENCES = (8, 4, 2, 1)
+_STATEFUL_SEQUENCES_ON_GPU = 4  # each takes memory that could hold weights
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,17 @@ def measure_footprint(model: Model, num_threads: int, cache_bits: int = 16) -> F
     )
 
 
-def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, asked: int | None) -> CachePlan:
-    """`free_bytes` is what the weights leave. The context comes first, then sequences, then checkpoints."""
+def check_trained(asked: int | None, trained_context: int) -> None:
     if asked is not None and asked > trained_context:
         raise StartupError(
             f"A context of {asked:,} tokens is more than the {trained_context:,} that this model was "
             "trained for. Lower `context`."
         )
+
+
+def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, asked: int | None) -> CachePlan:
+    """`free_bytes` is what the weights leave. The context comes first, then sequences, then checkpoints."""
+    check_trained(asked, trained_context)
     budget = free_bytes - WORKING_BYTES
     fitting = max(budget - footprint.total(0, 1), 0) // footprint.per_cell // CELL_STEP * CELL_STEP
     wanted = asked or min(trained_context, DEFAULT_CONTEXT)
@@ -108,14 +113,31 @@ def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, aske
 def _num_sequences(footprint: Footprint, num_cells: int, spare_bytes: int) -> int:
     if not footprint.per_sequence:
         return _ATTENTION_SEQUENCES
-    # Each sequence needs a window of its own, and llama.cpp gives the windows at most `num_cells` in all.
     fitting = (
         count
         for count in _STATEFUL_SEQUENCES
         if footprint.total(0, count - 1) <= spare_bytes
-        and (not footprint.sliding_window or count * footprint.sliding_window + MAX_ROWS <= num_cells)
+        and _has_windows(count, footprint.sliding_window, num_cells)
     )
     return next(fitting, 1)
+
+
+def gpu_sequences(model: Model, num_cells: int) -> int:
+    if model.rewinds:
+        return _ATTENTION_SEQUENCES
+    counts = range(_STATEFUL_SEQUENCES_ON_GPU, 0, -1)
+    return next((count for count in counts if _has_windows(count, model.sliding_window, num_cells)), 1)
+
+
+def gpu_checkpoints(footprint: Footprint, num_sequences: int, host_bytes: int) -> int:
+    """They lie in host memory, and take at most a quarter of what is free there."""
+    affordable = host_bytes // 4 // max(num_sequences * footprint.per_sequence, 1)
+    return min(max(affordable, _MIN_CHECKPOINTS), _MAX_CHECKPOINTS)
+
+
+def _has_windows(num_sequences: int, window: int, num_cells: int) -> bool:
+    """Each sequence needs a window of its own, and llama.cpp gives the windows at most `num_cells` in all."""
+    return not window or num_sequences * window + MAX_ROWS <= num_cells
 
 
 def plan_rows(hardware: Hardware, num_weights: int, has_experts: bool) -> int:

@@ -2,8 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,10 +13,14 @@ from trunkline_inference.backends.llama_cpp.context import State
 
 # Partial states by length. They never change, so forks share them.
 States = dict[int, State]
+# With M-RoPE an image takes fewer positions than cells. By the length at the end of each: how many fewer.
+Lags = dict[int, int]
+
+_T = TypeVar("_T")
 
 
-def within(checkpoints: States, length: int) -> States:
-    return {position: state for position, state in checkpoints.items() if position <= length}
+def within(by_length: Mapping[int, _T], length: int) -> dict[int, _T]:
+    return {at: value for at, value in by_length.items() if at <= length}
 
 
 @dataclass
@@ -23,6 +28,14 @@ class Slot:
     sequence: int
     length: int = 0
     checkpoints: States = field(default_factory=dict)
+    lags: Lags = field(default_factory=dict)
+
+    def position(self, length: int) -> int:
+        """Of the token that follows that many."""
+        return length - sum(lag for end, lag in self.lags.items() if end <= length) if self.lags else length
+
+    def shortened(self, sequence: int, length: int) -> "Slot":
+        return Slot(sequence, length, within(self.checkpoints, length), within(self.lags, length))
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,7 @@ class ParkedSlot:
     length: int
     reserved: int
     checkpoints: States
+    lags: Lags
 
     @property
     def num_bytes(self) -> int:
@@ -46,13 +60,13 @@ class ParkedSlot:
 
     def to_parts(self) -> list[Bytes]:
         states = [(self.length, self.state), *self.checkpoints.items()]
-        outline = json.dumps([(length, len(state)) for length, state in states]).encode()
+        counts = [(length, len(state)) for length, state in states]
+        outline = json.dumps([counts, list(self.lags.items())]).encode()
         return [np.frombuffer(outline, np.uint8), *(part for _, state in states for part in state)]
 
     @classmethod
     def from_parts(cls, parts: Sequence[Bytes]) -> "ParkedSlot":
         rest = iter(parts[1:])
-        (length, state), *checkpoints = [
-            (length, tuple(itertools.islice(rest, count))) for length, count in json.loads(parts[0].tobytes())
-        ]
-        return cls(state, length, length, dict(checkpoints))
+        counts, lags = json.loads(parts[0].tobytes())
+        (length, state), *checkpoints = [(at, tuple(itertools.islice(rest, count))) for at, count in counts]
+        return cls(state, length, length, dict(checkpoints), dict(lags))
