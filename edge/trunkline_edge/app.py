@@ -21,6 +21,9 @@ from trunkline_edge.http_io import LEFT_OUT_HEADER, caller_of, error_response, j
 from trunkline_edge.keyring import Keyring
 from trunkline_edge.local_models import local_models_router
 from trunkline_edge.refusals import Refusal
+from trunkline_edge.request_facts import note_error
+from trunkline_edge.request_log import ID_HEADERS
+from trunkline_edge.scrape import metrics_router
 from trunkline_edge.services import Services
 from trunkline_edge.web.routes import web_router
 from trunkline_runtime.errors import TrunklineError, Unavailable
@@ -30,7 +33,7 @@ def create_app(services: Services) -> FastAPI:
     # FastAPI's own description would lack the bodies, and its pages load scripts from elsewhere.
     app = FastAPI(openapi_url=None)
     app.include_router(docs_router())
-    for router in (responses_router, chat_router, messages_router, web_router):
+    for router in (responses_router, chat_router, messages_router, web_router, metrics_router):
         app.include_router(router(services))
     app.include_router(local_models_router(services.workers))
     started = int(time.time())
@@ -39,7 +42,8 @@ def create_app(services: Services) -> FastAPI:
     async def health() -> Response:
         if problem := services.problem():
             raise Unavailable(problem)
-        return json_response({"status": "ok"})
+        warnings = services.warnings()
+        return json_response({"status": "ok", "warnings": warnings} if warnings else {"status": "ok"})
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
@@ -58,10 +62,12 @@ def create_app(services: Services) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def report_bad_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {quoted(request.scope['path'])}."
-        return Refusal(error.status_code, HTTPStatus(error.status_code).name.lower(), message, error.headers)
+        note_error(error.status_code, code := HTTPStatus(error.status_code).name.lower())
+        return Refusal(error.status_code, code, message, error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def drop_half_a_body(_request: Request, _error: ClientDisconnect) -> Response:
+        note_error(400, "incomplete_body")
         return Response(status_code=400)
 
     return app
@@ -72,7 +78,7 @@ def guarded(app: ASGIApp, hosts: Sequence[str], origins: Sequence[str], keys: Ke
     origins = [origin.lower().rstrip("/") for origin in origins]
     app = KeyGuard(app, keys)
     if origins:
-        exposed = [LEFT_OUT_HEADER, "retry-after"]
+        exposed = [LEFT_OUT_HEADER, "retry-after", *ID_HEADERS]
         app = CORSMiddleware(
             app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )

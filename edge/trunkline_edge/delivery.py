@@ -7,7 +7,8 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from contextlib import aclosing
 from typing import Any, Protocol
 
-from trunkline_edge.errors import final
+from trunkline_edge.errors import final, report_for
+from trunkline_edge.request_facts import note_error
 from trunkline_edge.turn_events import ServerCall, TurnEvent
 from trunkline_runtime.errors import TrunklineError, Unavailable
 
@@ -66,6 +67,8 @@ class Delivery:
         return final(error) if error and self.has_called_tools else error
 
     async def fail(self, error: TrunklineError) -> None:
+        report = report_for(error)
+        note_error(report.status, report.code)
         await self._write(self._opening() + self._encoder.fail(error))
 
     async def _run(self, turn: AsyncGenerator[list[TurnEvent], None]) -> TrunklineError | None:

@@ -8,6 +8,7 @@ from trunkline_edge import hosted
 from trunkline_edge.compaction import compact
 from trunkline_edge.conversation_limits import check_conversation
 from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
+from trunkline_edge.request_facts import current_facts
 from trunkline_edge.seams import LocalModel, Model
 from trunkline_edge.server_tools.loop import ServerToolsTurn
 from trunkline_edge.server_tools.toolbox import Toolbox
@@ -72,6 +73,7 @@ async def _route(services: Services, request: TurnRequest, tenant: str) -> tuple
     upstream = await services.upstreams.model(name) if name and not services.workers.serves(name) else None
     services.keys.caller(tenant).admit_turn(upstream.name if upstream else name, request.server_tools)
     model = upstream or services.workers.model(name, request.thread_id or conversation.hints.prompt_cache_key)
+    current_facts().model = services.upstreams.label(name) if upstream else name
     left_out = request.left_out.union(model.left_out(conversation))
     hosted.leave_out(conversation, left_out)
     return model, left_out

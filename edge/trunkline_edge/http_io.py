@@ -16,6 +16,7 @@ from trunkline_edge.heavy_work import HEAVY_BYTES, hold, off_loop_if
 from trunkline_edge.json_body import count_values
 from trunkline_edge.limits import MAX_BODY_BYTES, MAX_VALUES, megabytes
 from trunkline_edge.refusals import Refusal
+from trunkline_edge.request_facts import note_error
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
 
 LEFT_OUT_HEADER = "x-trunkline-left-out"
@@ -99,6 +100,7 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
 
 def error_response(error: TrunklineError) -> Response:
     report = report_for(error)
+    note_error(report.status, report.code)
     return Refusal(report.status, report.code, str(error), report.headers)
 
 

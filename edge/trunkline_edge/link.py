@@ -2,27 +2,38 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Awaitable, Callable
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from trunkline_runtime import rpc
+from trunkline_runtime import rpc, versions
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import TrunklineError, Unavailable
+from trunkline_runtime.request_ids import CURRENT_TAG, request_metadata
 
 PROBE_INTERVAL_SECONDS = 0.1
+
+logger = logging.getLogger(__name__)
 
 
 class Link:
     def __init__(self, service: str, address: str, config: Config, host: str | None = None) -> None:
         self.service = service
         self.address = address
-        self.metadata = rpc.call_metadata(address, config.state_path)
+        self._secret = rpc.call_metadata(address, config.state_path)
         self.channel = rpc.connect(address, config.services, host)
         # Why the service cannot be used, or None while it can.
         self.problem: str | None = f"The {service} has not answered yet."
+        # Set if the service ran another version when it last answered.
+        self.version_warning: str | None = None
         self._is_up = asyncio.Event()
+
+    @property
+    def metadata(self) -> rpc.Metadata:
+        """What a call that is made now must carry."""
+        return self._secret + request_metadata()
 
     async def until_up(self, seconds: float) -> None:
         """Returns after that long in any case."""
@@ -32,8 +43,10 @@ class Link:
 
     async def watch(self, probe: Callable[[], Awaitable[object]]) -> None:
         """Keeps `problem` current. No call here has a deadline, so a busy service never looks down."""
+        CURRENT_TAG.set(None)  # a request may have started this task, which outlives it
         while True:
             try:
+                await self._compare_versions()
                 await probe()
                 await self._follow_health()
             except TrunklineError as error:
@@ -41,6 +54,14 @@ class Link:
             await asyncio.sleep(PROBE_INTERVAL_SECONDS)
             # The channel leaves this state only once it has connected.
             await self.channel.wait_for_state_change(grpc.ChannelConnectivity.TRANSIENT_FAILURE)
+
+    async def _compare_versions(self) -> None:
+        with rpc.errors_from_statuses(self.service):
+            version = await versions.ask_version(self.channel, self.metadata)
+        warning = versions.mismatch(f"the {self.service}", version, "the edge")
+        if warning and warning != self.version_warning:
+            logger.warning("%s It is at %s.", warning, self.address)
+        self.version_warning = warning
 
     async def _follow_health(self) -> None:
         call = health_pb2_grpc.HealthStub(self.channel).Watch(health_pb2.HealthCheckRequest())

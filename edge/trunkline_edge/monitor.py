@@ -7,6 +7,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from trunkline_edge.errors import report_for
+from trunkline_edge.request_facts import current_facts
 from trunkline_edge.turn_events import (
     Accepted,
     Finished,
@@ -66,6 +67,7 @@ class Monitor:
         records = self._records[tenant]
         number = records[-1].number + 1 if records else 1
         records.append(record := TurnRecord(number, model[:MAX_NAME_LENGTH], names, time.time()))
+        current_facts().turn = record
         recorder = _Recorder(record)
         try:
             async with aclosing(turn):

@@ -14,6 +14,7 @@ from trunkline_edge.connections import BoundedHttp
 from trunkline_edge.drain import DrainGuard
 from trunkline_edge.keyring import watched_keys
 from trunkline_edge.limits import MAX_BODY_BYTES
+from trunkline_edge.request_log import RequestLog
 from trunkline_edge.services import connected
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError
@@ -55,7 +56,8 @@ async def running(
             connected(config, keys, toolbroker, workers, switchboard) as services,
         ):
             app = DrainGuard(create_app(services), services.drain)
-            server = _Server(guarded(app, [host, *config.allowed_hosts], config.allowed_origins, keys))
+            front = guarded(app, [host, *config.allowed_hosts], config.allowed_origins, keys)
+            server = _Server(RequestLog(front, services.telemetry))
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield port

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from trunkline_edge.drain import SHUTTING_DOWN, Drain
 from trunkline_edge.keyring import Keyring
+from trunkline_edge.link import Link
 from trunkline_edge.monitor import Monitor
 from trunkline_edge.offers import Offers
 from trunkline_edge.store.responses import ResponseStore, opened_store
@@ -14,6 +15,7 @@ from trunkline_edge.toolbroker import RemoteBroker
 from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
 from trunkline_edge.worker_pool import WorkerPool, connected_workers
 from trunkline_runtime.config import Config
+from trunkline_runtime.telemetry import Telemetry
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Services:
     upstreams: UpstreamPool
     keys: Keyring
     monitor: Monitor
+    telemetry: Telemetry
     store: ResponseStore
     # False where upstreams are all that it serves.
     needs_workers: bool
@@ -36,6 +39,16 @@ class Services:
         if self.drain.has_begun:
             return SHUTTING_DOWN
         return self.broker.link.problem or (self.workers.problem() if self.needs_workers else None)
+
+    def links(self) -> dict[str, Link]:
+        """By a name for people."""
+        workers = {worker.label: worker.link for worker in getattr(self.workers, "all_workers", list)()}
+        return {"toolbroker": self.broker.link, **workers}
+
+    def warnings(self) -> list[str]:
+        """What is amiss, and does not keep the edge from answering."""
+        found = (link.version_warning for link in self.links().values() if link.problem is None)
+        return sorted(set(filter(None, found)))
 
 
 @contextlib.asynccontextmanager
@@ -58,6 +71,7 @@ async def connected(
                 upstreams,
                 keys,
                 Monitor(),
+                Telemetry("edge"),
                 store,
                 needs_workers=not (workers.is_empty and config.upstreams),
                 drain=Drain(),

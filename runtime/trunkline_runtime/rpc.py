@@ -10,7 +10,7 @@ import logging
 import os
 import signal
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from trunkline_runtime import errors, tls
+from trunkline_runtime import errors, tls, versions
 from trunkline_runtime.config.services import DEFAULT_SERVICES, ServicesConfig
 from trunkline_runtime.credentials import SERVICE_SECRET
 
@@ -87,6 +87,7 @@ def connect(
         # Or a new channel would take over an old one's connection, or its pause between attempts.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_http_proxy", 0),
+        ("grpc.secondary_user_agent", versions.USER_AGENT),
     ]
     if _socket_path(address) or not settings.uses_tls:
         return grpc.aio.insecure_channel(address, options)
@@ -115,6 +116,8 @@ def errors_from_statuses(service: str) -> Iterator[None]:
         if failure.code() is _STATUSES[errors.Overloaded] and "larger than max" in str(failure.details()):
             limit = f"{MAX_MESSAGE_BYTES // 2**20} MB"
             raise errors.InvalidRequest(f"The request exceeds the {service}'s limit of {limit}.") from failure
+        if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
+            raise errors.Unavailable(versions.missing_call(service, failure.details())) from failure
         if error := _ERRORS.get(failure.code()):
             raise error(failure.details()) from failure
         raise errors.Unavailable(f"The {service} failed: {failure.details()}") from failure
@@ -211,11 +214,12 @@ async def listening(
     service_name: str,
     register: Callable[[grpc.aio.Server], None],
     settings: ServicesConfig = DEFAULT_SERVICES,
+    observers: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> AsyncIterator[None]:
     """Serves one service, with standard health and reflection, for the block. Then it drains."""
     socket_path = _socket_path(address)
     door = _Door(None if socket_path else SERVICE_SECRET.ensure(state_dir))
-    server = grpc.aio.server(interceptors=[door], options=_SERVER_OPTIONS)
+    server = grpc.aio.server(interceptors=[door, versions.VersionDesk(), *observers], options=_SERVER_OPTIONS)
     register(server)
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)

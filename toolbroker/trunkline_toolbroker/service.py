@@ -29,9 +29,12 @@ from trunkline_protos.toolbroker_pb2 import (
     ServersResponse,
 )
 from trunkline_runtime import rpc
+from trunkline_runtime.calls import CallObserver
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import UnknownToolSet
+from trunkline_runtime.telemetry import Telemetry
 from trunkline_toolbroker.broker import Broker
+from trunkline_toolbroker.metrics import REQUEST_METHODS, BrokerMetrics
 from trunkline_toolbroker.servers.registry import Registry, running_servers
 
 SERVICE_NAME = toolbroker_pb2.DESCRIPTOR.services_by_name["Toolbroker"].full_name
@@ -51,11 +54,12 @@ _log = logging.getLogger(__name__)
 class _Servicer(toolbroker_pb2_grpc.ToolbrokerServicer):
     """Large tool sets have a broker of their own on one thread, so that they hold up no other's calls."""
 
-    def __init__(self, thread: Executor, servers: Registry) -> None:
+    def __init__(self, thread: Executor, servers: Registry, metrics: BrokerMetrics) -> None:
         self._small = Broker(_SMALL_CAPACITY_BYTES)
         self._large = Broker()
         self._thread = thread
         self._servers = servers
+        self._metrics = metrics
 
     async def _on_thread(self, method: Callable[[_Request], _Response], request: _Request) -> _Response:
         return await asyncio.get_running_loop().run_in_executor(self._thread, method, request)
@@ -74,6 +78,7 @@ class _Servicer(toolbroker_pb2_grpc.ToolbrokerServicer):
             except UnknownToolSet:
                 response = await self._on_thread(self._large.resolve, request)
         if not response.resolved:
+            self._metrics.unresolved_calls.inc()
             _log.info("The model called %.100r, which names no single tool.", request.call.name)
         return response
 
@@ -81,7 +86,7 @@ class _Servicer(toolbroker_pb2_grpc.ToolbrokerServicer):
         return await self._servers.list_tools(request.server)
 
     async def Call(self, request: CallRequest, context: _Context) -> CallResponse:
-        return await self._servers.call(request)
+        return await self._metrics.counted_call(request)
 
     async def AskApproval(self, request: AskApprovalRequest, context: _Context) -> AskApprovalResponse:
         async with rpc.statuses_from_errors(context):
@@ -97,19 +102,23 @@ class _Servicer(toolbroker_pb2_grpc.ToolbrokerServicer):
 
 
 @contextlib.asynccontextmanager
-async def running(address: str, state_dir: Path, config: Config | None = None) -> AsyncIterator[None]:
+async def running(
+    address: str, state_dir: Path, config: Config | None = None, telemetry: Telemetry | None = None
+) -> AsyncIterator[None]:
     """Serves a new broker, with the configuration's MCP servers, for the length of the block."""
     config = msgspec.structs.replace(config or Config(), state_dir=str(state_dir))
+    telemetry = telemetry or Telemetry("toolbroker")
+    observer = CallObserver(telemetry, SERVICE_NAME, REQUEST_METHODS)
     with ThreadPoolExecutor(1, "large tool sets") as thread:
         async with running_servers(config) as servers:
-            servicer = _Servicer(thread, servers)
+            servicer = _Servicer(thread, servers, BrokerMetrics(telemetry, servers))
             register = functools.partial(toolbroker_pb2_grpc.add_ToolbrokerServicer_to_server, servicer)
-            async with rpc.listening(address, state_dir, SERVICE_NAME, register, config.services):
+            async with rpc.listening(address, state_dir, SERVICE_NAME, register, config.services, [observer]):
                 yield
 
 
-async def serve(config: Config, address: str) -> None:
+async def serve(config: Config, address: str, telemetry: Telemetry | None = None) -> None:
     """Serves until SIGINT or SIGTERM."""
     stop = rpc.stop_signal()
-    async with running(address, config.state_path, config):
+    async with running(address, config.state_path, config, telemetry):
         await stop.wait()

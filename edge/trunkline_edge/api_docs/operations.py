@@ -140,7 +140,12 @@ OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
         ),
     },
     "Server": {
-        "GET /health": Operation("Say whether requests can be answered", answer={"status": Literal["ok"]}),
+        "GET /health": Operation(
+            "Say whether requests can be answered",
+            "If a service runs another version than the edge, `warnings` says so.",
+            answer={"status": Literal["ok"]},
+        ),
+        "GET /metrics": Operation("Give the figures for Prometheus", media_types=("text/plain",)),
         "GET /mcp": Operation("List the MCP servers, with their states and tools", answer=_SERVERS),
         "POST /mcp/{name}/reconnect": Operation(
             "Connect to an MCP server again", answer=_SERVERS, statuses=(400, 404)

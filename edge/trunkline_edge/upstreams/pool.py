@@ -55,6 +55,11 @@ class _Upstream:
             )
         return UpstreamModel(self._own_name(name), facts, self._transport, self._access, self._lessons)
 
+    def label(self, name: str) -> str:
+        own_name = self._own_name(name)
+        is_known = name in self._exact_names or own_name in self.list.models
+        return own_name if is_known else f"{self.name}/*"
+
     def _own_name(self, name: str) -> str:
         return listed_name(name, self.list.models) if self._is_copilot else name
 
@@ -107,6 +112,11 @@ class UpstreamPool:
         """From the first upstream that has a pattern for the name."""
         owner = self._owner(name)
         return await owner.model(name) if owner else None
+
+    def label(self, name: str) -> str:
+        """For metrics. The names that only a pattern admits share one, since a client can make up any."""
+        owner = self._owner(name)
+        return owner.label(name) if owner else ""
 
     async def descriptions(self) -> list[DescribeResponse]:
         """An upstream that is down gives its exact names, and what it listed last."""

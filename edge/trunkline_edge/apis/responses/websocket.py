@@ -12,6 +12,8 @@ from trunkline_edge.errors import report_for
 from trunkline_edge.http_io import LeftOutNotice, admit_body, tenant_of
 from trunkline_edge.json_body import decode_body
 from trunkline_edge.refusals import openai_error
+from trunkline_edge.request_facts import note_error
+from trunkline_edge.request_log import frame_request
 from trunkline_edge.services import Services
 from trunkline_runtime.errors import ContextOverflow, InvalidRequest, TrunklineError
 
@@ -42,11 +44,12 @@ class ResponsesSocket:
         reading = asyncio.create_task(self._read())
         try:
             while (frame := await self._frames.get()) is not None and not self._has_left.is_set():
-                try:
-                    with self._services.drain.admitted():
-                        await self._answer(frame)
-                except TrunklineError as error:
-                    await self._send([_error_frame(error)])
+                with frame_request(self._socket.scope, frame):
+                    try:
+                        with self._services.drain.admitted():
+                            await self._answer(frame)
+                    except TrunklineError as error:
+                        await self._send([_error_frame(error)])
         finally:
             reading.cancel()
 
@@ -86,5 +89,6 @@ class ResponsesSocket:
 
 def _error_frame(error: TrunklineError) -> dict[str, object]:
     report = report_for(error)
+    note_error(report.status, report.code)
     body = openai_error(report.status, report.code, str(error))
     return {"type": "error", "status": report.status, **body, "headers": dict(report.headers)}

@@ -1,0 +1,81 @@
+"""`/metrics`: the edge's own figures, and those of each service that has no port for them."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+
+import grpc
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from trunkline_edge.errors import Forbidden
+from trunkline_edge.http_io import caller_of
+from trunkline_edge.link import Link
+from trunkline_edge.services import Services
+from trunkline_runtime.calls import METRICS_METHOD
+
+PEER_TIMEOUT_SECONDS = 2
+
+
+def metrics_router(services: Services) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/metrics")
+    async def metrics(http: Request) -> Response:
+        grant = caller_of(http).grant
+        if grant.models is not None or grant.mcp_servers is not None:
+            raise Forbidden(
+                "The metrics name every model and MCP server, and this API key is limited to some."
+            )
+        links = services.links()
+        texts = dict(zip(links, await asyncio.gather(*map(_metrics_of, links.values())), strict=True))
+        figures = _Merged([*services.telemetry.registry.collect(), *_link_states(links)], texts)
+        body = await asyncio.to_thread(generate_latest, figures)
+        return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4, headers={"cache-control": "no-store"})
+
+    return router
+
+
+async def _metrics_of(link: Link) -> str:
+    """Nothing from a service that is down, too busy, or too old to have any."""
+    if link.problem:
+        return ""
+    try:
+        text: bytes = await link.channel.unary_unary(METRICS_METHOD)(
+            b"", metadata=link.metadata, timeout=PEER_TIMEOUT_SECONDS
+        )
+    except grpc.aio.AioRpcError:
+        return ""
+    return text.decode()
+
+
+def _link_states(links: Mapping[str, Link]) -> list[Metric]:
+    up = GaugeMetricFamily("trunkline_peer_up", "Whether the edge can use the service.", labels=["process"])
+    differs = GaugeMetricFamily(
+        "trunkline_peer_version_differs", "Whether its version is not the edge's.", labels=["process"]
+    )
+    for process, link in links.items():
+        up.add_metric([process], link.problem is None)
+        differs.add_metric([process], link.version_warning is not None)
+    return [up, differs]
+
+
+class _Merged(Collector):
+    """The text format allows each family once. The label `process` tells the services apart."""
+
+    def __init__(self, own: Iterable[Metric], texts: Mapping[str, str]) -> None:
+        self._own = own
+        self._texts = texts
+
+    def collect(self) -> Iterable[Metric]:
+        families = {family.name: family for family in self._own}
+        for process, text in self._texts.items():
+            for family in text_string_to_metric_families(text):
+                merged = families.setdefault(
+                    family.name, Metric(family.name, family.documentation, family.type)
+                )
+                for sample in family.samples:
+                    merged.add_sample(sample.name, sample.labels | {"process": process}, sample.value)
+        return families.values()

@@ -1,0 +1,92 @@
+"""Counts, logs and traces the gRPC calls that a service serves for requests, and hands out its metrics."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+from prometheus_client import Counter, generate_latest
+
+from trunkline_runtime.request_ids import CURRENT_TAG, ID_HEADER, TRACE_HEADERS, RequestTag, is_valid_id
+from trunkline_runtime.telemetry import Telemetry
+
+# It takes no bytes, and gives Prometheus's text format.
+METRICS_METHOD = "/trunkline.v1.Operations/Metrics"
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+_Behavior = Callable[[Any, _Context], Awaitable[Any]]
+
+logger = logging.getLogger(__name__)
+
+
+class CallObserver(grpc.aio.ServerInterceptor):
+    """`methods` names those that work for a request. Each must be a coroutine that takes one message."""
+
+    def __init__(self, telemetry: Telemetry, service_name: str, methods: Sequence[str]) -> None:
+        self._telemetry = telemetry
+        self._methods = {f"/{service_name}/{method}" for method in methods}
+        self._handlers: dict[str, Any] = {METRICS_METHOD: grpc.unary_unary_rpc_method_handler(self._metrics)}
+        self._calls = Counter(
+            "trunkline_rpc_calls",
+            "Finished gRPC calls that served a request.",
+            ["method", "status"],
+            registry=telemetry.registry,
+        )
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        method = handler_call_details.method
+        if method in self._methods and method not in self._handlers:
+            handler = await continuation(handler_call_details)
+            kind = "unary_stream" if handler.response_streaming else "unary_unary"
+            self._handlers[method] = handler._replace(
+                **{kind: self._observed(method, getattr(handler, kind))}
+            )
+        return self._handlers.get(method) or await continuation(handler_call_details)
+
+    async def _metrics(self, _request: bytes, _context: _Context) -> bytes:
+        """What is scraped from its own port must not be counted again at each edge."""
+        return b"" if self._telemetry.has_own_port else generate_latest(self._telemetry.registry)
+
+    def _observed(self, method: str, behavior: _Behavior) -> _Behavior:
+        async def observed(request: Any, context: _Context) -> Any:
+            metadata = dict(context.invocation_metadata() or ())
+            request_id = str(metadata.get(ID_HEADER, ""))
+            # An edge's probe has none, nor has any call of an edge that is too old to send one.
+            if not is_valid_id(request_id):
+                return await behavior(request, context)
+            span = None
+            if tracer := self._telemetry.tracer:
+                headers = {name: str(metadata[name]) for name in TRACE_HEADERS if name in metadata}
+                span = tracer.start(method.removeprefix("/"), request_id, headers)
+            # The task is this call's own. It keeps the tag, for gRPC's report of an uncaught error.
+            CURRENT_TAG.set(span.tag if span else RequestTag(request_id))
+            started, status = time.monotonic(), "ok"
+            try:
+                return await behavior(request, context)
+            except BaseException as error:
+                status = _status_of(error, context)
+                raise
+            finally:
+                self._report(method.rpartition("/")[2], status, time.monotonic() - started)
+                if span:
+                    failure = "" if status in ("ok", "cancelled") else status
+                    span.end({"rpc.system.name": "grpc", "rpc.response.status_code": status.upper()}, failure)
+
+        return observed
+
+    def _report(self, method: str, status: str, seconds: float) -> None:
+        self._calls.labels(method, status).inc()
+        fields = {"method": method, "status": status, "seconds": round(seconds, 4)}
+        logger.info("%s %s in %.3f s", method, status, seconds, extra={"fields": fields})
+
+
+def _status_of(error: BaseException, context: _Context) -> str:
+    if isinstance(code := context.code(), grpc.StatusCode):
+        return code.name.lower()
+    return "cancelled" if isinstance(error, asyncio.CancelledError) else "unknown"

@@ -1,0 +1,66 @@
+"""OpenTelemetry's SDK behind a small seam. Importing this module loads it, so only `telemetry` does.
+
+The provider is private. A global one would also export FastAPI's and the MCP SDK's spans, which hold URLs and
+the text of errors.
+"""
+
+import os
+from collections.abc import Mapping
+
+from opentelemetry import trace
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from trunkline_runtime.errors import StartupError
+from trunkline_runtime.request_ids import RequestTag
+from trunkline_runtime.versions import VERSION
+
+
+class Span:
+    def __init__(self, span: trace.Span, request_id: str) -> None:
+        self._span = span
+        headers: dict[str, str] = {}
+        TraceContextTextMapPropagator().inject(headers, trace.set_span_in_context(span))
+        trace_id = trace.format_trace_id(span.get_span_context().trace_id)
+        self.tag = RequestTag(request_id, trace_id, tuple(headers.items()))
+
+    def end(self, attributes: Mapping[str, str | int | float], error: str = "") -> None:
+        """`error` is a code: a message may quote the request."""
+        self._span.set_attributes(attributes)
+        if error:
+            self._span.set_attribute("error.type", error)
+            self._span.set_status(trace.StatusCode.ERROR)
+        self._span.end()
+
+
+class Tracer:
+    """Exports in batches from a thread of its own, and once more at exit."""
+
+    def __init__(self, service: str) -> None:
+        resource = Resource.create({"service.name": f"trunkline-{service}", "service.version": VERSION})
+        provider = TracerProvider(resource=resource.merge(OTELResourceDetector().detect()))
+        provider.add_span_processor(BatchSpanProcessor(_exporter()))
+        self._tracer = provider.get_tracer("trunkline", VERSION)
+
+    def start(self, name: str, request_id: str, headers: Mapping[str, str]) -> Span:
+        """A server's span, within the trace that the W3C headers name, if they are valid."""
+        parent = TraceContextTextMapPropagator().extract(headers)
+        attributes = {"trunkline.request_id": request_id}
+        return Span(self._tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes), request_id)
+
+
+def _exporter() -> SpanExporter:
+    variables = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+    variable = next((name for name in variables if os.environ.get(name)), None)
+    protocol = os.environ[variable].strip() if variable else "http/protobuf"
+    if protocol == "http/protobuf":
+        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+        return over_http.OTLPSpanExporter()
+    if protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+        return over_grpc.OTLPSpanExporter()
+    raise StartupError(f"{variable} is {protocol!r}. It must be one of: http/protobuf, grpc.")

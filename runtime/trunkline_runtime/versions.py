@@ -1,0 +1,87 @@
+"""Services learn each other's versions, and say when they differ. A difference alone refuses nothing."""
+
+import importlib.metadata
+import logging
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+
+VERSION = importlib.metadata.version("trunkline")
+USER_AGENT = f"trunkline/{VERSION}"
+# It takes no bytes and gives the version as text, so that no change to a contract can break it.
+VERSION_METHOD = "/trunkline.v1.Operations/Version"
+UNVERSIONED = "older than 0.2.0"
+
+_AGENT = re.compile(r"\btrunkline/([\w.+!-]{1,64})", re.ASCII)
+_OWN_METHODS = "/trunkline."
+_MAX_AGENTS = 32
+
+logger = logging.getLogger(__name__)
+
+
+async def ask_version(
+    channel: grpc.aio.Channel, metadata: Sequence[tuple[str, str]], timeout: float | None = None
+) -> str:
+    """The peer's version, or UNVERSIONED."""
+    try:
+        answer: bytes = await channel.unary_unary(VERSION_METHOD)(
+            b"", metadata=tuple(metadata), timeout=timeout
+        )
+    except grpc.aio.AioRpcError as failure:
+        if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
+            return UNVERSIONED
+        raise
+    return answer.decode(errors="replace")
+
+
+def mismatch(peer: str, version: str, own: str) -> str | None:
+    """What to say about a peer of that version, if anything. `own` names the speaker."""
+    if version == VERSION:
+        return None
+    return f"Versions differ: {peer} runs Trunkline {version}, and {own} runs {VERSION}."
+
+
+def missing_call(service: str, details: str | None) -> str:
+    """For a call that the peer lacks. One that knows versions gives its own as the details."""
+    known = _AGENT.match(details or "")
+    return (
+        f"The {service} runs Trunkline {known[1] if known else UNVERSIONED}, which lacks a call that "
+        f"{VERSION} makes. Run the same version in all services."
+    )
+
+
+class VersionDesk(grpc.aio.ServerInterceptor):
+    """Tells callers our version, and logs each other version that calls, once."""
+
+    def __init__(self) -> None:
+        self._agents: set[str] = set()
+
+    async def intercept_service(
+        self,
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        handler_call_details: grpc.HandlerCallDetails,
+    ) -> Any:
+        if not handler_call_details.method.startswith(_OWN_METHODS):
+            return await continuation(handler_call_details)
+        self._note(str(dict(handler_call_details.invocation_metadata).get("user-agent", "")))
+        if handler_call_details.method == VERSION_METHOD:
+            return grpc.unary_unary_rpc_method_handler(_tell_version)
+        return await continuation(handler_call_details) or grpc.stream_stream_rpc_method_handler(_lack_call)
+
+    def _note(self, agent: str) -> None:
+        if agent in self._agents or len(self._agents) >= _MAX_AGENTS:
+            return
+        self._agents.add(agent)
+        known = _AGENT.search(agent)
+        if difference := mismatch("a caller", known[1] if known else UNVERSIONED, "this service"):
+            logger.warning("%s", difference)
+
+
+async def _tell_version(_request: bytes, _context: grpc.aio.ServicerContext[Any, Any]) -> bytes:
+    return VERSION.encode()
+
+
+async def _lack_call(_requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
+    await context.abort(grpc.StatusCode.UNIMPLEMENTED, f"{USER_AGENT} has no such method")
