@@ -82,12 +82,13 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: config, mountPath: /etc/trunkline, readOnly: true }
-            - { name: home, mountPath: /home/trunkline }
+            - { name: keys, mountPath: /home/trunkline/.local/state/trunkline, readOnly: true }
             - { name: tmp, mountPath: /tmp }
       volumes:
         - { name: config, configMap: { name: config } }
         - { name: tmp, emptyDir: {} }
-        - { name: home, emptyDir: {} }
+        # An edge keeps no state of its own, so that all of them know the same keys.
+        - { name: keys, secret: { secretName: edge-keys, optional: true } }
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
