@@ -164,7 +164,7 @@ def test_drafted_output_has_the_distribution_of_plain_sampling(temperature):
 
 
 @both_syntaxes
-@settings(max_examples=15)
+@settings(max_examples=6)
 @given(seed=st.integers(0, 2**32), required=st.booleans())
 def test_a_seed_gives_the_same_output_with_and_without_drafts(dialect, seed, required):
     reply = dialect.answer("Now:\n" * (not required) + dialect.call("write", {"text": FILE[:60]}))

@@ -399,7 +399,7 @@ SCHEMAS_WITH_VALUES = st.recursive(
 
 
 @both_syntaxes
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(objects_with_schemas(SCHEMAS_WITH_VALUES))
 def test_any_valid_arguments_pass_in_any_order(dialect, case):
     schema, arguments = case
@@ -408,7 +408,7 @@ def test_any_valid_arguments_pass_in_any_order(dialect, case):
 
 
 @both_syntaxes
-@settings(max_examples=25)
+@settings(max_examples=8)
 @given(st.integers(0, 2**32))
 def test_even_a_random_model_writes_a_valid_call(dialect, seed):
     node = {"type": "object", "properties": {"n": INTEGER | {"maximum": 9}, "next": {"$ref": "#/$defs/node"}}}

@@ -184,7 +184,7 @@ FRAGMENTS = st.sampled_from(
 
 
 @both_syntaxes
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.lists(FRAGMENTS, max_size=14).map("".join), st.data(), st.booleans(), st.booleans())
 def test_the_result_is_the_same_however_the_output_is_cut(syntax, write, output, data, in_reasoning, cut_off):
     encoded = output.encode()

@@ -1,5 +1,6 @@
 """A worker without gRPC or threads, between the real toolbroker's Offer and Resolve."""
 
+import functools
 import json
 from dataclasses import dataclass
 
@@ -84,10 +85,16 @@ class Dialect:
         return Worker(scripted_model(choose, source, self.added_markers, self.spells_out, **options))
 
     def run(self, answers, tools, **fields):
-        answers = [answers] if isinstance(answers, str) else answers
-        return self.worker(lambda _: [self.answer(text) for text in answers]).run(
-            [user("Go.")], tools, **fields
-        )
+        """On a worker that all such runs share, since loading one takes longer than a run."""
+        worker, script = _shared_worker(self)
+        script[:] = map(self.answer, [answers] if isinstance(answers, str) else answers)
+        return worker.run([user("Go.")], tools, **fields)
+
+
+@functools.cache
+def _shared_worker(dialect):
+    script = []
+    return dialect.worker(lambda _: script), script
 
 
 JSON, TAGS, OWN_PROMPT = Dialect("json_calls"), Dialect("tag_calls"), Dialect("no_tools", added_markers=False)

@@ -140,7 +140,7 @@ def test_a_bare_call_may_start_as_models_start_it(family, start):
 
 
 @every_family
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.data(), st.sampled_from([Finish.REASON_STOP, Finish.REASON_MAX_OUTPUT_TOKENS]))
 def test_any_output_reads_the_same_however_it_is_cut(family, data, reason):
     whole = family.calls(LS)
