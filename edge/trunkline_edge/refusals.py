@@ -8,6 +8,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+# After this code, Anthropic's clients go on without a thread, and send the whole history each time.
+NO_THREADS = "thread_unsupported_request"
 # What comes before each number in the overflow errors of our workers and of known upstreams.
 _PROMPT_SIZE = re.compile(
     r"(?:prompt has(?: at least)?|token count of|resulted in|you requested|request has|too long:"
@@ -43,7 +45,8 @@ def anthropic_error(status: int, code: str, message: str) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
     if code == "context_length_exceeded":
         message = _prompt_too_long(message)
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    details = {"details": {"error_code": code}} if code == NO_THREADS else {}
+    return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
 
 def _prompt_too_long(message: str) -> str:

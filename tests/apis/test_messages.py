@@ -3,6 +3,7 @@ import json
 
 import anthropic
 import pytest
+import zstandard
 
 from tests.edge.scripted_worker import ACCEPTED, MODEL, call, finish, reasoning, text
 from trunkline_edge import delivery
@@ -155,3 +156,80 @@ async def test_the_sdk_lists_models_and_counts_tokens(claude, worker):
     count = await claude.messages.count_tokens(model=MODEL, messages=[QUESTION], tools=[READ])
     assert count.input_tokens == worker.conversation.ByteSize()
     assert worker.conversation.tools[0].name.name == "read"
+
+
+def deferred(name):
+    return READ | {"name": name, "defer_loading": True}
+
+
+def shown_tools(worker):
+    return {tool.name.name: tool.is_found for tool in worker.conversation.tools}
+
+
+async def test_a_deferred_tool_is_hidden_until_a_result_refers_to_it(claude, worker):
+    tools = [READ, deferred("find"), deferred("other")]
+    await create(claude, tools=tools)
+    assert shown_tools(worker) == {"read": False}
+
+    search = {"type": "tool_use", "id": "c", "name": "read", "input": {}}
+    references = [{"type": "tool_reference", "tool_name": "find"}]
+    found = {"type": "tool_result", "tool_use_id": "c", "content": references}
+    history = [QUESTION, {"role": "assistant", "content": [search]}, {"role": "user", "content": [found]}]
+    worker.say(call("Find", '{"line":"7"}'))
+    [made] = (await create(claude, tools=tools, messages=history)).content
+    assert (made.name, made.input) == ("find", {"line": 7})
+    assert shown_tools(worker) == {"read": False, "find": True}
+    assert '"name": "find"' in worker.conversation.items[-1].result.parts[0].text
+
+
+async def test_anthropic_s_own_search_shows_every_tool_and_a_choice_the_one_it_names(claude, worker):
+    search = {"type": "tool_search_tool_bm25_20251119", "name": "tool_search_tool_bm25"}
+    await create(claude, tools=[search, deferred("find")])
+    assert shown_tools(worker) == {"find": False}
+    worker.say(call("find"))
+    await create(
+        claude, tools=[deferred("find"), deferred("x")], tool_choice={"type": "tool", "name": "find"}
+    )
+    assert shown_tools(worker) == {"find": False}
+
+
+async def test_a_message_can_add_and_remove_tools(claude, worker):
+    changes = [
+        {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "find"}},
+        {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": READ | {"name": "new"}}},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "read"}},
+    ]
+    await create(
+        claude, tools=[READ, deferred("find")], messages=[QUESTION, {"role": "system", "content": changes}]
+    )
+    assert list(shown_tools(worker)) == ["read", "find", "new"]
+    assert worker.conversation.items[-1].message.parts[-1].text == "The tool read can no longer be called."
+
+
+@pytest.mark.parametrize("name", ["thread", "compaction"])
+async def test_what_needs_state_on_the_server_is_refused_by_name(edge, worker, name):
+    answer = await post(edge, **{name: {"type": "continue"}})
+    assert answer.status_code == 400 and f"`{name}`" in answer.json()["error"]["message"]
+    assert worker.requests == []
+
+
+async def test_a_compressed_body_is_read(edge):
+    content = zstandard.compress(json.dumps({"model": MODEL, "messages": [QUESTION]}).encode())
+    for path in ("/v1/messages", "/v1/chat/completions"):
+        answer = await edge.http.post(path, content=content, headers={"content-encoding": "zstd"})
+        assert "Hello." in answer.text
+        answer = await edge.http.post(path, content=content, headers={"content-encoding": "br"})
+        assert answer.status_code == 415 and "zstd" in answer.json()["error"]["message"]
+
+
+async def test_each_block_is_announced_filled_and_ended_under_its_own_index(edge, worker):
+    worker.say(reasoning("Plan."), text("Look."), call("read", '{"line":1}'), call("read", '{"line":2}'))
+    lines = (await post(edge, stream=True, tools=[READ])).text.splitlines()
+    events = [json.loads(line[6:]) for line in lines if line.startswith("data: ")]
+    steps = dict.fromkeys((event["index"], event["type"]) for event in events if "index" in event)
+    assert list(steps) == [
+        (n, f"content_block_{step}") for n in range(4) for step in ("start", "delta", "stop")
+    ]
+    blocks = [event["content_block"] for event in events if "content_block" in event]
+    assert len({block["id"] for block in blocks[2:]}) == 2
+    assert (events[-2]["delta"]["stop_reason"], events[-1]["type"]) == ("tool_use", "message_stop")

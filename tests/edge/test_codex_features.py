@@ -117,3 +117,19 @@ async def test_logprobs_come_with_the_text(edge, worker, stream):
         {"token": "a", "logprob": -1, "bytes": [97], "top_logprobs": []}
     ]
     assert worker.conversation.sampling.HasField("top_logprobs")
+
+
+async def test_another_agents_message_is_read_whole_and_no_person_sent_it(edge, worker):
+    payload = {"type": "encrypted_content", "encrypted_content": "Count."}
+    message = {"type": "agent_message", "content": [{"type": "input_text", "text": "Payload:\n"}, payload]}
+    await edge.respond(input=[QUESTION, message])
+    assert worker.conversation.items[-1].message.parts[0].text == "Payload:\nCount."
+    assert worker.conversation.hints.is_automatic
+    await edge.respond(input=[message, QUESTION])
+    assert not worker.conversation.hints.is_automatic
+
+
+async def test_the_sdks_own_option_prewarms_too(edge, worker):
+    worker.say()
+    assert (await edge.respond(prompt_cache_options={"prewarm": True}))["output"] == []
+    assert worker.requests[-1].prefill_only

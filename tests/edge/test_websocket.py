@@ -6,7 +6,8 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import InvalidStatus
 
 from tests.edge.client import DEADLINE, TERMINAL, assert_true_stream, body, function
-from tests.edge.scripted_worker import ACCEPTED, call, text
+from tests.edge.scripted_worker import ACCEPTED, call, finish, text
+from trunkline_edge import delivery
 from trunkline_runtime.errors import ContextOverflow, Overloaded
 
 
@@ -88,3 +89,13 @@ async def test_each_frame_says_whether_a_person_started_it(socket, worker):
 async def test_a_foreign_page_cannot_connect(edge):
     with pytest.raises(InvalidStatus, match="403"):
         await connect(f"ws://127.0.0.1:{edge.port}/v1/responses", origin="https://other.example", proxy=None)
+
+
+async def test_a_long_prewarm_is_filled_with_events(socket, worker, monkeypatch):
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.02)
+    worker.play(ACCEPTED, is_read := asyncio.Event(), finish())
+    await socket.send(json.dumps(body(type="response.create", generate=False)))
+    async with asyncio.timeout(DEADLINE):
+        kinds = [json.loads(await socket.recv())["type"] for _ in range(5)]
+    is_read.set()
+    assert kinds == ["response.created", *["response.in_progress"] * 4]

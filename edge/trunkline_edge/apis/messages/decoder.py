@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from trunkline_edge.apis import fields
 from trunkline_edge.apis.messages import wire
 from trunkline_edge.apis.messages.history import add_messages, add_system, answers_a_call
+from trunkline_edge.apis.messages.tools import add_tools
+from trunkline_edge.errors import Relayed, Report
 from trunkline_edge.json_body import WholeEntries, decode_body
+from trunkline_edge.refusals import NO_THREADS
 from trunkline_edge.server_tools.entries import ServerToolsRequest
 from trunkline_edge.turn_request import TurnRequest
 from trunkline_protos.conversation_pb2 import Conversation, Hints, Sampling, ToolChoice
@@ -14,6 +17,7 @@ from trunkline_runtime.errors import InvalidRequest
 _REFUSED = {
     "mcp_servers": 'Put {"type": "mcp", "server_label": NAME} in `tools`.',
     "container": "Leave it out.",
+    "compaction": "Ask the model for a summary in a message.",
 }
 _MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 # Models have levels, not budgets: the effort for a budget below each of these, and above them `high`.
@@ -28,9 +32,11 @@ class DecodedRequest:
 
 
 def decode_request(body: bytes) -> DecodedRequest:
-    """Raises InvalidRequest, naming the cause, for a body that is malformed or cannot be honoured."""
+    """Raises a TrunklineError, naming the cause, for a body that is malformed or cannot be honoured."""
     request = decode_body(body, wire.Request)
     fields.refuse_if_set(request, _REFUSED)
+    if request.thread:
+        raise Relayed("`thread` is not supported. Send the whole history.", Report(400, NO_THREADS))
     thinks = request.thinking is not None and request.thinking.type != "disabled"
     conversation = Conversation(
         sampling=_sampling(request),
@@ -45,7 +51,7 @@ def decode_request(body: bytes) -> DecodedRequest:
     add_messages(turn, request.messages)
     if not (request.messages and conversation.items):
         raise InvalidRequest("The request has no `messages` with content.")
-    _add_tools(turn, request.tools or [], WholeEntries(body))
+    add_tools(turn, request, WholeEntries(body))
     _set_tool_choice(conversation.tool_choice, request.tool_choice or wire.ToolChoice("auto"))
     if output := (request.output_config or wire.OutputConfig()).format or request.output_format:
         fields.set_output_schema(conversation, output.schema, None, None, strict=True)
@@ -72,21 +78,6 @@ def _effort(request: wire.Request) -> str:
     if not (budget := thinking.budget_tokens):
         return ""
     return next((effort for limit, effort in _EFFORTS_BY_BUDGET.items() if budget < limit), "high")
-
-
-def _add_tools(turn: TurnRequest, tools: list[wire.Tool], whole: WholeEntries) -> None:
-    fields.check_tool_count(len(tools))
-    for index, tool in enumerate(tools):
-        if tool.type == "mcp":
-            turn.server_tools.add(whole.tools[index])
-        elif tool.type and tool.type != "custom":
-            turn.left_out.add(tool.type)
-        elif not tool.name:
-            raise InvalidRequest(f"`tools[{index}]` has no `name`.")
-        else:
-            added = turn.conversation.tools.add(description=tool.description, strict=tool.strict)
-            added.name.name = tool.name
-            added.parameters_json = fields.parameters_json(tool.name, tool.input_schema)
 
 
 def _set_tool_choice(choice: ToolChoice, declared: wire.ToolChoice) -> None:

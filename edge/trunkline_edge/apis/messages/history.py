@@ -17,6 +17,7 @@ from trunkline_runtime.errors import InvalidRequest
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 # Traces of Anthropic's own server-side tools. They stay in an agent's history, so they must not fail it.
 _TRACE_ENDINGS = ("_tool_use", "_tool_result")
+_TOOL_CHANGES = {"tool_addition": "now", "tool_removal": "no longer"}
 
 
 def add_system(turn: TurnRequest, system: str | list[wire.Block] | None) -> None:
@@ -78,10 +79,13 @@ def _add_result(turn: TurnRequest, block: wire.Block) -> None:
     result = turn.conversation.items.add().result
     result.call_id = block.tool_use_id or ""
     for inner in _blocks(block.content):
-        if (part := _part(inner)) is None:
+        if inner.type == "tool_reference":
+            result.found.add(name=inner.tool_name)
+        elif (part := _part(inner)) is None:
             turn.left_out.add(inner.type)
-            part = Part(text=unshown_note(inner.type))
-        result.parts.append(part)
+            result.parts.add(text=unshown_note(inner.type))
+        else:
+            result.parts.append(part)
     # No model's prompt has a flag for this.
     if block.is_error and result.parts and result.parts[0].HasField("text"):
         result.parts[0].text = f"error: {result.parts[0].text}"
@@ -98,8 +102,9 @@ def _blocks(content: str | list[wire.Block] | wire.Block | None) -> list[wire.Bl
 def _part(block: wire.Block) -> Part | None:
     if block.type == "text":
         return Part(text=block.text or "")
-    if block.type == "tool_reference":
-        return Part(text=f"The tool {block.tool_name} is available.")
+    if block.tool and (state := _TOOL_CHANGES.get(block.type)):
+        name = block.tool.definition.name if block.tool.definition else block.tool.name
+        return Part(text=f"The tool {name} can {state} be called.")
     source = block.source if isinstance(block.source, wire.Source) else wire.Source()
     if block.type == "document" and source.type == "text":
         return Part(text=source.data or "")

@@ -15,6 +15,22 @@ class Source(Struct, gc=False):
     url: str | None = None
 
 
+class Tool(Struct):
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
+class ToolChange(Struct):
+    """The tool that a message adds or removes: by its name, or written out."""
+
+    name: str | None = None
+    definition: Tool | None = None
+
+
 class Block(Struct, gc=False):
     """Every kind of content block in one shape."""
 
@@ -31,20 +47,13 @@ class Block(Struct, gc=False):
     content: "str | list[Block] | Block | None" = None
     is_error: bool | None = None
     tool_name: str | None = None
+    tool: ToolChange | None = None
 
 
 class Message(Struct, gc=False):
     role: Literal["user", "assistant", "system"]
     content: str | list[Block]
     mcp: list[Item] | None = None
-
-
-class Tool(Struct):
-    type: str | None = None
-    name: str | None = None
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
 
 
 class ToolChoice(Struct):
@@ -87,3 +96,5 @@ class Request(Struct):
     # Read only to be refused when they are set.
     mcp_servers: Any = None
     container: Any = None
+    compaction: Any = None
+    thread: Any = None

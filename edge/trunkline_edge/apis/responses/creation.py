@@ -17,6 +17,7 @@ from trunkline_edge.services import Services
 from trunkline_edge.turn_events import Finished, TurnEvent
 
 _OTHER_THAN_A_TURN = re.compile(r'"request_kind"\s*:\s*"(?!turn")')
+_SHOWN_AS_A_USER_MESSAGE = ("agent_message", "compaction")
 
 _Events = AsyncGenerator[list[TurnEvent], None]
 
@@ -46,6 +47,9 @@ def _is_automatic(headers: Mapping[str, str], request: wire.Request) -> bool:
     """Codex marks a sub-agent's request, and its own, such as a compaction: in headers or the body."""
     said = {**headers, **request.client_metadata} if isinstance(request.client_metadata, dict) else headers
     is_sub_agent = said.get("x-codex-parent-thread-id") or said.get("x-openai-subagent")
+    last = request.input[-1].type if isinstance(request.input, list) and request.input else None
+    if last in _SHOWN_AS_A_USER_MESSAGE:
+        return True
     return bool(is_sub_agent or _OTHER_THAN_A_TURN.search(str(said.get("x-codex-turn-metadata"))))
 
 

@@ -48,7 +48,7 @@ def decode_request(body: bytes, parsed: wire.Request | None = None) -> DecodedRe
     if request.instructions:
         add_items(turn, [wire.Item(role="system", content=request.instructions)], whole)
     add_items(turn, items or (), whole)
-    if request.generate is False:
+    if request.generate is False or (request.prompt_cache_options or wire.CacheOptions()).prewarm:
         turn.purpose = Purpose.PREWARM
     elif not conversation.items:
         raise InvalidRequest("The request has no `input`.")

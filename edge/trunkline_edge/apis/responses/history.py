@@ -73,6 +73,8 @@ def _add_item(conversation: Conversation, item: wire.Item, left_out: set[str]) -
             conversation.items.append(reasoning)
     elif kind in ("tool_search_call", "tool_search_output"):
         _add_search(conversation, item, left_out)
+    elif kind == "agent_message":
+        _add_agent_message(conversation, item)
     elif kind == "compaction":
         conversation.items.add(message=summary_message(item.encrypted_content or ""))
     elif kind not in ("additional_tools", "compaction_trigger"):
@@ -134,6 +136,12 @@ def _add_message(conversation: Conversation, item: wire.Item) -> None:
             raise InvalidRequest(
                 f"a part of type {quoted(part.type)} has no `text` or `image_url`; nothing else is supported."
             )
+
+
+def _add_agent_message(conversation: Conversation, item: wire.Item) -> None:
+    """From one of Codex's agents to another. What it calls encrypted is the argument that the model wrote."""
+    text = "".join(part.text or part.encrypted_content or "" for part in _parts(item.content))
+    conversation.items.add().message.parts.add(text=text)
 
 
 def _add_part(parts: RepeatedCompositeFieldContainer[Part], part: wire.Part) -> bool:

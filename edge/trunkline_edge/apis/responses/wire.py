@@ -23,6 +23,7 @@ class Part(Struct, gc=False):
     refusal: str | None = None
     image_url: str | dict[str, Any] | None = None
     detail: str | None = None
+    encrypted_content: str | None = None
 
 
 class CustomFormat(Struct, omit_defaults=True):
@@ -102,6 +103,10 @@ class Reasoning(Struct):
     summary: str | None = None
 
 
+class CacheOptions(Struct):
+    prewarm: bool | None = None
+
+
 class Request(Struct):
     model: str = ""
     input: str | list[Item] | None = None
@@ -121,6 +126,7 @@ class Request(Struct):
     max_tool_calls: CallLimit | None = None
     metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_options: CacheOptions | None = None
     include: list[str] | None = None
     stop: str | list[str] | None = None
     presence_penalty: Penalty | None = None
