@@ -71,21 +71,41 @@ def serve(
     stack.serve(config, model, host, port, workers, context)
 
 
-@app.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+PrintConfig = Annotated[bool, typer.Option("--print-config", help="Show the settings, and run nothing.")]
+_PASSES_ARGUMENTS_ON = {"ignore_unknown_options": True, "allow_interspersed_args": False}
+
+
+@app.command(context_settings=_PASSES_ARGUMENTS_ON)
 def codex(
     args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to Codex.")] = None,
     url: Url = DEFAULT_URL,
-    print_config: Annotated[
-        bool, typer.Option("--print-config", help="Show the settings, and run nothing.")
+    tool_search: Annotated[
+        bool, typer.Option("--tool-search", help="Keep MCP tools out of the prompt until the model looks.")
     ] = False,
+    print_config: PrintConfig = False,
 ) -> None:
     """Run Codex against the edge. Its own configuration stays untouched."""
     from trunkline_cli import codex
 
     if print_config:
-        codex.print_config(url)
+        codex.print_config(url, tool_search)
     else:
-        codex.run(url, args or [])
+        codex.run(url, args or [], tool_search)
+
+
+@app.command(context_settings=_PASSES_ARGUMENTS_ON)
+def claude(
+    args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to Claude Code.")] = None,
+    url: Url = DEFAULT_URL,
+    print_config: PrintConfig = False,
+) -> None:
+    """Run Claude Code against the edge. Its own configuration stays untouched."""
+    from trunkline_cli import claude
+
+    if print_config:
+        claude.print_config(url, args or [])
+    else:
+        claude.run(url, args or [])
 
 
 @app.command()

@@ -24,17 +24,21 @@ CATALOG_ENTRY = {
     "shell_type": "unified_exec",
     "truncation_policy": {"mode": "tokens", "limit": 10000},
     "base_instructions": "From the catalog.",
+    "context_window": 32768,
 }
 ANSWER = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]}
 
 
 class EdgeHandler(Handler):
     def do_GET(self):
+        if self.path == "/v1" or self.headers["Upgrade"]:
+            # Codex then uses HTTP.
+            return self.answer(426, b"")
         self.server.keys.add(self.headers["Authorization"])
         body = {"data": [{"id": MODEL}], "models": [CATALOG_ENTRY]}
         if self.server.status != 200:
             body = {"error": {"message": "The worker is loading."}}
-        self.answer(self.server.status, json.dumps(body).encode())
+        return self.answer(self.server.status, json.dumps(body).encode())
 
     def do_POST(self):
         self.server.keys.add(self.headers["Authorization"])

@@ -1,28 +1,43 @@
-"""The real worker with a scripted model: `python -m tests.end_to_end.scripted_worker FOLDER TEMPLATE`.
+"""The real worker with a scripted model. Its arguments are FOLDER, NAME, TEMPLATE and CONTEXT.
 
-Turn n of a conversation is entry n of FOLDER/script.json. Each prompt is added to FOLDER/prompts.jsonl.
+FOLDER/script.json has replies by cue. The cue that stands last in a prompt chooses them, and turn n after it
+is their entry n. Each prompt is added to FOLDER/prompts.jsonl. While FOLDER/slow exists, the model is slow.
 """
 
 import asyncio
 import functools
 import json
 import sys
+import time
 from pathlib import Path
 
+from tests.support.fake_backends import PagedBackend
 from tests.support.scripted_model import HEADER, scripted_model, template_source
 from trunkline_inference.service import serve
 
 
-def main(folder, template):
+def main(folder, name, template, context):
+    class Backend(PagedBackend):
+        def forward(self, spans):
+            if (folder / "slow").exists():
+                time.sleep(sum(len(span.tokens) for span in spans) / 2000)
+            self.passes.clear()
+            super().forward(spans)
+
     @functools.lru_cache(1)
     def choose(prompt):
         with (folder / "prompts.jsonl").open("a") as prompts:
             print(json.dumps(prompt), file=prompts)
-        return json.loads((folder / "script.json").read_text())[prompt.count(HEADER) - 1]
+        script = json.loads((folder / "script.json").read_text())
+        cue = max(script, key=lambda cue: prompt.rfind(cue) if cue else 0)
+        rest = script[cue][prompt.count(HEADER, prompt.rfind(cue) if cue else 0) - 1 :]
+        # An error here would stop the worker, and an agent would retry until the test timed out.
+        return rest[0] if rest else "<think>\n</think>\n\nThe script has ended."
 
-    model = scripted_model(choose, template_source(template), context=32768, max_rows=2048)
-    asyncio.run(serve(model, "scripted", f"unix:{folder}/worker", folder))
+    source = template_source(template)
+    model = scripted_model(choose, source, backend=Backend, context=int(context), max_rows=2048)
+    asyncio.run(serve(model, name, f"unix:{folder}/worker", folder))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

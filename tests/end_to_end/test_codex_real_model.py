@@ -20,7 +20,10 @@ class Chooser(Handler):
     """
 
     def do_GET(self):
-        self.relay(None)
+        if self.headers["Upgrade"]:
+            self.answer(426, b"")
+        else:
+            self.relay(None)
 
     def do_POST(self):
         text = self.rfile.read(int(self.headers["Content-Length"])).decode()

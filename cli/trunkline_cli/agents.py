@@ -1,0 +1,68 @@
+"""What the commands that start an agent share: finding it, asking the edge, and becoming it."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+import msgspec
+
+from trunkline_cli import edge_client
+from trunkline_runtime.config import Config
+from trunkline_runtime.errors import StartupError
+
+
+class ServedModel(msgspec.Struct):
+    slug: str
+    context_window: int
+
+
+class _Catalog(msgspec.Struct):
+    models: list[ServedModel]
+
+
+@dataclass(frozen=True)
+class Edge:
+    url: str
+    key: str | None
+
+    @classmethod
+    def at(cls, url: str) -> "Edge":
+        url = edge_client.edge_url(url)
+        return cls(url, edge_client.find_key(url, Config()))
+
+    def models(self) -> list[ServedModel]:
+        models = edge_client.call(self.url, "/v1/models", _Catalog, Config()).models
+        if not models:
+            raise StartupError(
+                f"The edge at {self.url} has no model yet. Try again once its worker has loaded."
+            )
+        return models
+
+
+def find_program(command: str, name: str, package: str) -> str:
+    program = shutil.which(command)
+    if program is None:
+        raise StartupError(f"{name} is not on the PATH. Install it with `npm install -g {package}`.")
+    return program
+
+
+def options_in(args: Sequence[str]) -> list[str]:
+    return list(takewhile(lambda arg: arg != "--", args))
+
+
+def become(program: str, args: Sequence[str], environment: Mapping[str, str], edge: Edge) -> NoReturn:
+    environment = dict(environment)
+    is_proxied = any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in environment)
+    if is_proxied and edge_client.is_local(edge.url):
+        # An agent would send even loopback traffic, prompts and all, to the proxy.
+        exempt = environment.get("NO_PROXY") or environment.get("no_proxy")
+        hosts = ",".join(filter(None, [exempt, urlsplit(edge.url).hostname]))
+        environment.update(NO_PROXY=hosts, no_proxy=hosts)
+    try:
+        os.execve(program, [program, *args], environment)
+    except OSError as error:
+        raise StartupError(f"Cannot run {program}: {error.strerror}.") from error
