@@ -40,6 +40,7 @@ class Scale:
     upstream_requests: int = 50
     tokens_of_one_stream: int = 800
     stored_responses: int = 100_000
+    api_kilobytes: tuple[int, ...] = (40, 400)
     api_rounds: int = 7
     api_requests: int = 10
     api_tokens: int = 100
@@ -94,7 +95,7 @@ def api_cpu(scale: Scale, parts: Sequence[str]) -> dict[str, Any]:
             if "api_request" in parts:
                 figures["api_request"] = {
                     f"{size} KB": cpu.per_request(1000 * size, scale.api_requests, scale.api_rounds)
-                    for size in (40, 400)
+                    for size in scale.api_kilobytes
                 }
             if "api_token" in parts:
                 figures["api_token"] = cpu.per_token(

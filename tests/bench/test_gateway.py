@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench.gateway.command import Benchmark, Scale, upstream_cpu
+from bench.gateway.command import Benchmark, Scale, api_cpu, upstream_cpu
 from bench.gateway.gateways import ModelFiles
 from bench.gateway.requests import Requests
 from tests.support.real_model import real_model_folder
@@ -18,6 +18,11 @@ TINY = Scale(
     turns=10,
     upstream_requests=2,
     tokens_of_one_stream=20,
+    stored_responses=50,
+    api_kilobytes=(40,),
+    api_rounds=1,
+    api_requests=1,
+    api_tokens=5,
 )
 
 
@@ -51,6 +56,15 @@ def test_cpu_time_before_an_upstream_counts_every_process_on_both_wires():
         figures["ms_per_400_KB_request"][side] > 0 for side in ("trunkline_chat", "trunkline_responses")
     )
     assert figures["us_per_token_3_streams"]["tokens_per_delta"]["trunkline_chat"] >= 1
+
+
+def test_each_api_and_the_store_are_measured_against_plain_responses():
+    figures = api_cpu(TINY, ["api_request", "api_token"])
+    assert figures["stored_responses"] == 50
+    for row in (*figures["api_request"].values(), figures["api_token"]):
+        assert {"chat", "messages", "websocket", "stored", "continued"} < row.keys()
+    row = figures["api_request"]["40 KB"]
+    assert row["chat"]["ratio"] == pytest.approx(row["chat"]["ms"] / row["responses"]["ms"], abs=0.02)
 
 
 def test_memory_is_read_after_each_tenth_of_the_turns(benchmark):

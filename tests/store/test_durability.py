@@ -60,3 +60,20 @@ async def test_what_a_released_version_stored_opens_whole(config, broker, worker
         assert (await edge.http.get("/v1/responses/resp_second")).json()["output"][0]["id"] == "msg_second"
         await edge.respond(previous_response_id="resp_second", input=[{"id": "msg_first"}])
     assert texts(worker.conversation) == ["One é.", "First.", "Two.", "Second.", "First."]
+
+
+async def test_nothing_is_saved_to_a_file_that_was_removed(edge, config, broker, worker):
+    await edge.respond()
+    for file in config.state_path.glob(f"{SQLITE_FILE}*"):
+        file.unlink()
+    response = await edge.respond()
+    async with running_edge(config, broker, [worker.address]) as other:
+        assert (await other.http.get(f"/v1/responses/{response['id']}")).json() == response
+
+
+async def test_a_store_that_does_not_answer_fails_the_request(edge, config, monkeypatch):
+    await edge.respond()
+    monkeypatch.setattr("trunkline_edge.store.pool.DEADLINE_SECONDS", 0.1)
+    with contextlib.closing(sqlite3.connect(config.state_path / SQLITE_FILE)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert "no answer" in (await edge.refusal(503))["message"]

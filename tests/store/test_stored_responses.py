@@ -11,6 +11,7 @@ from tests.edge.scripted_worker import ACCEPTED, MODEL, call, finish, text
 from tests.support import openai_schema
 from trunkline_edge.store.database import database_of
 from trunkline_edge.store.responses import opened_store
+from trunkline_edge.store.rows import Record
 
 
 def texts(conversation):
@@ -80,6 +81,52 @@ async def test_a_chain_takes_linear_room_and_outlives_its_start_until_its_end_go
     assert query(config, "SELECT id FROM responses UNION SELECT id FROM output_items") == []
 
 
+async def test_a_history_that_is_sent_again_is_stored_once_and_goes_with_its_last_response(edge, config):
+    history, ids = [], []
+    for turn in range(12):
+        history.append({"role": "user", "content": f"{turn:09000}"})
+        ids.append((await edge.respond(input=history, instructions="Be brief. " * 2000))["id"])
+    assert query(config, "SELECT SUM(LENGTH(input) + LENGTH(fields)) FROM responses")[0][0] < 2 * 12 * 9000
+    assert query(config, "SELECT COUNT(*) FROM settings") == [(1,)]
+    for count, response_id in enumerate(ids, 1):
+        path = f"/v1/responses/{response_id}"
+        assert (await edge.http.get(path)).json()["instructions"] == "Be brief. " * 2000
+        page = (await edge.http.get(f"{path}/input_items?limit=100&order=asc")).json()
+        assert [item["content"][0]["text"] for item in page["data"]] == [
+            each["content"] for each in history[:count]
+        ]
+        await edge.http.delete(path)
+    assert query(config, "SELECT id FROM responses UNION SELECT id FROM settings") == []
+
+
+async def test_edges_that_start_save_and_delete_together_fail_nothing_and_leave_nothing(config):
+    async def use(store, name):
+        for turn in range(10):
+            record = Record(f"{name}{turn}", "", int(time.time()), b"{}", b"{}", b"[]", [], [b"[1]", b"[2]"])
+            assert await store.save(record)
+            assert await store.chain("", record.id) == [b"[1]", b"[]", b"[2]", b"[]"]
+            assert await store.delete("", record.id)
+
+    async with contextlib.AsyncExitStack() as stack:
+        stores = [
+            await stack.enter_async_context(opened_store(config.store, config.state_path)) for _ in "abcd"
+        ]
+        await asyncio.gather(*map(use, stores, "abcd"))
+    assert query(config, "SELECT id FROM responses UNION SELECT id FROM settings") == []
+
+
+async def test_a_damaged_response_is_called_so_and_not_blamed_on_the_request(edge, config):
+    response = await edge.respond()
+    query(config, "UPDATE responses SET output = SUBSTR(output, 1, 20)")
+    for answer in (
+        await edge.http.get(f"/v1/responses/{response['id']}"),
+        await edge.http.get(f"/v1/responses/{response['id']}/input_items"),
+        await edge.post(previous_response_id=response["id"]),
+        await edge.post(input=[{"id": response["output"][0]["id"]}]),
+    ):
+        assert "damaged" in error_of(answer, 503)["message"]
+
+
 async def test_a_parent_that_is_deleted_during_the_turn_loses_its_child_nothing(edge, worker):
     parent = await edge.respond(input="One.")
     worker.play(ACCEPTED, later := asyncio.Event(), text("Late."), finish())
@@ -145,3 +192,14 @@ async def test_a_lost_connection_is_replaced_unseen(edge, config):
             f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE {others}"
         ).fetchall()
     assert (await edge.respond())["status"] == "completed"
+
+
+@pytest.mark.parametrize("config", ["postgres"], indirect=True)
+async def test_a_store_that_cannot_be_written_is_still_read(edge, config, broker, worker):
+    response = await edge.respond()
+    [(name,)] = query(config, "SELECT current_database()")
+    query(config, f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    async with running_edge(config, broker, [worker.address]) as other:
+        await other.until_health(200)
+        assert "read-only" in (await other.refusal(503))["message"]
+        assert (await other.http.get(f"/v1/responses/{response['id']}")).json() == response

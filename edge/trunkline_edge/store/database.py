@@ -14,6 +14,7 @@ from trunkline_runtime.errors import StartupError
 SQLITE_FILE = "responses.sqlite"
 _TIMEOUT_SECONDS = 10
 _WRITE_LOCK = 0x7472756E6B
+_PLANNER_CHOICES = ("enable_seqscan", "enable_hashjoin", "enable_mergejoin", "jit")
 _SQLITE_SETTINGS = (
     "journal_mode = WAL",
     "synchronous = FULL",
@@ -76,7 +77,7 @@ class _Sqlite:
                 for setting in _SQLITE_SETTINGS:
                     connection.execute(f"PRAGMA {setting}")
             on_failure.pop_all()
-        return _SqliteConnection(connection)
+        return _SqliteConnection(connection, self._path)
 
 
 @contextlib.contextmanager
@@ -90,14 +91,19 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 class _SqliteConnection:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self._connection = connection
+        self._path = path
+        self._file = path.stat()
 
     def run(self, sql: str, parameters: Sequence[object] = ()) -> list[tuple[Any, ...]]:
         return self._connection.execute(sql, parameters).fetchall()
 
     @contextlib.contextmanager
     def transaction(self, alone: bool = False) -> Iterator[None]:
+        # SQLite would go on writing to a file that no one can open again.
+        if not (self._path.exists() and os.path.samestat(self._path.stat(), self._file)):
+            raise sqlite3.OperationalError("the file was removed")
         self._connection.execute("BEGIN IMMEDIATE")
         with self._connection:
             yield
@@ -133,7 +139,10 @@ class _Postgres:
             "tcp_user_timeout": _TIMEOUT_SECONDS * 1000,
             "keepalives_idle": _TIMEOUT_SECONDS,
         }
-        return _PostgresConnection(self._connect(autocommit=True, **timeouts | self._settings))
+        connection = self._connect(autocommit=True, **timeouts | self._settings)
+        # Every query has an index. By old statistics, a chain would scan the table once for each turn.
+        connection.execute(";".join(f"SET {name} = off" for name in _PLANNER_CHOICES))
+        return _PostgresConnection(connection)
 
 
 class _PostgresConnection:

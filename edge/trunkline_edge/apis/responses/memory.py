@@ -54,7 +54,9 @@ class Memory:
         return Recalled(with_input(body, joined([*earlier, own])), earlier, own, parent_id or None)
 
     async def _chain(self, response_id: str) -> list[bytes]:
-        if chain := self._latest.get(response_id) or await self._store.chain(self.tenant, response_id):
+        if chain := self._latest.get(response_id) or await stored_chain(
+            self._store, self.tenant, response_id
+        ):
             return chain
         raise PreviousResponseNotFound(f"Previous response with id {quoted(response_id)} not found.")
 
@@ -98,6 +100,15 @@ class Memory:
         # It has no parent, or one that was never stored or has been deleted meanwhile.
         pieces = await off_loop_if(len(recalled.body) > HEAVY_BYTES, input_pieces, recalled.body)
         await self._store.save(record(pieces))
+
+
+async def stored_chain(store: ResponseStore, tenant: str, response_id: str) -> list[bytes]:
+    """Checked, so that damage is not taken for a fault of the request that it becomes part of."""
+    chain = await store.chain(tenant, response_id)
+    whole = b"[%b]" % b",".join(chain)
+    with store.decoding():
+        await off_loop_if(len(whole) > HEAVY_BYTES, functools.partial(decode_body, shape=msgspec.Raw), whole)
+    return chain
 
 
 def _check_size(size: int) -> None:

@@ -8,6 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from trunkline_edge.apis.fields import Json
 from trunkline_edge.apis.responses.item_arrays import joined
+from trunkline_edge.apis.responses.memory import stored_chain
 from trunkline_edge.errors import NotFound, quoted
 from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
 from trunkline_edge.http_io import json_response, read_query, tenant_of
@@ -48,7 +49,7 @@ def stored_router(store: ResponseStore) -> APIRouter:
     @router.get("/input_items")
     async def list_input_items(http: Request, response_id: str) -> Response:
         page = read_query(http, Page)
-        if not (chain := await store.chain(tenant_of(http), response_id)):
+        if not (chain := await stored_chain(store, tenant_of(http), response_id)):
             raise _not_found(response_id)
         array = joined(chain[:-1])
         items = await off_loop_if(len(array) > HEAVY_BYTES, listed_items, array)
