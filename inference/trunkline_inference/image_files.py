@@ -4,7 +4,7 @@ import base64
 import io
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from trunkline_inference.backend import Pixels
 
@@ -40,7 +40,7 @@ def read_pixels(content: str) -> Pixels:
         if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise too_large
         return _flattened(image)
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise UnusableImage("it is not a PNG, JPEG, WebP or GIF file") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise too_large from error

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from tests.llama_cpp.driving import uncached_logits
-from tests.llama_cpp.tiny_gguf import TEMPLATE, WINDOW, write_tiny_gguf
+from tests.llama_cpp.tiny_gguf import IDS, TEMPLATE, WINDOW, write_tiny_gguf
+from tests.support.conversations import user
 from trunkline_inference.backend import SamplingSettings
 from trunkline_inference.backends.llama_cpp import hardware, library, prerequisites
 from trunkline_inference.backends.llama_cpp.model import Model
@@ -17,6 +18,13 @@ from trunkline_inference.backends.llama_cpp.sizing import (
     plan_rows,
 )
 from trunkline_inference.loaded_model import DEFAULT_CONTEXT
+from trunkline_inference.models.settings import configured
+from trunkline_inference.prompt.probes import says, tool
+from trunkline_inference.prompt.template import ChatTemplate
+from trunkline_inference.turns import Turns
+from trunkline_protos.conversation_pb2 import Conversation
+from trunkline_protos.inference_pb2 import GenerateRequest
+from trunkline_runtime.config import ModelConfig
 from trunkline_runtime.errors import StartupError
 
 GIB = 2**30
@@ -182,3 +190,23 @@ def test_a_build_with_other_struct_defaults_is_refused(monkeypatch):
     monkeypatch.setitem(library._CONTEXT_DEFAULTS, "n_batch", 4096)
     with pytest.raises(StartupError, match=r"not the build.*n_batch"):
         library.Library()
+
+
+def test_a_files_tool_template_serves_tools_and_its_special_tokens_reach_the_template(tmp_path):
+    metadata = {
+        "tokenizer.chat_template.tool_use": "{{ pad_token }}{{ tools | length }} tools" + TEMPLATE,
+        "tokenizer.ggml.padding_token_id": IDS["<|channel|>"],
+    }
+    path = write_tiny_gguf(tmp_path / "m.gguf", metadata=metadata)
+    template = ChatTemplate(Model(path, vocabulary_only=True).chat_template())
+    assert template.render([says("user", "Hi")], [tool()], {}) == "<|channel|>1 toolsHi<|im_end|>"
+    assert template.render([says("user", "Hi")], [], {}) == "Hi<|im_end|>"
+
+
+def test_a_template_file_rescues_a_model_without_a_template(load_model, tmp_path):
+    model = load_model(write_tiny_gguf(tmp_path / "m.gguf", metadata={"tokenizer.chat_template": None}))
+    with pytest.raises(StartupError, match=r"no chat template.*`template_file`"):
+        Turns(configured(model, ModelConfig()))
+    (tmp_path / "t.jinja").write_text(TEMPLATE)
+    turns = Turns(configured(model, ModelConfig(template_file=str(tmp_path / "t.jinja"))))
+    assert turns.count_tokens(GenerateRequest(conversation=Conversation(items=[user("Hi")]))) == 3

@@ -228,6 +228,7 @@ class Library:
             atexit.register(set_log, self.ffi.NULL, self.ffi.NULL)
         self.c._Z30common_log_set_verbosity_tholdi(_LOG_NOTHING)  # the fitter has a log of its own
         self.c.llama_backend_init()
+        self._errors.clear()  # a CUDA build that is kept from the GPUs says so
 
     @property
     def fit_params(self) -> Any:

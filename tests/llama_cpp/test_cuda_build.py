@@ -1,0 +1,36 @@
+"""What is said and done about the makers' CUDA build, with small libraries that are linked as it is."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.llama_cpp.stand_in_gpu import stand_in_gpus
+from trunkline_inference.backends.llama_cpp import prerequisites
+
+
+def build(path, *needed):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    options = ["-shared", f"-Wl,-soname,{path.name},--no-as-needed", "-o", path, *needed]
+    subprocess.run(["cc", *options, "-x", "c", "-"], input=b"int unused;", check=True)
+    return path
+
+
+def test_a_build_without_cuda_names_the_command_that_installs_one():
+    with stand_in_gpus(2**30):
+        assert prerequisites.missing_for_gpu() == []
+    if obstacles := prerequisites.missing_for_gpu():  # unless this machine has both
+        assert f"--index-url {prerequisites.CUDA_INDEX}" in obstacles[0]
+
+
+@pytest.mark.skipif(not shutil.which("cc") or not shutil.which("ldd"), reason="needs a C compiler, on Linux")
+def test_cudas_libraries_are_found_where_pip_puts_them_or_named(tmp_path, monkeypatch):
+    runtime = build(tmp_path / "nvidia/cuda_runtime/lib/libcudart.so.99")
+    blas = build(tmp_path / "elsewhere/libcublas.so.99")
+    engine = build(tmp_path / "xllamacpp/xllamacpp.so", runtime, blas)
+    monkeypatch.setattr(prerequisites, "library_path", lambda: engine)
+    [obstacle] = prerequisites.missing()
+    assert "needs libcublas.so.99" in obstacle
+    assert "nvidia-cublas-cu12" in obstacle
+    shutil.move(blas, runtime.parent)
+    assert prerequisites.missing() == []
