@@ -62,7 +62,7 @@ class WorkerGroup:
             while self._host:
                 await self._look_up(self._host)
                 await asyncio.sleep(LOOKUP_SECONDS)
-                for worker in [worker for worker in self._leaving if not worker.load.own]:
+                for worker in [worker for worker in self._leaving if not worker.load.own_turns]:
                     self._leaving.remove(worker)
                     await worker.close()
         finally:

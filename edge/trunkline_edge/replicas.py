@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from trunkline_edge.hosted import hosted_types
-from trunkline_edge.routing import Destination, choose, conversation_key
+from trunkline_edge.routing import Destination, Router, conversation_key
 from trunkline_protos.conversation_pb2 import Conversation, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_runtime.errors import Overloaded, TrunklineError, Unavailable
@@ -23,6 +23,8 @@ class Replica(Destination, Protocol):
 
 @dataclass(frozen=True)
 class Replicas:
+    router: Router
+    name: str
     # Asked for each try, since workers come and go during a request.
     workers: Callable[[], Sequence[Replica]]
     affinity: str | None
@@ -33,8 +35,10 @@ class Replicas:
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         """Each worker that takes the turn sends its own `accepted`."""
         failures: list[TrunklineError] = []
-        for worker in self._tries(request.conversation):
+        for worker in self._tries(request):
             has_output = False
+            if request.conversation_key:
+                self.router.note_turn(request.conversation_key, worker.load)
             try:
                 with worker.load.counted():
                     async with aclosing(worker.generate(request)) as batches:
@@ -50,7 +54,7 @@ class Replicas:
 
     async def count_tokens(self, request: GenerateRequest) -> int:
         failures: list[TrunklineError] = []
-        for worker in self._tries(request.conversation):
+        for worker in self._tries(request):
             try:
                 with worker.load.counted():
                     return await worker.count_tokens(request)
@@ -58,7 +62,7 @@ class Replicas:
                 failures.append(error)
         raise _most_telling(failures)
 
-    def _tries(self, conversation: Conversation) -> Iterator[Replica]:
+    def _tries(self, request: GenerateRequest) -> Iterator[Replica]:
         """Where none is up, one is tried anyway: it may just have come back, or will say what is wrong."""
         tried: list[Replica] = []
         while len(tried) < MAX_TRIES:
@@ -68,12 +72,9 @@ class Replicas:
                 candidates = list(workers)
             if not candidates:
                 return
-            is_forced = len(candidates) == 1
-            tried.append(
-                candidates[0]
-                if is_forced
-                else choose(conversation_key(conversation, self.affinity), candidates)
-            )
+            if len(workers) > 1 and not request.conversation_key:
+                request.conversation_key = conversation_key(self.name, request.conversation, self.affinity)
+            tried.append(self.router.choose(request.conversation_key, candidates))
             yield tried[-1]
 
 

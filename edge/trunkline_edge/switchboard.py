@@ -9,6 +9,7 @@ from trunkline_edge.errors import Relayed, Report
 from trunkline_edge.hosted import hosted_types
 from trunkline_edge.link import PROBE_INTERVAL_SECONDS, Link
 from trunkline_edge.replicas import Replicas
+from trunkline_edge.routing import Router
 from trunkline_edge.workers import Worker
 from trunkline_protos.conversation_pb2 import Conversation, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -111,6 +112,7 @@ _Batches = asyncio.Queue[Sequence[Event] | TrunklineError | None]
 @dataclass(frozen=True)
 class SwitchedModel:
     switchboard: Switchboard
+    router: Router
     name: str
     affinity: str | None
 
@@ -119,7 +121,7 @@ class SwitchedModel:
 
     async def count_tokens(self, request: GenerateRequest) -> int:
         async with self.switchboard.hold(self.name) as workers:
-            return await Replicas(lambda: workers, self.affinity).count_tokens(request)
+            return await self._replicas(workers).count_tokens(request)
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         """The turn is read ahead, or a client that stops reading would keep other models from loading."""
@@ -134,11 +136,14 @@ class SwitchedModel:
         finally:
             reading.cancel()
 
+    def _replicas(self, workers: Sequence[Worker]) -> Replicas:
+        return Replicas(self.router, self.name, lambda: workers, self.affinity)
+
     async def _read(self, request: GenerateRequest, batches: _Batches) -> None:
         try:
             async with (
                 self.switchboard.hold(self.name) as workers,
-                contextlib.aclosing(Replicas(lambda: workers, self.affinity).generate(request)) as turn,
+                contextlib.aclosing(self._replicas(workers).generate(request)) as turn,
             ):
                 async for batch in turn:
                     batches.put_nowait(batch)

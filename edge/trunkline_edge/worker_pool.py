@@ -8,7 +8,7 @@ from pathlib import Path
 from trunkline_edge.discovery import WorkerGroup
 from trunkline_edge.errors import UnknownModel, quoted
 from trunkline_edge.replicas import Replicas
-from trunkline_edge.routing import poll_loads
+from trunkline_edge.routing import Router
 from trunkline_edge.seams import Model
 from trunkline_edge.switchboard import Switchboard, SwitchedModel
 from trunkline_edge.workers import Worker
@@ -27,6 +27,7 @@ class WorkerPool:
         configured: Mapping[str, ModelConfig],
     ) -> None:
         self._groups = groups
+        self._router = Router()
         self._switchboard = switchboard
         self._configured = configured
         self._aliases = {alias: name for name, model in configured.items() for alias in model.aliases}
@@ -88,12 +89,15 @@ class WorkerPool:
     def aliases(self, name: str) -> Sequence[str]:
         return self._configured.get(name, ModelConfig()).aliases
 
-    def all_workers(self) -> list[Worker]:
+    async def follow_loads(self) -> None:
+        await self._router.follow(self._all_workers)
+
+    def _all_workers(self) -> list[Worker]:
         return [*(self._switchboard.workers() if self._switchboard else ()), *self._workers]
 
     async def stats(self) -> dict[str, StatsResponse]:
         """By label, of the workers that answer."""
-        workers = self.all_workers()
+        workers = self._all_workers()
         answers = await asyncio.gather(*(worker.stats() for worker in workers), return_exceptions=True)
         return {
             worker.label: answer
@@ -109,9 +113,11 @@ class WorkerPool:
     def model(self, name: str, affinity: str | None) -> Model:
         name = self._aliases.get(name, name)
         if self._switchboard and name in self._switched:
-            return SwitchedModel(self._switchboard, name, affinity)
+            return SwitchedModel(self._switchboard, self._router, name, affinity)
         self._check_served(name)
-        return Replicas(lambda: [worker for worker in self._workers if worker.name == name], affinity)
+        return Replicas(
+            self._router, name, lambda: [each for each in self._workers if each.name == name], affinity
+        )
 
     async def unload(self, name: str | None) -> Sequence[str]:
         """Unloads one model, or all. Gives the names of those that were loaded."""
@@ -169,7 +175,7 @@ async def connected_workers(
     switchboard = Switchboard(switchboard_address, config) if switchboard_address else None
     pool = WorkerPool(groups, switchboard, config.models)
     watchers = [asyncio.create_task(peer.watch()) for peer in (switchboard, *groups) if peer]
-    watchers.append(asyncio.create_task(poll_loads(pool.all_workers)))
+    watchers.append(asyncio.create_task(pool.follow_loads()))
     try:
         if switchboard:
             await switchboard.has_answered.wait()

@@ -120,7 +120,8 @@ def errors_from_statuses(service: str) -> Iterator[None]:
             raise errors.Unavailable(versions.missing_call(service, failure.details())) from failure
         if error := _ERRORS.get(failure.code()):
             raise error(failure.details()) from failure
-        raise errors.Unavailable(f"The {service} failed: {failure.details()}") from failure
+        reason = "it no longer answers" if "ping timeout" in str(failure.details()) else failure.details()
+        raise errors.Unavailable(f"The {service} failed: {reason}") from failure
 
 
 @contextlib.asynccontextmanager

@@ -1,0 +1,1 @@
+"""What the router does for the cache and the load, and what it costs."""

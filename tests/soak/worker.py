@@ -1,0 +1,77 @@
+"""The real worker with the soak's model, a small cache and a short queue: FOLDER ADDRESS PLACES.
+
+It counts the cache's pages as it runs, and adds each count to FOLDER/audits.
+"""
+
+import functools
+import json
+import sys
+import time
+from pathlib import Path
+
+import uvloop
+
+from tests.soak import story
+from tests.support.fake_backends import PagedBackend
+from tests.support.scripted_model import scripted_model, template_source
+from trunkline_inference import runner
+from trunkline_inference.scheduler import Scheduler
+from trunkline_inference.service import serve
+
+PASS_SECONDS = 0.02
+AUDIT_STEPS = 25
+# Less than a full queue of conversations needs, so that turns wait and are preempted.
+TOKENS_PER_PLACE = 300
+
+
+class PacedBackend(PagedBackend):
+    def forward(self, spans):
+        time.sleep(PASS_SECONDS)
+        self.passes.clear()
+        super().forward(spans)
+
+
+def audit(scheduler, backend):
+    """What the backend holds that the scheduler has no use for."""
+    cache = scheduler.cache
+    known = {
+        page for entry in (*cache.busy, *cache.idle) for page in backend.table.reserved_pages(entry.slot)
+    }
+    return {
+        "pages": backend.num_pages - backend.table.num_free_pages - len(known),
+        "busy slots": len(cache.busy) - scheduler.num_running,
+        "parked slots": len(backend._parked) - len(cache.parked_bytes),
+    }
+
+
+def main(folder, address, places):
+    capacity = max(TOKENS_PER_PLACE * places, 2048)
+    model = scripted_model(
+        functools.lru_cache(256)(story.reply),
+        template_source("json_calls"),
+        backend=PacedBackend,
+        context=2048,
+        capacity=capacity,
+        max_rows=2048,
+        max_logits=64,
+        row_seconds=1e-5,
+    )
+
+    class AuditedScheduler(Scheduler):
+        num_steps = 0
+
+        def step(self):
+            changed = super().step()
+            self.num_steps += 1
+            if self.num_steps % AUDIT_STEPS == 0 or not self.has_work:
+                with (folder / "audits").open("a") as audits:
+                    audits.write(json.dumps(audit(self, model.backend)) + "\n")
+            return changed
+
+    runner.Scheduler = AuditedScheduler
+    limits = runner.Limits(max_requests=places, max_parked_bytes=capacity)
+    uvloop.run(serve(model, story.MODEL, address, folder, limits))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
