@@ -137,29 +137,33 @@ async def _check_peers(findings: _Findings, config: Config) -> None:
     for name, model in config.models.items():
         if model.workers:
             with findings.checking(f"Model {name}"):
-                findings.fine(f"Model {name}", await _describe_workers(model.workers, config))
+                await _check_workers(findings, f"Model {name}", model.workers, config)
     if config.mcp_servers:
         await _check_mcp_servers(findings, config)
     for name in config.upstreams:
         await _check_upstream(findings, config, name)
 
 
-async def _describe_workers(address: str, config: Config) -> str:
+async def _check_workers(findings: _Findings, subject: str, address: str, config: Config) -> None:
     from trunkline_protos.inference_pb2 import DescribeRequest
     from trunkline_protos.inference_pb2_grpc import InferenceStub
-    from trunkline_runtime import rpc
+    from trunkline_runtime import rpc, versions
 
     metadata = rpc.call_metadata(address, config.state_path)
     try:
         async with rpc.connect(address, config.services) as channel:
             with rpc.errors_from_statuses(f"worker at {address}"):
+                version = await versions.ask_version(channel, metadata, _WORKER_SECONDS)
                 worker = await InferenceStub(channel).Describe(
                     DescribeRequest(), metadata=metadata, timeout=_WORKER_SECONDS
                 )
     except TrunklineError as error:
         advice = "Start `trunkline inference` there, with the same service secret."
         raise StartupError(f"{error}\n{advice}") from error
-    return f"{worker.model} at {address}, on {worker.engine}, with a context of {worker.context:,} tokens"
+    context = f"a context of {worker.context:,} tokens"
+    findings.fine(subject, f"{worker.model} at {address}, on {worker.engine}, with {context}")
+    if warning := versions.mismatch("that worker", version, "this command"):
+        findings.note(subject, warning)
 
 
 async def _check_mcp_servers(findings: _Findings, config: Config) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable, Mapping
 
 import grpc
+import msgspec
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
@@ -11,12 +12,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from trunkline_edge.errors import Forbidden
-from trunkline_edge.http_io import caller_of
+from trunkline_edge.http_io import caller_of, read_query
 from trunkline_edge.link import Link
 from trunkline_edge.services import Services
-from trunkline_runtime.calls import METRICS_METHOD
+from trunkline_runtime.calls import INSIST, METRICS_METHOD
 
 PEER_TIMEOUT_SECONDS = 2
+
+
+class MetricsQuery(msgspec.Struct):
+    # Also the figures of the services that have a port for them.
+    all: bool = False
 
 
 def metrics_router(services: Services) -> APIRouter:
@@ -29,8 +35,9 @@ def metrics_router(services: Services) -> APIRouter:
             raise Forbidden(
                 "The metrics name every model and MCP server, and this API key is limited to some."
             )
-        links = services.links()
-        texts = dict(zip(links, await asyncio.gather(*map(_metrics_of, links.values())), strict=True))
+        links, request = services.links(), INSIST if read_query(http, MetricsQuery).all else b""
+        answers = await asyncio.gather(*(_metrics_of(link, request) for link in links.values()))
+        texts = dict(zip(links, answers, strict=True))
         figures = _Merged([*services.telemetry.registry.collect(), *_link_states(links)], texts)
         body = await asyncio.to_thread(generate_latest, figures)
         return Response(body, media_type=CONTENT_TYPE_PLAIN_0_0_4, headers={"cache-control": "no-store"})
@@ -38,13 +45,13 @@ def metrics_router(services: Services) -> APIRouter:
     return router
 
 
-async def _metrics_of(link: Link) -> str:
+async def _metrics_of(link: Link, request: bytes) -> str:
     """Nothing from a service that is down, too busy, or too old to have any."""
     if link.problem:
         return ""
     try:
         text: bytes = await link.channel.unary_unary(METRICS_METHOD)(
-            b"", metadata=link.metadata, timeout=PEER_TIMEOUT_SECONDS
+            request, metadata=link.metadata, timeout=PEER_TIMEOUT_SECONDS
         )
     except grpc.aio.AioRpcError:
         return ""

@@ -12,8 +12,9 @@ from prometheus_client import Counter, generate_latest
 from trunkline_runtime.request_ids import CURRENT_TAG, ID_HEADER, TRACE_HEADERS, RequestTag, is_valid_id
 from trunkline_runtime.telemetry import Telemetry
 
-# It takes no bytes, and gives Prometheus's text format.
+# It gives Prometheus's text format. A service with a port for metrics gives none, unless it is sent INSIST.
 METRICS_METHOD = "/trunkline.v1.Operations/Metrics"
+INSIST = b"insist"
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _Behavior = Callable[[Any, _Context], Awaitable[Any]]
@@ -49,9 +50,10 @@ class CallObserver(grpc.aio.ServerInterceptor):
             )
         return self._handlers.get(method) or await continuation(handler_call_details)
 
-    async def _metrics(self, _request: bytes, _context: _Context) -> bytes:
+    async def _metrics(self, request: bytes, _context: _Context) -> bytes:
         """What is scraped from its own port must not be counted again at each edge."""
-        return b"" if self._telemetry.has_own_port else generate_latest(self._telemetry.registry)
+        is_wanted = request == INSIST or not self._telemetry.has_own_port
+        return generate_latest(self._telemetry.registry) if is_wanted else b""
 
     def _observed(self, method: str, behavior: _Behavior) -> _Behavior:
         async def observed(request: Any, context: _Context) -> Any:

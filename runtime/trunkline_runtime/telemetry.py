@@ -7,6 +7,7 @@ import prometheus_client
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.rpc import host_of
 from trunkline_runtime.versions import VERSION
 
 if TYPE_CHECKING:
@@ -35,6 +36,16 @@ class Telemetry:
                 f"Cannot serve metrics on {host}:{port}: {error}. Choose another --metrics-port."
             ) from error
         self.has_own_port = True
+
+
+def service_telemetry(service: str, address: str, host: str | None, port: int | None) -> Telemetry:
+    """For a service at that gRPC address. Its metrics are served there too, or for a socket on loopback."""
+    telemetry = Telemetry(service)
+    if port:
+        telemetry.serve_metrics(
+            host or ("127.0.0.1" if address.startswith("unix:") else host_of(address)), port
+        )
+    return telemetry
 
 
 def _tracer(service: str) -> "Tracer | None":

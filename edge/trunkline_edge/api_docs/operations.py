@@ -13,6 +13,7 @@ from trunkline_edge.apis.responses import wire as responses
 from trunkline_edge.apis.responses.stored import Page
 from trunkline_edge.catalog import CatalogQuery
 from trunkline_edge.local_models import Unload
+from trunkline_edge.scrape import MetricsQuery
 
 JSON = "application/json"
 EVENTS = "text/event-stream"
@@ -145,7 +146,12 @@ OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
             "If a service runs another version than the edge, `warnings` says so.",
             answer={"status": Literal["ok"]},
         ),
-        "GET /metrics": Operation("Give the figures for Prometheus", media_types=("text/plain",)),
+        "GET /metrics": Operation(
+            "Give the figures for Prometheus",
+            "With `all`, also those of the services that have a `--metrics-port`.",
+            query=MetricsQuery,
+            media_types=("text/plain",),
+        ),
         "GET /mcp": Operation("List the MCP servers, with their states and tools", answer=_SERVERS),
         "POST /mcp/{name}/reconnect": Operation(
             "Connect to an MCP server again", answer=_SERVERS, statuses=(400, 404)
