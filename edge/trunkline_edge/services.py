@@ -42,8 +42,7 @@ class Services:
 
     def links(self) -> dict[str, Link]:
         """By a name for people."""
-        workers = {worker.label: worker.link for worker in getattr(self.workers, "all_workers", list)()}
-        return {"toolbroker": self.broker.link, **workers}
+        return {"toolbroker": self.broker.link, **self.workers.links()}
 
     def warnings(self) -> list[str]:
         """What is amiss, and does not keep the edge from answering."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trunkline_edge.discovery import WorkerGroup
 from trunkline_edge.errors import UnknownModel, quoted
+from trunkline_edge.link import Link
 from trunkline_edge.replicas import Replicas
 from trunkline_edge.routing import Router
 from trunkline_edge.seams import Model
@@ -94,6 +95,10 @@ class WorkerPool:
 
     def _all_workers(self) -> list[Worker]:
         return [*(self._switchboard.workers() if self._switchboard else ()), *self._workers]
+
+    def links(self) -> dict[str, Link]:
+        """By the workers' labels."""
+        return {worker.label: worker.link for worker in self._all_workers()}
 
     async def stats(self) -> dict[str, StatsResponse]:
         """By label, of the workers that answer."""
