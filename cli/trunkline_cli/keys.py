@@ -47,13 +47,15 @@ def add(
     _check(grant, loaded)
     file = KeyFile(loaded.state_path)
     is_first = file.content() is None
+    if is_first:
+        API_KEY.ensure(loaded.state_path)
     print(file.add(name, grant))
     _tell(f"This key is not shown again: {file.path} holds only its hash.")
     _tell(f"Its user sets {API_KEY.variable} to it.")
     if is_first:
         _tell(
             f"Every caller now needs a key, on loopback too. Yours is the edge's {API_KEY.variable}, "
-            f"or else in {loaded.state_path / API_KEY.filename}, which the edge makes."
+            f"or else in {loaded.state_path / API_KEY.filename}."
         )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from trunkline_cli import keys
 from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, MIN_CONTEXT, load_config
 from trunkline_runtime.errors import TrunklineError
 
@@ -164,6 +165,7 @@ def doctor(config: ConfigFile = None, model: Model = None) -> None:
     examine(config, model)
 
 
+app.add_typer(keys.app, name="keys")
 login = typer.Typer(help="Sign in to GitHub Copilot or an MCP server.", no_args_is_help=True)
 app.add_typer(login, name="login")
 Upstream = Annotated[
