@@ -87,7 +87,7 @@ async def test_only_our_key_goes_upstream_and_it_never_comes_back(edge, mock, ca
     answer = await edge.post(theirs, model="chat-1")
     [seen] = mock.requests
     assert "clients-own" not in str(seen) and seen.headers["x-team"] == "blue"
-    assert "Neither [hidden] nor [hidden]" in answer.text and "[hidden]" in caplog.text
+    assert "Neither [hidden] nor [hidden]" in answer.text and "was refused with" in caplog.text
     assert KEY not in caplog.text and "header-secret" not in caplog.text
 
 

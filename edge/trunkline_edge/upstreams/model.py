@@ -100,7 +100,9 @@ class UpstreamModel:
                     continue
                 error = self.transport.explain(failure)
                 is_lasting_limit = isinstance(failure, Refusal) and failure.is_lasting_limit
-            logger.warning("%s", error)
+                # A refusal may quote the prompt, so only the client gets its words.
+                refused = isinstance(failure, Refusal) and f"{self.name!r} was refused with {failure.status}."
+            logger.warning("%s", refused or error)
             # Codex hides the text of an HTTP 429 and sleeps through its Retry-After, so a stream must begin.
             if is_lasting_limit and not has_output:
                 yield [accepted]

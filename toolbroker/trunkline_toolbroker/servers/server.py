@@ -164,7 +164,9 @@ class Server:
     def _ended(self, connection: "Connection", *, at_once: bool) -> None:
         failure = connection.ended.result()
         if str(failure) != str(self._failure):
-            _log.warning("The MCP server %.100r failed: %r", self.endpoint.label, str(failure))
+            # The rest is the server's own words, which after a call may hold its arguments.
+            reason = str(failure).partition(". ")[0] if connection.was_ready else str(failure)
+            _log.warning("The MCP server %.100r failed: %r", self.endpoint.label, reason)
         if connection.was_ready and (at_once or self._wake.is_set()):
             self._start_now()
         else:
