@@ -9,10 +9,11 @@ from typing import Any
 
 from trunkline_runtime.files import read_text
 
-_STRING = r'("(?:[^"\\\n]|\\.)*+")'
+# An open string or placeholder matches too. Otherwise each later opening would scan the rest again.
+_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
 _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[}\]])")
-_PLACEHOLDER = re.compile(r"\$\{(?:(env|input):)?([\w.-]+)(?::-([^}]*))?\}")
+_PLACEHOLDER = re.compile(r"\$\{(?:(env|input):)?([\w.-]+)(?::-([^}]*+))?(\}|\Z)")
 _SETTINGS_FOLDERS = (".codex", ".cursor", ".vscode")
 _CODEX_KEYS = {
     "headers": "http_headers",
@@ -115,7 +116,9 @@ class _Variables:
         return value
 
     def _value(self, placeholder: re.Match[str]) -> str:
-        source, name, default = placeholder.groups()
+        source, name, default, end = placeholder.groups()
+        if not end:
+            return placeholder[0]
         if source == "input":
             raise ValueError(f"only an editor can ask for {placeholder[0]}. Use an environment variable.")
         if not source and name in self._built_in:

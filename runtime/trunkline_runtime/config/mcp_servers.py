@@ -176,7 +176,7 @@ def _imported(entry: Any, path: Path) -> McpServerConfig:
         return _complete(
             read_table(table | {"expansions": expansions}, ImportedServerConfig), mcp_files.workspace_of(path)
         )
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         return ImportedServerConfig(problem=f"Its entry in {path.name} cannot be used: {error}")
 
 
