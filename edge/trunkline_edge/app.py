@@ -32,9 +32,11 @@ from trunkline_runtime.errors import TrunklineError, Unavailable
 def create_app(services: Services) -> FastAPI:
     # FastAPI's own description would lack the bodies, and its pages load scripts from elsewhere.
     app = FastAPI(openapi_url=None)
-    app.include_router(docs_router())
-    for router in (responses_router, chat_router, messages_router, web_router, metrics_router):
+    for router in (responses_router, chat_router, messages_router, metrics_router):
         app.include_router(router(services))
+    # Before the web page, which takes all other assets.
+    app.include_router(docs_router())
+    app.include_router(web_router(services))
     app.include_router(local_models_router(services.workers))
     started = int(time.time())
 

@@ -51,3 +51,10 @@ async def test_schemathesis_finds_no_crash_and_no_answer_that_is_not_described(e
     errors = [record for record in caplog.records if record.levelno >= logging.ERROR]
     assert [record for record in errors if not record.name.startswith("grpc")] == []
     assert len(worker.requests) > 3
+
+
+async def test_an_item_that_a_summary_replaced_may_lack_its_role(edge):
+    items = [{}, {"type": "compaction_trigger"}]
+    summary = (await edge.respond(input=[{"role": "user", "content": "Hi."}, items[1]]))["output"]
+    answer = await edge.http.post("/v1/responses/compact", json={"model": MODEL, "input": items + summary})
+    assert answer.status_code == 200, answer.text

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from trunkline_edge.apis.chat import decoder as chat_decoder
 from trunkline_edge.apis.chat import wire as chat
 from trunkline_edge.apis.fields import Json
+from trunkline_edge.apis.messages import decoder as messages_decoder
 from trunkline_edge.apis.messages import wire as messages
 from trunkline_edge.apis.responses import decoder as responses_decoder
 from trunkline_edge.apis.responses import wire as responses
@@ -24,6 +25,7 @@ EXAMPLE_MODEL = "MODEL"
 REFUSED_FIELDS: Mapping[type, Mapping[str, str]] = {
     responses.Request: responses_decoder.REFUSED,
     chat.Request: chat_decoder.REFUSED,
+    messages.Request: messages_decoder.REFUSED,
 }
 
 

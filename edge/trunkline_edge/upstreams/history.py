@@ -3,7 +3,9 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+import msgspec
 
 from trunkline_protos.conversation_pb2 import (
     ROLE_ASSISTANT,
@@ -20,8 +22,8 @@ _NO_RESULT = "[This call has no result. It may not have run.]"
 _NO_CALL = "[The result of a tool call that is no longer in the history:]"
 
 
-@dataclass(slots=True)
-class Exchange:
+# A long history makes hundreds of these on every turn. They hold no cycles for the collector to look for.
+class Exchange(msgspec.Struct, gc=False):
     call: ToolCall
     # Unique in the history, and the same on every turn.
     call_id: str
@@ -29,11 +31,10 @@ class Exchange:
     result: str | Sequence[Part] = _NO_RESULT
 
 
-@dataclass(slots=True)
-class ModelTurn:
+class ModelTurn(msgspec.Struct, gc=False):
     # Reasoning, messages, hosted items and calls, as the model wrote them.
-    steps: list[Item | Exchange] = field(default_factory=list)
-    exchanges: list[Exchange] = field(default_factory=list)
+    steps: list[Item | Exchange] = msgspec.field(default_factory=list)
+    exchanges: list[Exchange] = msgspec.field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from trunkline_edge.turn_request import TurnRequest
 from trunkline_protos.conversation_pb2 import Conversation, Hints, Sampling, ToolChoice
 from trunkline_runtime.errors import InvalidRequest
 
-_REFUSED = {
+REFUSED = {
     "mcp_servers": 'Put {"type": "mcp", "server_label": NAME} in `tools`.',
     "container": "Leave it out.",
     "compaction": "Ask the model for a summary in a message.",
@@ -34,7 +34,7 @@ class DecodedRequest:
 def decode_request(body: bytes) -> DecodedRequest:
     """Raises a TrunklineError, naming the cause, for a body that is malformed or cannot be honoured."""
     request = decode_body(body, wire.Request)
-    fields.refuse_if_set(request, _REFUSED)
+    fields.refuse_if_set(request, REFUSED)
     if request.thread:
         raise Relayed("`thread` is not supported. Send the whole history.", Report(400, NO_THREADS))
     thinks = request.thinking is not None and request.thinking.type != "disabled"

@@ -21,7 +21,11 @@ class _CompactionEncoder(ResponseEncoder):
 
     def __init__(self, items: list[Json]) -> None:
         super().__init__({})
-        self._kept = [item for item in items if item["type"] == "message" and item["role"] != "assistant"]
+        self._kept = [
+            item
+            for item in items
+            if item["type"] == "message" and item.get("role") not in (None, "assistant")
+        ]
 
     def result(self) -> Json:
         response = super().result()
