@@ -21,7 +21,10 @@ _MAX_RESERVED_OUTPUT_TOKENS = 20_000
 _COMPACTION_BUFFER_TOKENS = 13_000
 
 _SLOTS = ("fable", "opus", "sonnet", "haiku")
-_NO_PHONING_HOME = {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+_NO_PHONING_HOME = {
+    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+    "CLAUDE_CODE_DISABLE_OFFICIAL_MARKETPLACE_AUTOINSTALL": "1",
+}
 # The user's own credentials, headers, models and providers, which are not meant for the edge.
 _WITHHELD = (
     "ANTHROPIC_",
@@ -40,9 +43,17 @@ _LEAN = {
     "CLAUDE_CODE_DISABLE_TERMINAL_TITLE": "1",
     "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",
 }
-# What no variable can set. The search runs only at Anthropic: here the model would make up its results.
-# The preflight tells Anthropic of each host that is fetched.
-_SETTINGS = json.dumps({"permissions": {"deny": ["WebSearch"]}, "skipWebFetchPreflight": True})
+# What no variable can set.
+_SETTINGS = json.dumps(
+    {
+        # In that mode, its default, the served model would approve its own commands.
+        "disableAutoMode": "disable",
+        # That search runs only at Anthropic. Here the model would make up its results.
+        "permissions": {"deny": ["WebSearch"]},
+        # The preflight tells Anthropic of each host that is fetched.
+        "skipWebFetchPreflight": True,
+    }
+)
 _FLAGS_THAT_NEED_NO_MODEL = {"-h", "--help", "-v", "--version"}
 
 

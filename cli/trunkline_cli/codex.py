@@ -28,6 +28,9 @@ _LEAN: Settings = {
     "skills.include_instructions": False,
     "include_permissions_instructions": False,
     "tools.experimental_request_user_input.enabled": False,
+    # The interactive Codex adds a server of this name, with tools for threads, unless one is configured.
+    "mcp_servers.codex_tui.command": "true",
+    "mcp_servers.codex_tui.enabled": False,
 }
 _FLAGS_THAT_NEED_NO_MODEL = {"-h", "--help", "-V", "--version"}
 

@@ -233,3 +233,8 @@ async def test_each_block_is_announced_filled_and_ended_under_its_own_index(edge
     blocks = [event["content_block"] for event in events if "content_block" in event]
     assert len({block["id"] for block in blocks[2:]}) == 2
     assert (events[-2]["delta"]["stop_reason"], events[-1]["type"]) == ("tool_use", "message_stop")
+
+
+async def test_no_person_starts_the_turn_of_claude_code_s_sub_agent(claude, worker):
+    await create(claude, extra_headers={"x-claude-code-agent-id": "a1"})
+    assert worker.conversation.hints.is_automatic

@@ -77,6 +77,7 @@ def test_arguments_pass_through_and_the_users_own_limits_win(edge, env, programs
     args = ["-p", "a b", "--model=small", "--url", "u", "--", "--help", "--model", ""]
     result = run(["claude", "--url", edge.url, *args], env | {"MAX_MCP_OUTPUT_TOKENS": "5"})
     received = result.stdout.splitlines()
+    assert json.loads(received[received.index("--settings") + 1])["disableAutoMode"] == "disable"
     assert (result.returncode, received[:2], received[-len(args) :]) == (7, ["5", "small"], args)
 
 

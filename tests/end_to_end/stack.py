@@ -91,7 +91,7 @@ def agent_env(home):
         address = f"http://127.0.0.1:{proxy.server_address[1]}"
         proxies = dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), address)
         yield {"HOME": str(home), "PATH": f"{NODE_PROGRAMS}{os.pathsep}{os.environ['PATH']}", **proxies}
-    assert proxy.asked == []
+    assert not proxy.asked, proxy.asked
 
 
 def run_codex(url, project, task, config="", *, before=(), after=()):

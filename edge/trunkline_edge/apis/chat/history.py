@@ -57,7 +57,7 @@ def _add_reasoning(conversation: Conversation, message: wire.Message) -> None:
 
 def _add_call(conversation: Conversation, call: wire.Call) -> None:
     called = call.function or call.custom
-    if not (called and called.name):
+    if called is None:
         raise InvalidRequest("a tool call needs a `function` with a `name`.")
     added = conversation.items.add().call
     added.call_id, added.name.name = call.id or "", called.name

@@ -58,7 +58,7 @@ def _add_message(turn: TurnRequest, message: wire.Message) -> None:
 def _add_item(turn: TurnRequest, block: wire.Block) -> None:
     items = turn.conversation.items
     if block.type == "tool_use":
-        if not block.name:
+        if block.name is None:
             raise InvalidRequest("a `tool_use` block needs a `name`.")
         call = items.add().call
         call.call_id, call.name.name, call.arguments = block.id or "", block.name, arguments_text(block.input)

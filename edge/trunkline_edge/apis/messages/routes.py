@@ -10,6 +10,8 @@ from trunkline_edge.reply import Dialect, TurnReply
 from trunkline_edge.services import Services
 from trunkline_runtime.errors import InvalidRequest
 
+_SUB_AGENT_HEADER = "x-claude-code-agent-id"
+
 
 def messages_router(services: Services) -> APIRouter:
     router = APIRouter()
@@ -22,6 +24,7 @@ def messages_router(services: Services) -> APIRouter:
             raise InvalidRequest(
                 "Prefilling the answer is not supported. End `messages` with a user's message."
             )
+        request.turn.conversation.hints.is_automatic |= _SUB_AGENT_HEADER in http.headers
         turn = await dispatch(services, request.turn, tenant_of(http))
         return TurnReply(
             turn.events,

@@ -82,7 +82,7 @@ def _add_item(conversation: Conversation, item: wire.Item, left_out: set[str]) -
 
 
 def _add_call(conversation: Conversation, item: wire.Item) -> None:
-    if not item.name:
+    if item.name is None:
         raise InvalidRequest("a call needs a `name`.")
     call = conversation.items.add().call
     call.call_id = item.call_id or item.id or ""
