@@ -82,7 +82,8 @@ def _run_worker(config: Config, launch: "Launch", address: str) -> None:
 
     sizes = {"max_parked_bytes": config.parked_gb, "max_disk_bytes": config.disk_cache_gb}
     limits = Limits(**{key: int(gb * 1e9) for key, gb in sizes.items() if gb is not None})
-    uvloop.run(serve(configured(model, settings), launch.name, address, config.state_path, limits))
+    model = configured(model, settings)
+    uvloop.run(serve(model, launch.name, address, config.state_path, limits, config.services))
 
 
 def run_toolbroker(config: Config, address: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,11 @@ import grpc
 
 from trunkline_inference.feeds import Feeds
 from trunkline_inference.loaded_model import LoadedModel
+from trunkline_inference.recent_conversations import RecentConversations
 from trunkline_inference.runner import Limits, Runner
 from trunkline_inference.turns import Turns
 from trunkline_protos import inference_pb2, inference_pb2_grpc
+from trunkline_protos.conversation_pb2 import Event
 from trunkline_protos.inference_pb2 import (
     CountTokensResponse,
     DescribeRequest,
@@ -24,6 +26,7 @@ from trunkline_protos.inference_pb2 import (
     StatsResponse,
 )
 from trunkline_runtime import rpc
+from trunkline_runtime.config.services import DEFAULT_SERVICES, ServicesConfig
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 DISK_CACHE_FOLDER = "conversations"
@@ -34,6 +37,7 @@ class _Servicer(inference_pb2_grpc.InferenceServicer):
         self._description = description
         self._runner = runner
         self._feeds = Feeds()
+        self._recent = RecentConversations()
 
     async def Describe(
         self, request: DescribeRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -43,7 +47,9 @@ class _Servicer(inference_pb2_grpc.InferenceServicer):
     async def Stats(
         self, request: StatsRequest, context: grpc.aio.ServicerContext[Any, Any]
     ) -> StatsResponse:
-        return self._runner.stats()
+        stats = self._runner.stats()
+        stats.conversations.update(self._recent.seconds_ago())
+        return stats
 
     async def CountTokens(
         self, request: GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -56,9 +62,18 @@ class _Servicer(inference_pb2_grpc.InferenceServicer):
     ) -> None:
         async with (
             rpc.statuses_from_errors(context),
-            contextlib.aclosing(self._runner.generate(request)) as turn,
+            contextlib.aclosing(self._turn(request)) as turn,
         ):
             await self._feeds.deliver(request, turn, context.write)
+
+    async def _turn(self, request: GenerateRequest) -> AsyncGenerator[list[Event]]:
+        async with contextlib.aclosing(self._runner.generate(request)) as batches:
+            accepted = await anext(batches)
+            # Only now, since a turn that is refused leaves nothing here.
+            with self._recent.running(request.conversation_key):
+                yield accepted
+                async for batch in batches:
+                    yield batch
 
     async def Feed(  # type: ignore[override]
         self, request: FeedRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -69,7 +84,12 @@ class _Servicer(inference_pb2_grpc.InferenceServicer):
 
 @contextlib.asynccontextmanager
 async def running(
-    model: LoadedModel, name: str, address: str, state_dir: Path, limits: Limits | None = None
+    model: LoadedModel,
+    name: str,
+    address: str,
+    state_dir: Path,
+    limits: Limits | None = None,
+    settings: ServicesConfig = DEFAULT_SERVICES,
 ) -> AsyncIterator[asyncio.Future[None]]:
     """Serves for the length of the block. The future that it gives ends early if the engine fails."""
     turns = Turns(model)
@@ -79,6 +99,7 @@ async def running(
         reasons=turns.format.template.reasons,
         engine=model.engine,
         device=model.device,
+        sees=turns.sees,
         efforts=turns.format.template.efforts,
         instructions=model.instructions,
     )
@@ -86,16 +107,24 @@ async def running(
     register = functools.partial(
         inference_pb2_grpc.add_InferenceServicer_to_server, _Servicer(description, runner)
     )
-    async with runner.scheduling() as scheduling, rpc.listening(address, state_dir, SERVICE_NAME, register):
+    async with (
+        runner.scheduling() as scheduling,
+        rpc.listening(address, state_dir, SERVICE_NAME, register, settings),
+    ):
         yield scheduling
 
 
 async def serve(
-    model: LoadedModel, name: str, address: str, state_dir: Path, limits: Limits | None = None
+    model: LoadedModel,
+    name: str,
+    address: str,
+    state_dir: Path,
+    limits: Limits | None = None,
+    settings: ServicesConfig = DEFAULT_SERVICES,
 ) -> None:
     """Serves until SIGINT or SIGTERM. A failed engine ends the process, so that it is started afresh."""
     stop = rpc.stop_signal()
     with contextlib.closing(model.backend):
-        async with running(model, name, address, state_dir, limits) as scheduling:
+        async with running(model, name, address, state_dir, limits, settings) as scheduling:
             scheduling.add_done_callback(lambda _: stop.set())
             await stop.wait()
