@@ -12,6 +12,7 @@ from trunkline_edge.apis.responses.encoder import ResponseEncoder
 from trunkline_edge.apis.responses.memory import Memory, Recalled
 from trunkline_edge.dispatch import dispatch
 from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
+from trunkline_edge.http_io import admit_body
 from trunkline_edge.json_body import decode_body
 from trunkline_edge.services import Services
 from trunkline_edge.turn_events import Finished, TurnEvent
@@ -36,6 +37,8 @@ async def read_request(
     parse = functools.partial(decode_body, shape=wire.Request)
     parsed = await off_loop_if(len(body) > HEAVY_BYTES, parse, body)
     recalled = await memory.recall(body, parsed)
+    if recalled.body is not body:
+        await admit_body(recalled.body)
     decode = functools.partial(decode_request, parsed=parsed if recalled.body is body else None)
     request = await off_loop_if(len(recalled.body) > HEAVY_BYTES, decode, recalled.body)
     request.turn.thread_id = headers.get("thread-id")
