@@ -23,6 +23,7 @@ from trunkline_protos.switchboard_pb2 import LocalModel
 from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, Config, load_config
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.key_file import KeyFile
 from trunkline_runtime.logs import configure_logging
 
 # A socket's path may have 103 bytes on macOS, and gRPC reads it as part of a URI.
@@ -130,7 +131,7 @@ def _url(host: str, port: int) -> str:
 def _key_advice(host: str, state_dir: Path) -> str | None:
     if os.environ.get(API_KEY.variable):
         return f"clients need {API_KEY.variable}, as it is set here"
-    if edge_client.is_loopback(host):
+    if edge_client.is_loopback(host) and not os.path.lexists(KeyFile(state_dir).path):
         return None
     return f"clients need {API_KEY.variable}, set to what {state_dir / API_KEY.filename} holds"
 
