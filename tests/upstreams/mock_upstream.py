@@ -70,12 +70,12 @@ class MockUpstream:
         return self.requests[-1].body
 
     @contextlib.asynccontextmanager
-    async def running(self):
+    async def running(self, port=0):
         app = web.Application(client_max_size=2**26)
         app.router.add_route("*", "/{path:.*}", self._handle)
         runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=256).start()
+        await web.TCPSite(runner, "127.0.0.1", port, backlog=256).start()
         self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
         try:
             yield self

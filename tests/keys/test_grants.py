@@ -1,0 +1,123 @@
+import asyncio
+import contextlib
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from tests.edge.client import DEADLINE, error_of
+from tests.edge.scripted_worker import MODEL, call, text
+from tests.edge.test_websocket import ask
+from tests.keys.test_access import socket_of
+from tests.server_tools.requests import QUESTION, mcp
+from trunkline_edge import callers
+from trunkline_inference.shares import Shares
+from trunkline_protos.conversation_pb2 import Conversation
+from trunkline_protos.inference_pb2 import GenerateRequest
+from trunkline_runtime.errors import Overloaded
+from trunkline_runtime.key_file import Grant
+
+ROUTES = [
+    *("/v1/responses", "/v1/responses/input_tokens", "/v1/responses/compact"),
+    *("/v1/chat/completions", "/v1/messages", "/v1/messages/count_tokens"),
+]
+
+
+async def statuses(edge, headers, **fields):
+    """What every way to a model answers."""
+    request = {"model": MODEL, "input": "Hi.", "messages": [QUESTION]} | fields
+    found = {(await edge.http.post(route, json=request, headers=headers)).status_code for route in ROUTES}
+    async with socket_of(edge, headers) as socket:
+        status = (await ask(socket, **fields))["status"]
+    return found | {200 if status == "completed" else status}
+
+
+async def test_a_key_reaches_only_its_models_under_any_name(edge, key, worker):
+    small, large = key("small", models=(f"{MODEL}*",)), key("large", models=("large",))
+    for model in ("large", f"{MODEL}-too", "unknown", ""):
+        assert await statuses(edge, small, model=model) == {403}
+    assert not worker.requests
+    assert await statuses(edge, small) == await statuses(edge, large, model=f"{MODEL}-too") == {200}
+    for headers, names in ((small, [MODEL]), (large, ["large", f"{MODEL}-too"])):
+        listed = (await edge.http.get("/v1/models", headers=headers)).json()
+        assert [each["id"] for each in listed["data"]] == [each["slug"] for each in listed["models"]] == names
+        local = (await edge.http.get("/local-models", headers=headers)).json()["models"]
+        assert [each["name"] for each in local] == names[:1]
+    for model in (None, "large", f"{MODEL}-too"):
+        error_of(await edge.http.post("/local-models/unload", json={"model": model}, headers=small), 403)
+    own = await edge.http.post("/local-models/unload", json={"model": MODEL}, headers=small)
+    assert "started on their own" in own.text
+
+
+class TestWithServers:
+    @pytest.fixture
+    def config(self, config, servers):
+        return type(config)(state_dir=config.state_dir, mcp_servers=servers)
+
+    async def test_a_key_reaches_only_its_mcp_servers(self, edge, key, worker, ran):
+        one, none = key("one", mcp_servers=("o*",)), key("none", mcp_servers=())
+        own_url = mcp("one", server_url=f"http://127.0.0.1:{edge.port}/none")
+        for headers, tools in ((one, [mcp("one"), mcp("two")]), (one, [own_url]), (none, [mcp("one")])):
+            assert await statuses(edge, headers, tools=tools) == {403}
+        assert not worker.requests
+        worker.say(call("two__read"), call("read"))
+        worker.say(text("Done."))
+        assert (await edge.post(one, tools=[mcp("one")])).status_code == 200
+        assert ran() == ["read"]
+        for headers, names in ((one, ["one"]), (none, []), (key("all"), ["one", "two"])):
+            listed = (await edge.http.get("/mcp", headers=headers)).json()["servers"]
+            assert [server["name"] for server in listed] == names
+        error_of(await edge.http.post("/mcp/two/reconnect", headers=one), 403)
+        assert len((await edge.http.post("/mcp/one/reconnect", headers=one)).json()["servers"]) == 1
+
+
+def test_only_a_url_entry_allows_a_requests_own_url():
+    grant = Grant(mcp_servers=("*", "https://tools.example/team"))
+    assert grant.allows_server("any", "https://tools.example/team/mcp")
+    for url in (
+        "https://tools.example/teams",
+        "https://tools.example/team/../x",
+        "https://other.example/team",
+    ):
+        assert not grant.allows_server("any", url)
+        assert Grant().allows_server("any", url)
+
+
+async def test_a_rate_covers_every_route_and_says_how_long_to_wait(edge, key, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(callers, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    ada, bob = key("ada", requests_per_minute=2), key("bob", requests_per_minute=2)
+    for clock.now in (0, 20):
+        assert (await edge.post(ada)).status_code == 200
+    assert await statuses(edge, ada) == {429}
+    refused = await edge.post(ada)
+    assert refused.headers["retry-after"] == "40" and "try again in 40s" in refused.text
+    assert (await edge.http.get("/v1/models", headers=ada)).status_code == 200
+    assert (await edge.post(bob)).status_code == 200
+    clock.now = 60
+    assert [(await edge.post(ada)).status_code for _ in range(2)] == [200, 429]
+
+
+def test_keys_that_flood_a_workers_queue_leave_places_for_others():
+    def flood(tenant):
+        count = 0
+        with contextlib.suppress(Overloaded):
+            while True:
+                places.enter_context(shares.place(tenant))
+                count += 1
+        return count
+
+    shares = Shares(256)
+    with contextlib.ExitStack() as places:
+        assert [flood(tenant) for tenant in "abcd"] == [192, 48, 12, 3]
+    with contextlib.ExitStack() as places:
+        assert flood("") == 256
+
+
+async def test_one_keys_slow_prompts_keep_no_other_from_a_thread():
+    shares, released = Shares(256), threading.Event()
+    ada, bob = (GenerateRequest(conversation=Conversation(tenant=name)) for name in ("ada", "bob"))
+    slow = asyncio.gather(*(shares.on_thread(lambda _: released.wait(DEADLINE), ada) for _ in range(64)))
+    await asyncio.sleep(0)
+    await shares.on_thread(lambda _: released.set(), bob)
+    assert all(await slow)
