@@ -11,6 +11,7 @@ import grpc
 
 from trunkline_inference.feeds import Feeds
 from trunkline_inference.loaded_model import LoadedModel
+from trunkline_inference.metrics import observe_worker
 from trunkline_inference.recent_conversations import RecentConversations
 from trunkline_inference.runner import Limits, Runner
 from trunkline_inference.turns import Turns
@@ -27,6 +28,7 @@ from trunkline_protos.inference_pb2 import (
 )
 from trunkline_runtime import rpc
 from trunkline_runtime.config.services import DEFAULT_SERVICES, ServicesConfig
+from trunkline_runtime.telemetry import Telemetry
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 DISK_CACHE_FOLDER = "conversations"
@@ -90,6 +92,7 @@ async def running(
     state_dir: Path,
     limits: Limits | None = None,
     settings: ServicesConfig = DEFAULT_SERVICES,
+    telemetry: Telemetry | None = None,
 ) -> AsyncIterator[asyncio.Future[None]]:
     """Serves for the length of the block. The future that it gives ends early if the engine fails."""
     turns = Turns(model)
@@ -107,9 +110,10 @@ async def running(
     register = functools.partial(
         inference_pb2_grpc.add_InferenceServicer_to_server, _Servicer(description, runner)
     )
+    observer = observe_worker(telemetry, SERVICE_NAME, name, runner.stats)
     async with (
         runner.scheduling() as scheduling,
-        rpc.listening(address, state_dir, SERVICE_NAME, register, settings),
+        rpc.listening(address, state_dir, SERVICE_NAME, register, settings, [observer]),
     ):
         yield scheduling
 
@@ -121,10 +125,11 @@ async def serve(
     state_dir: Path,
     limits: Limits | None = None,
     settings: ServicesConfig = DEFAULT_SERVICES,
+    telemetry: Telemetry | None = None,
 ) -> None:
     """Serves until SIGINT or SIGTERM. A failed engine ends the process, so that it is started afresh."""
     stop = rpc.stop_signal()
     with contextlib.closing(model.backend):
-        async with running(model, name, address, state_dir, limits, settings) as scheduling:
+        async with running(model, name, address, state_dir, limits, settings, telemetry) as scheduling:
             scheduling.add_done_callback(lambda _: stop.set())
             await stop.wait()
