@@ -11,11 +11,12 @@ import msgspec
 from cachetools import LRUCache, TTLCache
 
 from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
+from trunkline_edge.request_facts import current_facts
 from trunkline_edge.upstreams import copilot, hosted_tools
 from trunkline_edge.upstreams.access import Access, Grant
 from trunkline_edge.upstreams.chat_reader import ChatReader
 from trunkline_edge.upstreams.chat_request import chat_request
-from trunkline_edge.upstreams.failures import BrokenAnswer, Refusal, Unreachable
+from trunkline_edge.upstreams.failures import BrokenAnswer, Refusal, Stalled, Unreachable
 from trunkline_edge.upstreams.listing import ModelFacts
 from trunkline_edge.upstreams.quirks import Quirks, adapted, first_guess
 from trunkline_edge.upstreams.responses_reader import ResponsesReader
@@ -61,6 +62,19 @@ def _encoded(order: Order) -> tuple[Request, bytes]:
     return request, msgspec.json.encode(request.body)
 
 
+def _reason(failure: Refusal | BrokenAnswer) -> str:
+    """For metrics."""
+    if isinstance(failure, Refusal):
+        return (
+            "rate_limited"
+            if failure.status == 429
+            else "server_error"
+            if failure.status >= 500
+            else "refused"
+        )
+    return {Stalled: "stalled", Unreachable: "unreachable"}.get(type(failure), "broken")
+
+
 @dataclass(frozen=True)
 class UpstreamModel:
     name: str
@@ -96,6 +110,7 @@ class UpstreamModel:
                         yield batch
                 return
             except (Refusal, BrokenAnswer) as failure:
+                current_facts().upstream_failures.append((self.transport.name, _reason(failure)))
                 if not has_output and await tries.goes_on(failure, sent, grant):
                     continue
                 error = self.transport.explain(failure)
