@@ -14,6 +14,7 @@ BENCHMARKS = {
     "broker": "what the toolbroker adds to an MCP call",
     "prompts": "rendering a warm turn under each template, against plain jinja2",
     "parsing": "reading a long call in each syntax",
+    "limits": "the costliest requests within the limits, and how long others wait for them",
     "cpu": "tool calls and plain text with a real model, against llama.cpp's server",
     "gateway": "what the front costs per request and per token, against LiteLLM",
     "routing": "cache hits and balance against round robin, and where one edge runs out",
