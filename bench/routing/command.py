@@ -46,11 +46,12 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     if not (paths := arguments.workloads or sorted(WORKLOADS.glob("*.json"))):
         raise StartupError(f"{WORKLOADS} has no recorded runs. Name some.")
     recordings = load_recordings(paths, load_tokenizer(tokenizer_folder()), read_text(TEMPLATE))
-    seeds = range(arguments.seeds)
+    seeds, small, large = range(arguments.seeds), edge_costs(4), edge_costs(arguments.fleet)
     return {
         "replay": {name: _compared(recordings, scenario, seeds) for name, scenario in _SCENARIOS.items()},
         "share_moved_by_a_fifth_worker": statistics.mean(share_moved(5, 32, seed) for seed in seeds),
-        "fleet": [edge_costs(4), edge_costs(arguments.fleet)],
+        "fleet": [small, large],
+        "workers_whose_polls_fill_a_core": round(arguments.fleet / max(large["core_share_at_rest"], 0.001)),
     }
 
 

@@ -76,7 +76,6 @@ async def _measure(edge: psutil.Process, url: str, num_workers: int) -> dict[str
         "core_share_at_rest": round(rest_share, 3),
         "cpu_ms_per_turn": round(1000 * turn_seconds, 2),
         "turns_per_second_on_one_core": round(max(1 - rest_share, 0) / turn_seconds),
-        "workers_whose_polls_fill_a_core": round(num_workers / max(rest_share, 0.001)),
         "memory_mb": round(edge.memory_info().rss / 1e6),
     }
 

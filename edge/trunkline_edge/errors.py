@@ -90,11 +90,14 @@ def final(error: TrunklineError) -> Relayed:
     """How an error is reported once a server-side tool has been called, which a retry would call again."""
     report = report_for(error)
     is_overflow = isinstance(error, ContextOverflow)
+    warning = "Server-side tools were called before this, so the request must not simply be sent again."
+    # In a stream there is no status, and a client goes by the code.
+    invites_retry = report.status in (429, 503)
     return Relayed(
-        f"{error} Server-side tools were called before this, so the request must not simply be sent again.",
+        f"{str(error).rstrip('.')}. {warning}",
         Report(
             400 if is_overflow else 424,
-            report.code,
+            "failed_after_tool_call" if invites_retry else report.code,
             report.stream_code if is_overflow else "invalid_prompt",
             {"x-should-retry": "false"},
         ),

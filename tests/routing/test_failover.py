@@ -3,14 +3,19 @@
 import asyncio
 import contextlib
 import socket
+import sys
 
 import pytest
 
 from tests.cli.processes import free_port
 from tests.edge.client import DEADLINE, error_of, function, outline, running_edge
-from tests.edge.scripted_worker import ACCEPTED, ScriptedWorker, call, finish, text
+from tests.edge.scripted_worker import ACCEPTED, MODEL, ScriptedWorker, call, finish, text
+from tests.server_tools import journal_server
+from tests.server_tools.requests import QUESTION, mcp
 from trunkline_edge import discovery, replicas
+from trunkline_edge.server_tools import patience
 from trunkline_protos.inference_pb2 import StatsResponse
+from trunkline_runtime.config import Config, McpServerConfig
 from trunkline_runtime.errors import InvalidRequest, Overloaded, Unavailable
 from trunkline_toolbroker import service
 
@@ -148,3 +153,21 @@ async def test_a_turn_outlasts_a_restart_of_the_toolbroker(config, state, worker
         await edge.until_health(503)
         async with service.running(broker, state):
             assert outline(await running) == [("function_call", "{}")]
+
+
+async def test_after_a_server_side_call_a_full_queue_is_waited_out_and_invites_no_retry(
+    state, worker, monkeypatch
+):
+    monkeypatch.setattr(patience, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(patience, "MAX_PAUSES", 2)
+    server = McpServerConfig(command=sys.executable, args=(journal_server.__file__, str(state / "journal")))
+    config, broker = Config(state_dir=str(state), mcp_servers={"one": server}), f"unix:{state}/tools"
+    request = {"model": MODEL, "messages": [QUESTION], "tools": [mcp()], "stream": True}
+    async with service.running(broker, state, config), running_edge(config, broker, [worker.address]) as edge:
+        await edge.until_health(200)
+        for num_refusals, ending in ((2, "[DONE]"), (3, '"code":"failed_after_tool_call"')):
+            worker.say(call("one__read"))
+            for _ in range(num_refusals):
+                worker.play(Overloaded("Full."))
+            assert ending in (await edge.http.post("/v1/chat/completions", json=request)).text
+    assert (state / "journal").read_text().split() == ["read", "read"]

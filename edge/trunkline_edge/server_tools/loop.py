@@ -8,6 +8,7 @@ from trunkline_edge.errors import FruitlessTurn
 from trunkline_edge.offers import Offers
 from trunkline_edge.seams import Model, ToolServers
 from trunkline_edge.server_tools.entries import ServerToolsRequest
+from trunkline_edge.server_tools.patience import PatientModel
 from trunkline_edge.server_tools.toolbox import Toolbox
 from trunkline_edge.transcript import Transcript
 from trunkline_edge.turn import run_turn, spend_output
@@ -71,7 +72,8 @@ class ServerToolsTurn:
         # They run only once the model has ended its turn well, so a turn that fails can be retried.
         written: list[ServerCall] = []
         has_client_call = False
-        async with aclosing(run_turn(self._conversation, self._offers, self._model, True)) as batches:
+        model = PatientModel(self._model) if self._rounds or self._approved else self._model
+        async with aclosing(run_turn(self._conversation, self._offers, model, True)) as batches:
             async for events in batches:
                 written += [event for event in events if isinstance(event, ServerCall)]
                 self._rounds += [event for event in events if isinstance(event, Finished)]
