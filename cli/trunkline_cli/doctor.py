@@ -131,6 +131,12 @@ def _check_engines(findings: _Findings, hardware: Hardware, needed: set[Engine])
             (findings.fault if engine in needed else findings.note)(subject, "\n".join(absent))
         else:
             findings.fine(subject, "ready")
+            if (
+                engine is Engine.LLAMA_CPP
+                and hardware.gpus
+                and (absent := engines.missing(engine, hardware.best))
+            ):
+                findings.note(f"{subject} on the GPU", "\n".join(["GGUF models run on the CPU.", *absent]))
 
 
 async def _check_peers(findings: _Findings, config: Config) -> None:

@@ -17,6 +17,7 @@ class Launch(msgspec.Struct, frozen=True):
     path: str
     engine: Engine
     settings: ModelConfig
+    projector: str | None = None
 
 
 @dataclass(frozen=True)

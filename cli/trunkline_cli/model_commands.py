@@ -45,7 +45,7 @@ def pull(config: Config, names: Sequence[str]) -> None:
     hardware = detect_hardware()
     for model in wanted:
         with preparation.naming_failures(model.name):
-            plan = plans.make_plan(model.source, hardware)
+            plan = plans.make_plan(model.source, hardware, model.settings.projector)
             plans.check_plan(plan, devices=())
         say(f"{model.name} is ready in {preparation.fetch(model, plan, config, say)}")
 

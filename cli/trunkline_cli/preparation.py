@@ -3,7 +3,7 @@
 import contextlib
 import signal
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -16,9 +16,9 @@ from trunkline_inference.models.hardware import Hardware, detect_hardware
 from trunkline_inference.models.needs import LEAST_CONTEXT, Needs
 from trunkline_inference.models.placement import Demand, Seat
 from trunkline_inference.models.settings import configured_instructions, configured_template
-from trunkline_inference.models.shapes import Shape, read_shape
+from trunkline_inference.models.shapes import Shape, read_shape, shows_images
 from trunkline_inference.models.sizes import format_size
-from trunkline_inference.prompt.template import ChatTemplate
+from trunkline_inference.prompt.template import NO_TEMPLATE, ChatTemplate
 from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import StartupError
@@ -47,18 +47,39 @@ def check(model: WantedModel, hardware: Hardware, workers: int, config: Config, 
         configured_instructions(model.settings)
         if template := configured_template(model.settings):
             ChatTemplate(template, variables=model.settings.template_variables)
-        plan = plans.make_plan(model.source, hardware)
+        plan = plans.make_plan(model.source, hardware, model.settings.projector)
+        hardware, remark = _hardware_for(plan.engine, model.settings, hardware)
         devices = placement.usable_devices(plan.engine, hardware, model.settings.gpus, workers)
-        say(_summary(model.name, plan, devices, hardware))
+        say(_summary(model.name, plan, devices) + remark)
         needed = devices if model.settings.gpus else devices[:workers]
         plans.check_plan(plan, needed)
         # A spare GPU that the engine cannot use, such as an old one for the screen, is left out.
         devices = (*needed, *engines.supported(plan.engine, devices[len(needed) :]))
-        if plan.engine is Engine.LLAMA_CPP:
+        if hardware.host in devices:
             placement.check_weights(devices, plan.loaded_size, 1, config.memory_bytes)
+        elif plan.engine is Engine.LLAMA_CPP:
+            placement.check_weights((*devices, hardware.host), plan.loaded_size, 1, None)
         else:
             placement.check_weights(devices, plan.loaded_size, workers, None)
     return CheckedModel(model, plan, devices)
+
+
+def _hardware_for(engine: Engine, settings: ModelConfig, hardware: Hardware) -> tuple[Hardware, str]:
+    """Without the GPUs where llama.cpp cannot or may not use them, and a remark if it cannot."""
+    if engine is not Engine.LLAMA_CPP:
+        if settings.places_weights:
+            raise StartupError(
+                f"{engine.value} leaves no weights in RAM. Remove `gpu_layers` and `expert_layers_in_ram`, "
+                "or use a GGUF of the model."
+            )
+        return hardware, ""
+    if settings.gpu_layers == 0 or not hardware.gpus:
+        return replace(hardware, gpus=()), ""
+    if usable := engines.supported(engine, hardware.gpus):
+        return hardware if settings.gpus else replace(hardware, gpus=tuple(usable)), ""
+    reasons = " ".join(engines.missing(engine, hardware.best))
+    remark = f"\nThis model will not use the {hardware.best.name}: a GGUF runs on the CPU, far more slowly."
+    return replace(hardware, gpus=()), f"{remark} {reasons}"
 
 
 def fetch(model: WantedModel, plan: plans.Plan, config: Config, say: Say) -> Path:
@@ -80,27 +101,46 @@ def assess(model: CheckedModel, path: Path, workers: int, config: Config, say: S
         say(f"{name} may not load. {error}")
         shape, template = Shape(LEAST_CONTEXT, 0), None
     else:
+        if not template:
+            say(f"{name} will not load. {NO_TEMPLATE}")
         # A config.json may stretch its context in ways that only its engine reads.
         if path.is_file() and (settings.context or 0) > (trained := shape.trained_context):
             say(f"{name} will not load. Lower `context` to the {trained:,} tokens that it was trained for.")
     with naming_failures(name):
-        needs = Needs(plan.engine, plan.loaded_size, shape, settings.cache_bits, settings.context)
+        needs = Needs(
+            plan.engine, plan.loaded_size, shape, settings.cache_bits, settings.context, plan.projector_size
+        )
         demand = _demand(needs, model.devices, settings, workers, config)
-    if demand.host_bytes and config.memory_bytes:  # of which the engine knows nothing
+    if config.memory_bytes and not model.devices[0].cuda_id:  # the engine knows nothing of that cap
         settings = msgspec.structs.replace(settings, context=demand.context)
+    projector = plan.projector_path(path)
     promise = DescribeResponse(
         model=name,
         context=demand.context,
         reasons=bool(template and template.reasons),
+        sees=bool(projector and _sees(name, projector, say)),
         efforts=template.efforts if template else (),
         engine=plan.engine.value,
         device=", ".join(device.name for device in demand.seats[0]),
         instructions=configured_instructions(settings),
     )
-    return PreparedModel(Launch(name, str(path), plan.engine, settings), demand, plan.loaded_size, promise)
+    launch = Launch(name, str(path), plan.engine, settings, str(projector) if projector else None)
+    return PreparedModel(launch, demand, plan.loaded_size, promise)
+
+
+def _sees(name: str, projector: Path, say: Say) -> bool:
+    try:
+        return shows_images(projector)
+    except StartupError as error:
+        say(f"{name} cannot take images. {error}")
+        return False
 
 
 def _demand(needs: Needs, devices: Seat, settings: ModelConfig, workers: int, config: Config) -> Demand:
+    if needs.engine is Engine.LLAMA_CPP and devices[0].cuda_id:
+        return placement.offloading_demand(
+            needs, devices, workers, bool(settings.gpus), settings.places_weights
+        )
     if needs.engine is Engine.LLAMA_CPP:
         return placement.host_demand(
             needs, devices[0], workers, engines.free_host_bytes(), config.memory_bytes
@@ -129,7 +169,7 @@ def _unwinding_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _summary(name: str, plan: plans.Plan, devices: Seat, hardware: Hardware) -> str:
+def _summary(name: str, plan: plans.Plan, devices: Seat) -> str:
     names = ", ".join(device.name for device in devices)
     text = (
         f"Model: {name} ({format_size(plan.size)}, {plan.format.value}); engine: {plan.engine.value}; "
@@ -137,9 +177,6 @@ def _summary(name: str, plan: plans.Plan, devices: Seat, hardware: Hardware) -> 
     )
     if plan.needs_quantizing:
         text += " It is quantized to 8 bits on first use."
-    if hardware.gpus and hardware.host in devices:
-        text += (
-            f"\nThis model will not use the {hardware.best.name}: a GGUF runs on the CPU, far more slowly. "
-            "For the GPU, name an EXL3, EXL2, GPTQ or safetensors model."
-        )
+    if plan.projector:
+        text += f" Its projector for images is {Path(plan.projector).name}."
     return text

@@ -68,10 +68,11 @@ def run_launch(config: Config, launch: str, address: str) -> None:
 
 def _run_worker(config: Config, launch: "Launch", address: str) -> None:
     from trunkline_inference.models import engines
-    from trunkline_inference.models.settings import configured
+    from trunkline_inference.models.settings import configured, gguf_options
 
     settings = launch.settings
-    model = engines.load(launch.engine, Path(launch.path), settings.context, settings.cache_bits)
+    options = gguf_options(settings, launch.projector)
+    model = engines.load(launch.engine, Path(launch.path), settings.context, settings.cache_bits, options)
     context = f"{model.backend.context:,}"
     logger.info(
         "%s is loaded: %s on %s, with a context of %s.", launch.name, model.engine, model.device, context

@@ -54,8 +54,9 @@ def _flattened(image: Image.Image) -> Pixels:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode == "I;16":  # converting would clip it to white
         image = image.point(lambda value: value / 256)
-    image = image.convert("RGBA")
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
     image.thumbnail((_LONGEST_KEPT_SIDE, _LONGEST_KEPT_SIDE))
     flat = Image.new("RGB", image.size, "white")
-    flat.paste(image, mask=image)
+    flat.paste(image, mask=image if mode == "RGBA" else None)
     return np.asarray(flat)

@@ -78,3 +78,19 @@ def test_doctor_fails_on_a_broken_driver_and_a_mistyped_key(env, programs, tmp_p
     assert "Did you mean `idle_minutes`?" in result.stdout
     assert re.search(r"FAULT GPU: .*version mismatch", result.stdout)
     assert only_message(result) == "Found 2 faults.\n"
+
+
+def test_pull_takes_a_projector_with_a_new_model_and_for_a_cached_one_only_when_asked(env, hub, tmp_path):
+    names = ["m-Q4_K_M.gguf", "m-Q8_0.gguf", "mmproj-F32.gguf", "mmproj-F16.gguf"]
+    hub.branches["main"] = {name: name.encode() for name in names}
+
+    def pull(setting, environment=env):
+        hub.downloads.clear()
+        (tmp_path / "t.toml").write_text(f"[models.m]\nsource = 'org/repo'\n{setting}")
+        assert run(["pull", f"--config={tmp_path / 't.toml'}"], environment).returncode == 0
+        return sorted(hub.downloads)
+
+    assert pull("projector = false") == ["m-Q4_K_M.gguf"]
+    assert pull("") == []
+    assert pull("projector = true") == ["mmproj-F16.gguf"]
+    assert pull("", env | {"HF_HUB_CACHE": str(tmp_path / "other")}) == ["m-Q4_K_M.gguf", "mmproj-F16.gguf"]

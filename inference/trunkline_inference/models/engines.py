@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trunkline_inference.models.formats import Format
-from trunkline_inference.models.hardware import Device, Hardware, environment_for
+from trunkline_inference.models.hardware import Device, Hardware, Kind, environment_for
 from trunkline_runtime.errors import StartupError
 
 if TYPE_CHECKING:
-    from trunkline_inference.loaded_model import LoadedModel
+    from trunkline_inference.loaded_model import GgufOptions, LoadedModel
 
 
 class Engine(enum.Enum):
@@ -65,7 +65,8 @@ def supported(engine: Engine, devices: Sequence[Device]) -> list[Device]:
 @functools.cache
 def missing(engine: Engine, device: Device) -> list[str]:
     """Asks in a process of its own: CUDA fixes its devices on first use, and a library is never unloaded."""
-    code = f"from {engine.package}.prerequisites import missing; print(*missing(), sep='\\n', end='')"
+    check = "missing_for_gpu" if engine is Engine.LLAMA_CPP and device.kind is Kind.NVIDIA else "missing"
+    code = f"from {engine.package}.prerequisites import {check}; print(*{check}(), sep='\\n', end='')"
     environment = {**os.environ, **environment_for([device])}
     answer = subprocess.run(
         [sys.executable, "-P", "-c", code], env=environment, capture_output=True, text=True
@@ -93,8 +94,12 @@ def quantize(folder: Path, state_dir: Path) -> Path:
     return convert.quantized(folder, state_dir / "quantized")
 
 
-def load(engine: Engine, path: Path, context: int | None, cache_bits: int) -> "LoadedModel":
-    model: LoadedModel = importlib.import_module(f"{engine.package}.loading").load(path, context, cache_bits)
+def load(
+    engine: Engine, path: Path, context: int | None, cache_bits: int, options: "GgufOptions | None" = None
+) -> "LoadedModel":
+    loading = importlib.import_module(f"{engine.package}.loading")
+    own = {"options": options} if engine is Engine.LLAMA_CPP else {}
+    model: LoadedModel = loading.load(path, context, cache_bits, **own)
     return model
 
 

@@ -31,6 +31,9 @@ _GGUF_ENDING = re.compile(r"(-\d{5}-of-(?P<parts>\d{5}))?\.gguf$", re.IGNORECASE
 _GGUF_COMPANION = re.compile(r"mmproj|^imatrix|^mtp-", re.IGNORECASE)
 _QUANTIZATION = re.compile(r"(?<![^-._/])((UD-)?([IT]?Q\d\w*|B?F16|F32|MXFP4\w*))$", re.IGNORECASE)
 
+_PROJECTOR = re.compile(r"[-._]?mmproj[-._]?(model)?", re.IGNORECASE)
+_PROJECTOR_PRECISIONS = ("F16", "BF16", "Q8_0", "F32")
+
 
 class Format(enum.Enum):
     GGUF = "GGUF"
@@ -71,6 +74,41 @@ def select_files(names: Collection[str], quantization: str | None) -> list[str]:
         f"It has neither a GGUF file nor safetensors with a {CONFIG_FILE}. "
         "An EXL2 or EXL3 repository keeps each size on a branch: name one, as in org/repo@4.0bpw."
     )
+
+
+def is_projector(name: str) -> bool:
+    return is_gguf(name) and bool(_PROJECTOR.search(PurePosixPath(name).name))
+
+
+def with_projector(
+    files: list[str], names: Collection[str], choice: str | bool | None, is_repository: bool
+) -> list[str]:
+    """A GGUF's parts, and then its projector. `choice` is the model's `projector`."""
+    if choice is False or not is_gguf(files[0]):
+        return files
+    if isinstance(choice, str):
+        if choice not in names:
+            raise StartupError(f"`projector` names {choice}, which is no file here or beside the model.")
+        return [*files, choice]
+    model = _model_name(files[0])
+    projectors = {name: _model_name(name) for name in sorted(filter(is_projector, names))}
+    found = [name for name, own in projectors.items() if own == model]
+    # In a folder of many models, another's projector may load, and show this one noise.
+    if not found and is_repository:
+        found = list(projectors)
+    elif not found and {_model_name(name) for name in _ggufs(names).values()} == {model}:
+        found = [name for name, own in projectors.items() if model.startswith(own)]
+    if choice and not found:
+        raise StartupError("It has no projector (mmproj) beside it. Set `projector` to one's path.")
+    ranks = {label: rank for rank, label in enumerate(_PROJECTOR_PRECISIONS)}
+    found.sort(key=lambda name: ranks.get(_label(_GGUF_ENDING.sub("", name)).upper(), len(ranks)))
+    return [*files, *found[:1]]
+
+
+def _model_name(name: str) -> str:
+    """What the files of one model have in common, whatever their quantization."""
+    stem = _PROJECTOR.sub("-", _GGUF_ENDING.sub("", PurePosixPath(name).name)).strip("-._")
+    return _QUANTIZATION.sub("", stem).strip("-._").lower()
 
 
 def quantizations(names: Collection[str]) -> list[str]:

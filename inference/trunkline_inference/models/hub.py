@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from trunkline_inference.models import hub_cache
-from trunkline_inference.models.formats import select_files
+from trunkline_inference.models.formats import is_projector, select_files, with_projector
 from trunkline_inference.models.locks import open_lock, try_lock, wait_for_lock
 from trunkline_inference.models.sizes import format_size
 from trunkline_inference.models.sources import HubSource
@@ -72,7 +72,8 @@ def download(source: HubSource, files: Mapping[str, int]) -> Path:
             return hub_cache.snapshot_folder(source)
         _check_space(missing_bytes(source, files))
         # Large files come one by one on this thread: a snapshot's threads would not stop for Ctrl-C.
-        for name, size in files.items():
+        # A projector comes first, since a model that is whole without it would pass for a text model.
+        for name, size in sorted(files.items(), key=lambda file: not is_projector(file[0])):
             if size >= _LARGE_FILE_BYTES and not _cached(source, name):
                 huggingface_hub.hf_hub_download(source.repo, name, revision=source.revision)
         # This also caches the repository's listing, which lets the next start do without the network.
@@ -114,7 +115,10 @@ def _listed_files(source: HubSource) -> dict[str, int] | None:
 
 
 def _select(source: HubSource, sizes: Mapping[str, int]) -> dict[str, int]:
-    return {name: sizes[name] for name in select_files(sizes, source.quantization)}
+    names = with_projector(
+        select_files(sizes, source.quantization), sizes, source.projector, is_repository=True
+    )
+    return {name: sizes[name] for name in names}
 
 
 def _cached(source: HubSource, name: str) -> str | None:

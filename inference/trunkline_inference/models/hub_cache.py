@@ -6,7 +6,13 @@ from pathlib import Path
 from huggingface_hub import constants
 
 from trunkline_inference.model_folder import find_chat_template, read_json
-from trunkline_inference.models.formats import CONFIG_FILE, DEFAULT_QUANTIZATION, quantizations, select_files
+from trunkline_inference.models.formats import (
+    CONFIG_FILE,
+    DEFAULT_QUANTIZATION,
+    quantizations,
+    select_files,
+    with_projector,
+)
 from trunkline_inference.models.sources import HubSource
 from trunkline_runtime.errors import StartupError
 
@@ -32,6 +38,7 @@ def whole_model(source: HubSource, *, may_guess: bool = False) -> dict[str, int]
             return None
         if CONFIG_FILE not in names and not (source.quantization or may_guess):
             names = select_files(sizes, DEFAULT_QUANTIZATION)
+        names = with_projector(names, sizes, source.projector, is_repository=True)
     except StartupError:
         return None
     return {name: sizes[name] for name in names}

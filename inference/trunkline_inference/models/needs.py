@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trunkline_inference.loaded_model import DEFAULT_CONTEXT
+from trunkline_inference.loaded_model import DEFAULT_CONTEXT, PROJECTOR_WORKING_BYTES
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.shapes import Shape
 
@@ -28,6 +28,7 @@ class Needs:
     shape: Shape
     cache_bits: int = 16
     context: int | None = None  # as configured
+    projector_bytes: int = 0  # of the weights
 
     def host_bytes(self, context: int, workers: int) -> int:
         """A model's workers map the same file, so its weights count once."""
@@ -35,11 +36,14 @@ class Needs:
         cache = self._cache_bytes(cells) + cells * _MASK_BYTES
         # llama.cpp gives one context no more than three quarters of what is free.
         worker = _HOST_WORKING_BYTES + cache + max(cache // 3, min(cache, _SPARE_CACHE_BYTES))
-        return self.weight_bytes + workers * worker
+        if self.projector_bytes:  # which is not mapped
+            worker += self.projector_bytes + PROJECTOR_WORKING_BYTES
+        return self.weight_bytes - self.projector_bytes + workers * worker
 
     def gpu_bytes(self, context: int, num_gpus: int) -> int:
+        working = num_gpus * _GPU_WORKING_BYTES + bool(self.projector_bytes) * PROJECTOR_WORKING_BYTES
         # A quarter more, for other conversations' states and a draft head's cache.
-        return self.weight_bytes + num_gpus * _GPU_WORKING_BYTES + self._cache_bytes(context) * 5 // 4
+        return self.weight_bytes + working + self._cache_bytes(context) * 5 // 4
 
     @property
     def contexts(self) -> list[int]:

@@ -1,16 +1,14 @@
 """Where a model's workers may run, and which loaded models must leave so that they can."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from trunkline_inference.loaded_model import AGENT_CONTEXT
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.hardware import VISIBLE_DEVICES, Device, Hardware
 from trunkline_inference.models.needs import Needs
 from trunkline_inference.models.sizes import format_size
 from trunkline_runtime.errors import StartupError
-
-# A model goes over several GPUs where one would leave it less than an agent needs.
-AGENT_CONTEXT = 32768
 
 # The devices of one worker, which splits the model's layers over them.
 Seat = tuple[Device, ...]
@@ -35,7 +33,7 @@ class Resident:
 
 def usable_devices(engine: Engine, hardware: Hardware, named: Sequence[int | str], workers: int) -> Seat:
     """All that a model could use. `named` is its `gpus`."""
-    if engine is Engine.LLAMA_CPP:
+    if engine is Engine.LLAMA_CPP and not hardware.gpus:
         return (hardware.host,)
     gpus = tuple(dict.fromkeys(_named_gpu(entry, hardware) for entry in named)) or hardware.gpus
     if workers > len(gpus):
@@ -99,6 +97,20 @@ def gpu_demand(needs: Needs, gpus: Seat, workers: int, uses_all: bool) -> Demand
         seats = [gpus[worker::workers] for worker in range(workers)]
     fitting = (each for each in needs.contexts if all(_holds(needs, seat, each) for seat in seats))
     return Demand(tuple(seats), workers, next(fitting, needs.contexts[-1]))
+
+
+def offloading_demand(needs: Needs, gpus: Seat, workers: int, uses_all: bool, is_configured: bool) -> Demand:
+    """For llama.cpp, which leaves weights in RAM rather than give less than an agent's context.
+
+    Where the settings say what stays there, any of the weights may.
+    """
+    demand = gpu_demand(needs, gpus, workers, uses_all)
+    context = max(demand.context, min(AGENT_CONTEXT, needs.contexts[0]))
+    beyond = (
+        needs.gpu_bytes(context, len(seat)) - memory for seat in demand.seats if (memory := _memory(seat))
+    )
+    in_ram = needs.weight_bytes if is_configured else min(max([0, *beyond]), needs.weight_bytes)
+    return replace(demand, context=context, host_bytes=in_ram)
 
 
 def _holds(needs: Needs, seat: Seat, context: int) -> bool:

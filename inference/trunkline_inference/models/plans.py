@@ -1,7 +1,7 @@
 """A plan says how a model would run. It is made, and checked, before any weights are downloaded."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +23,19 @@ class Plan:
     format: Format
     engine: Engine
     config: dict[str, Any] | None  # a GGUF has none
+    # Its name among the files, or its path elsewhere.
+    projector: str | None = None
+    projector_size: int = 0
 
     @property
     def size(self) -> int:
-        return sum(self.files.values())
+        return sum(self.files.values()) + (0 if self.projector in self.files else self.projector_size)
+
+    def projector_path(self, model: Path) -> Path | None:
+        """Given the path that the engine loads."""
+        if not self.projector:
+            return None
+        return model.parents[next(iter(self.files)).count("/")] / self.projector
 
     @property
     def download_size(self) -> int:
@@ -45,15 +54,24 @@ class Plan:
         return int(self.size * (_Q8_BITS_PER_WEIGHT if self.needs_quantizing else 16) / stored_bits)
 
 
-def make_plan(source: Source, hardware: Hardware) -> Plan:
-    """Reads no more than the list of files and config.json."""
+def make_plan(source: Source, hardware: Hardware, projector: str | bool | None = None) -> Plan:
+    """Reads no more than the list of files and config.json. `projector` is the model's setting."""
+    outside = projector if isinstance(projector, str) and Path(projector).is_absolute() else None
+    choice = False if outside else projector
+    if not isinstance(source, Path):
+        source = replace(source, projector=choice)
     try:
-        files = local_files(source) if isinstance(source, Path) else hub.list_files(source)
+        files = local_files(source, choice) if isinstance(source, Path) else hub.list_files(source)
+        inside = next((name for name in files if name == choice or formats.is_projector(name)), None)
+        projector_size = Path(outside).stat().st_size if outside else files.get(inside or "", 0)
         config = _read_config(source) if formats.CONFIG_FILE in files else None
     except OSError as error:
         raise StartupError(f"Reading {error.filename} failed: {error.strerror}.") from error
     weights = Format.GGUF if config is None else formats.safetensors_format(config, files)
-    return Plan(source, files, weights, engines.choose_engine(weights, config or {}, hardware), config)
+    if projector and weights is not Format.GGUF:
+        raise StartupError("Only a GGUF takes a `projector`. Remove it, or use a GGUF of the model.")
+    engine = engines.choose_engine(weights, config or {}, hardware)
+    return Plan(source, files, weights, engine, config, outside or inside, projector_size)
 
 
 def check_plan(plan: Plan, devices: Iterable[Device]) -> None:
@@ -78,7 +96,7 @@ def fetch(plan: Plan, state_dir: Path) -> Path:
     return engines.quantize(path, state_dir) if plan.needs_quantizing else path
 
 
-def local_files(path: Path) -> dict[str, int]:
+def local_files(path: Path, projector: str | bool | None = None) -> dict[str, int]:
     folder = path if path.is_dir() else path.parent
     names = {entry.name for entry in folder.iterdir()}
     if formats.is_gguf(path.name) and not path.is_dir():
@@ -87,6 +105,7 @@ def local_files(path: Path) -> dict[str, int]:
         needed = formats.select_files(names, None)
     else:
         raise StartupError("A model file must be a .gguf. For safetensors, name their folder.")
+    needed = formats.with_projector(needed, names, projector, is_repository=False)
     return {name: (folder / name).stat().st_size for name in needed}
 
 

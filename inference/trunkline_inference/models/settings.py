@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from trunkline_inference.loaded_model import LoadedModel
+from trunkline_inference.loaded_model import GgufOptions, LoadedModel
 from trunkline_runtime.config import ModelConfig
 from trunkline_runtime.files import read_text
 
@@ -14,6 +14,12 @@ def configured_template(settings: ModelConfig) -> str | None:
 
 def configured_instructions(settings: ModelConfig) -> str:
     return read_text(Path(settings.instructions_file)) if settings.instructions_file else ""
+
+
+def gguf_options(settings: ModelConfig, projector: str | None) -> GgufOptions:
+    """`projector` is the path of the one that was found or named."""
+    path = Path(projector) if projector else None
+    return GgufOptions(path, bool(settings.projector), settings.gpu_layers, settings.expert_layers_in_ram)
 
 
 def configured(model: LoadedModel, settings: ModelConfig) -> LoadedModel:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trunkline_inference.model_folder import find_chat_template, read_json
+from trunkline_inference.model_folder import find_chat_template, joined_templates, read_json
 from trunkline_inference.models.formats import CONFIG_FILE
 from trunkline_inference.models.gguf_header import read_metadata
 from trunkline_runtime.errors import StartupError
@@ -38,6 +38,11 @@ def read_shape(path: Path) -> Shape:
         raise StartupError(f"{path} does not state the model's {error.args[0]}.") from error
     except (TypeError, ValueError, ZeroDivisionError) as error:
         raise StartupError(f"{path} states sizes that no model has: {error}.") from error
+
+
+def shows_images(projector: Path) -> bool:
+    """Some are for sound alone."""
+    return bool(read_metadata(projector).get("clip.has_vision_encoder"))
 
 
 def _config_shape(config: Mapping[str, Any], template: str | None) -> Shape:
@@ -78,5 +83,7 @@ def _gguf_shape(metadata: Mapping[str, Any]) -> Shape:
             full += cached_heads * (key_size + value_size)
         else:
             state += given.get("ssm.inner_size", 0) * given.get("ssm.state_size", 0)
-    template = metadata.get("tokenizer.chat_template")
+    template = joined_templates(
+        metadata.get("tokenizer.chat_template"), metadata.get("tokenizer.chat_template.tool_use")
+    )
     return Shape(int(given["context_length"]), full, sliding, given.get("sliding_window", 0), template, state)

@@ -17,6 +17,7 @@ class HubSource:
     repo: str
     quantization: str | None = None
     revision: str | None = None
+    projector: str | bool | None = None  # as the model's settings have it
 
     def __str__(self) -> str:
         quantization = f":{self.quantization}" if self.quantization else ""

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 MIN_CONTEXT = 256
+_MAX_LAYERS = 9999
 
 _SAMPLING_KEYS = (
     "temperature",
@@ -33,6 +34,11 @@ class ModelConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     cache_bits: Literal[16, 8, 4] = 16
     # By nvidia-smi's numbers or UUIDs.
     gpus: tuple[Annotated[int, msgspec.Meta(ge=0)] | _Name, ...] = ()
+    # These three are for llama.cpp.
+    gpu_layers: Annotated[int, msgspec.Meta(ge=0, le=_MAX_LAYERS)] | None = None
+    expert_layers_in_ram: Annotated[int, msgspec.Meta(ge=0, le=_MAX_LAYERS)] | Literal["all"] | None = None
+    # A path, or a file beside the model; or whether it must have one. By default it gets one that is there.
+    projector: _Name | bool | None = None
     template_file: _Name | None = None
     template_variables: dict[str, Any] = {}
     # Codex's system prompt.
@@ -44,6 +50,10 @@ class ModelConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
     repetition_penalty: Annotated[float, msgspec.Meta(gt=0, le=2)] | None = None
+
+    @property
+    def places_weights(self) -> bool:
+        return self.gpu_layers is not None or self.expert_layers_in_ram is not None
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -72,4 +82,7 @@ def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:
     paths = {key: folder / os.path.expanduser(path) for key, path in files.items() if path}  # noqa: PTH111
     if model.source and os.path.exists(folder / model.source):  # noqa: PTH110
         paths["source"] = folder / model.source
+    projector = folder / os.path.expanduser(model.projector) if isinstance(model.projector, str) else None  # noqa: PTH111
+    if projector and os.path.exists(projector):  # noqa: PTH110
+        paths["projector"] = projector.absolute()
     return msgspec.structs.replace(model, **{key: str(path) for key, path in paths.items()})
