@@ -18,6 +18,7 @@ BENCHMARKS = {
     "cpu": "tool calls and plain text with a real model, against llama.cpp's server",
     "gateway": "what the front costs per request and per token, against LiteLLM",
     "routing": "cache hits and balance against round robin, and where one edge runs out",
+    "monitoring": "what ids, logs, metrics and traces cost the edge",
     "drafts": "what drafts gain on recorded runs, by the cost of a row",
     "replay": "recorded agent runs, against stock ExLlamaV2 or counting passes",
 }

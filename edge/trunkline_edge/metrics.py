@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from trunkline_edge.monitor import TurnRecord
 from trunkline_edge.request_facts import RequestFacts
@@ -14,10 +16,19 @@ _LEFT_OUT_KINDS = re.compile(
     "web_search|web_fetch|file_search|image_generation|code_interpreter|code_execution|computer|local_shell"
     "|tool_search|input_file|input_audio|file|document"
 )
+# Counting one request alone finds its code and data out of the CPU's caches, and takes several times as long.
+_BATCH_REQUESTS = 32
 
 
-class EdgeMetrics:
+class EdgeMetrics(Collector):
+    """Lives on the event loop, where its registry must be read too."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
+        self.num_running = 0
+        self._uncounted: list[tuple[str, RequestFacts, float]] = []
+        # Before the others, so that a scrape first brings them up to date.
+        registry.register(self)
+
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"trunkline_{name}", meaning, labels, registry=registry)
 
@@ -34,11 +45,21 @@ class EdgeMetrics:
         self._repairs = counter("repairs", "Calls whose name or arguments were repaired.", "model", "part")
         self._left_out = counter("left_out", "Turns with a tool or part that the model did not get.", "type")
         self._upstream_failures = counter("upstream_failures", "Tries that failed.", "upstream", "reason")
-        self.num_running = 0
-        running = Gauge("trunkline_running_requests", "Requests that are being served.", registry=registry)
-        running.set_function(lambda: self.num_running)
 
-    def count(self, api: str, facts: RequestFacts, seconds: float) -> None:
+    def add(self, api: str, facts: RequestFacts, seconds: float) -> None:
+        self._uncounted.append((api, facts, seconds))
+        if len(self._uncounted) >= _BATCH_REQUESTS:
+            self._catch_up()
+
+    def collect(self) -> Iterator[Metric]:
+        self._catch_up()
+        yield GaugeMetricFamily("trunkline_running_requests", "Requests being served.", self.num_running)
+
+    def _catch_up(self) -> None:
+        while self._uncounted:
+            self._count(*self._uncounted.pop())
+
+    def _count(self, api: str, facts: RequestFacts, seconds: float) -> None:
         self._requests.labels(api, facts.model, facts.outcome, facts.error_code).inc()
         self._seconds.labels(api, facts.model).observe(seconds)
         for upstream, reason in facts.upstream_failures:

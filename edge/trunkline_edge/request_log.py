@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 import logging
+import random
 import re
-import secrets
 import time
 from collections.abc import Awaitable, Iterator, Mapping
 
@@ -61,7 +61,7 @@ class RequestLog:
         }
         request_id = headers.get(ID_HEADER, "")
         if len(request_id) > MAX_CLIENT_ID_CHARACTERS or not is_valid_id(request_id):
-            request_id = f"req_{secrets.token_hex(12)}"
+            request_id = f"req_{random.getrandbits(96):024x}"  # it guards nothing, so needs no system call
         send = _with_id(send, request_id)
         if scope["type"] == "websocket":
             scope[_FRAMES_KEY] = _Frames(self, request_id, headers)
@@ -103,7 +103,7 @@ class RequestLog:
                     span.end(attributes, facts.error if facts.outcome == "failed" else "")
 
     def _report(self, api: str, facts: RequestFacts, seconds: float, is_lookup: bool) -> _Fields:
-        self._metrics.count(api, facts, seconds)
+        self._metrics.add(api, facts, seconds)
         fields = _fields(api, facts, seconds)
         level = logging.DEBUG if is_lookup and not facts.error else logging.INFO
         logger.log(level, "%s", _summary(fields), extra={"fields": fields})

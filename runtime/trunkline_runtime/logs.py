@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from collections.abc import Collection
 from datetime import UTC, datetime
 from types import TracebackType
@@ -26,6 +27,9 @@ logger = logging.getLogger(__name__)
 def configure_logging(service: str) -> None:
     """Sends our own lines and everyone's warnings to standard error, under the service's name."""
     is_json = _setting(FORMAT_VARIABLE, ("text", "json"), "text") == "json"
+    # No line shows these, and each costs time.
+    logging.logProcesses = logging.logMultiprocessing = logging.logThreads = False
+    logging._srcfile = None  # the switch that the logging HOWTO names
     handler = logging.StreamHandler()
     handler.setFormatter(formatter := _JsonFormatter(service) if is_json else _TextFormatter(service))
     logging.basicConfig(handlers=[handler])
@@ -49,10 +53,13 @@ def _setting(variable: str, choices: Collection[str], default: str) -> str:
 
 class _TextFormatter(logging.Formatter):
     def __init__(self, service: str) -> None:
-        super().__init__(f"%(asctime)s {service} %(levelname)s %(message)s", "%H:%M:%S")
+        super().__init__()
+        self._service = service
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        line, tag = super().formatMessage(record), CURRENT_TAG.get()
+        hour, minute, second = time.localtime(record.created)[3:6]
+        line = f"{hour:02}:{minute:02}:{second:02} {self._service} {record.levelname} {record.message}"
+        tag = CURRENT_TAG.get()
         return f"{line} [{tag.id}]" if tag else line
 
 

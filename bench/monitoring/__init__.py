@@ -1,0 +1,1 @@
+"""What ids, logs, metrics and traces cost the edge."""
