@@ -38,6 +38,13 @@ Port = Annotated[int, typer.Option(min=1, max=65535, metavar="NUMBER", help="The
 Url = Annotated[str, typer.Option("--url", metavar="URL", help="The edge.")]
 FromServe = Annotated[str | None, typer.Option(hidden=True)]
 Listen = Annotated[str, typer.Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")]
+MetricsPort = Annotated[
+    int | None,
+    typer.Option(min=1, max=65535, metavar="NUMBER", help="Serve Prometheus metrics on this port."),
+]
+MetricsHost = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="For --metrics-port. By default the host of --listen.")
+]
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -209,6 +216,8 @@ def inference(
     ] = None,
     context: Context = None,
     config: ConfigFile = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = None,
     launch: FromServe = None,
 ) -> None:
     """Run one worker alone."""
@@ -217,15 +226,20 @@ def inference(
     if launch:
         services.run_launch(load_config(config), launch, listen)
     else:
-        services.run_inference(load_config(config), model, name, context, listen)
+        services.run_inference(load_config(config), model, name, context, listen, metrics_host, metrics_port)
 
 
 @app.command()
-def toolbroker(listen: Listen, config: ConfigFile = None) -> None:
+def toolbroker(
+    listen: Listen,
+    config: ConfigFile = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = None,
+) -> None:
     """Run the toolbroker alone."""
     from trunkline_cli import services
 
-    services.run_toolbroker(load_config(config), listen)
+    services.run_toolbroker(load_config(config), listen, metrics_host, metrics_port)
 
 
 @app.command()

@@ -19,25 +19,34 @@ if TYPE_CHECKING:
     from trunkline_cli.launches import Launch
     from trunkline_cli.wanted import WantedModel
     from trunkline_inference.models.hardware import Hardware
+    from trunkline_runtime.telemetry import Telemetry
 
 logger = logging.getLogger(__name__)
 
 
 def run_inference(
-    config: Config, source: str | None, name: str | None, context: int | None, address: str
+    config: Config,
+    source: str | None,
+    name: str | None,
+    context: int | None,
+    address: str,
+    metrics_host: str | None = None,
+    metrics_port: int | None = None,
 ) -> None:
     from trunkline_cli import preparation
     from trunkline_inference.models.claims import Claims
     from trunkline_inference.models.hardware import detect_hardware, environment_for
+    from trunkline_runtime.telemetry import service_telemetry
 
     configure_logging("inference")
+    telemetry = service_telemetry("inference", address, metrics_host, metrics_port)
     claims = Claims(config.state_path)
     hardware = claims.before_any(detect_hardware())
     wanted = _only_model(config, source, name, context, hardware)
     [model] = preparation.prepare([wanted], 1, config, logger.info, hardware)
     with preparation.naming_failures(wanted.name), claims.holding(model.demand.seats) as seat:
         os.environ.update(environment_for(seat))
-        _run_worker(config, model.launch, address)
+        _run_worker(config, model.launch, address, telemetry)
 
 
 def _only_model(
@@ -66,7 +75,7 @@ def run_launch(config: Config, launch: str, address: str) -> None:
     _run_worker(config, msgspec.json.decode(launch, type=Launch), address)
 
 
-def _run_worker(config: Config, launch: "Launch", address: str) -> None:
+def _run_worker(config: Config, launch: "Launch", address: str, telemetry: "Telemetry | None" = None) -> None:
     from trunkline_inference.models import engines
     from trunkline_inference.models.settings import configured, gguf_options
 
@@ -84,16 +93,17 @@ def _run_worker(config: Config, launch: "Launch", address: str) -> None:
     sizes = {"max_parked_bytes": config.parked_gb, "max_disk_bytes": config.disk_cache_gb}
     limits = Limits(**{key: int(gb * 1e9) for key, gb in sizes.items() if gb is not None})
     model = configured(model, settings)
-    uvloop.run(serve(model, launch.name, address, config.state_path, limits, config.services))
+    uvloop.run(serve(model, launch.name, address, config.state_path, limits, config.services, telemetry))
 
 
-def run_toolbroker(config: Config, address: str) -> None:
+def run_toolbroker(config: Config, address: str, metrics_host: str | None, metrics_port: int | None) -> None:
+    from trunkline_runtime.telemetry import service_telemetry
     from trunkline_toolbroker.service import serve
 
     configure_logging("toolbroker")
     if SERVICE_SECRET.variable in os.environ:
         hide_from_children()
-    uvloop.run(serve(config, address))
+    uvloop.run(serve(config, address, service_telemetry("toolbroker", address, metrics_host, metrics_port)))
 
 
 def run_edge(
