@@ -20,6 +20,7 @@ spec:
     matchLabels: { app.kubernetes.io/name: inference }
   template:
     metadata:
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9750" }
       labels: { app.kubernetes.io/name: inference }
     spec:
       automountServiceAccountToken: false
@@ -42,7 +43,8 @@ spec:
           args:
             - --config=/etc/trunkline/trunkline.toml
             - --listen=0.0.0.0:8752
-          ports: [{ name: grpc, containerPort: 8752 }]
+            - --metrics-port=9750
+          ports: [{ name: grpc, containerPort: 8752 }, { name: metrics, containerPort: 9750 }]
           env:
             - { name: TRUNKLINE_LOG_FORMAT, value: json }
             - name: TRUNKLINE_SERVICE_SECRET

@@ -18,6 +18,7 @@ spec:
     matchLabels: { app.kubernetes.io/name: toolbroker }
   template:
     metadata:
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "9750" }
       labels: { app.kubernetes.io/name: toolbroker }
     spec:
       automountServiceAccountToken: false
@@ -39,7 +40,8 @@ spec:
           args:
             - --config=/etc/trunkline/trunkline.toml
             - --listen=0.0.0.0:8751
-          ports: [{ name: grpc, containerPort: 8751 }]
+            - --metrics-port=9750
+          ports: [{ name: grpc, containerPort: 8751 }, { name: metrics, containerPort: 9750 }]
           # As a variable, which the toolbroker hides from its MCP servers. They could read a mounted file.
           env:
             - { name: TRUNKLINE_LOG_FORMAT, value: json }
