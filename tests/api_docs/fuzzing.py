@@ -67,7 +67,6 @@ def main(seconds, *options):
         print(result.stdout, result.stderr)
         # A crash in a stream that has begun shows only in a log.
         logs = "".join(path.read_text() for path in stack.folder.glob("*.log"))
-    print(logs)
     return result.returncode or "Traceback" in logs
 
 

@@ -10,20 +10,21 @@ from trunkline_edge.json_body import decode_body
 PIECE_BYTES = 16 * 1024
 
 
-class _RawInput(msgspec.Struct):
-    input: msgspec.Raw = msgspec.Raw(b"null")
-
-
 class _RawItems(msgspec.Struct):
     input: list[msgspec.Raw] | str | None = None
 
 
-def input_array(body: bytes) -> bytes:
-    """The `input` of a request that is known to be valid."""
-    given = bytes(decode_body(body, _RawInput).input)
+def split_input(body: bytes) -> tuple[bytes, dict[str, msgspec.Raw]]:
+    """The `input` of a request that is known to be valid, and its other fields."""
+    fields = decode_body(body, dict[str, msgspec.Raw])
+    given = bytes(fields.pop("input", b""))
     if given.startswith(b'"'):
-        return b'[{"type":"message","role":"user","content":%b}]' % given
-    return given if given.startswith(b"[") else b"[]"
+        return b'[{"type":"message","role":"user","content":%b}]' % given, fields
+    return given if given.startswith(b"[") else b"[]", fields
+
+
+def input_array(body: bytes) -> bytes:
+    return split_input(body)[0]
 
 
 def input_pieces(body: bytes) -> list[bytes]:
@@ -41,7 +42,3 @@ def input_pieces(body: bytes) -> list[bytes]:
 
 def joined(arrays: Iterable[bytes]) -> bytes:
     return b"[%b]" % b",".join(filter(None, (array[1:-1].strip() for array in arrays)))
-
-
-def with_input(body: bytes, array: bytes) -> bytes:
-    return msgspec.json.encode(decode_body(body, dict[str, msgspec.Raw]) | {"input": msgspec.Raw(array)})

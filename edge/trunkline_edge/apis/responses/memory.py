@@ -8,7 +8,7 @@ import msgspec
 
 from trunkline_edge.apis.fields import Json
 from trunkline_edge.apis.responses import wire
-from trunkline_edge.apis.responses.item_arrays import input_array, input_pieces, joined, with_input
+from trunkline_edge.apis.responses.item_arrays import input_array, input_pieces, joined, split_input
 from trunkline_edge.errors import PreviousResponseNotFound, TooLarge, quoted
 from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
 from trunkline_edge.json_body import decode_body
@@ -49,14 +49,15 @@ class Memory:
         if not (parent_id or references):
             return Recalled(body)
         earlier = await self._chain(parent_id) if parent_id else []
-        own = await self._resolved(input_array(body), references)
+        given, fields = split_input(body)
+        own = await self._resolved(given, references)
         _check_size(len(own) + sum(map(len, earlier)))
-        return Recalled(with_input(body, joined([*earlier, own])), earlier, own, parent_id or None)
+        fields["input"] = msgspec.Raw(joined([*earlier, own]))
+        return Recalled(msgspec.json.encode(fields), earlier, own, parent_id or None)
 
     async def _chain(self, response_id: str) -> list[bytes]:
-        if chain := self._latest.get(response_id) or await stored_chain(
-            self._store, self.tenant, response_id
-        ):
+        chain = self._latest.get(response_id) or await stored_chain(self._store, self.tenant, response_id)
+        if chain:
             return chain
         raise PreviousResponseNotFound(f"Previous response with id {quoted(response_id)} not found.")
 
