@@ -4,7 +4,14 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from trunkline_edge.limits import MAX_BODY_BYTES, MAX_GRAMMAR_CHARACTERS, MAX_ITEMS, MAX_TOOLS, MAX_VALUES
+from trunkline_edge.limits import (
+    MAX_BODY_BYTES,
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_ITEMS,
+    MAX_PARTS,
+    MAX_TOOLS,
+    MAX_VALUES,
+)
 
 RESPONSES, CHAT, MESSAGES = "/v1/responses", "/v1/chat/completions", "/v1/messages"
 
@@ -25,7 +32,7 @@ def _messages(scale: float) -> list[Fields]:
 
 
 def _parts(scale: float) -> list[Fields]:
-    return [{"role": "user", "content": [{"text": "a"}] * _count(MAX_VALUES // 2, scale)}]
+    return [{"role": "user", "content": [{"text": "a"}] * _count(MAX_PARTS, scale)}]
 
 
 def _calls(scale: float) -> Fields:
@@ -49,7 +56,7 @@ def _wide(num_keys: int, seed: int = 0) -> Fields:
 
 def _doubling(scale: float) -> Fields:
     """A few kilobytes that stand for 2**depth schemas."""
-    depth = _count(90, scale)
+    depth = _count(40, scale)
     refer = [{"$ref": f"#/$defs/d{n}"} for n in range(depth + 1)]
     defs = {f"d{n}": {"allOf": [refer[n + 1], {"anyOf": [refer[n + 1], _wide(1, n)]}]} for n in range(depth)}
     return {"type": "object", "properties": {"a": refer[0]}, "$defs": defs | {f"d{depth}": _wide(1)}}

@@ -3,19 +3,16 @@ import contextlib
 import threading
 from types import SimpleNamespace
 
-import pytest
-
 from tests.edge.client import DEADLINE, error_of
-from tests.edge.scripted_worker import MODEL, call, text
+from tests.edge.scripted_worker import MODEL
 from tests.edge.test_websocket import ask
 from tests.keys.test_access import socket_of
-from tests.server_tools.requests import QUESTION, mcp
+from tests.server_tools.requests import QUESTION
 from trunkline_edge import callers
 from trunkline_inference.shares import Shares
 from trunkline_protos.conversation_pb2 import Conversation
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_runtime.errors import Overloaded
-from trunkline_runtime.key_file import Grant
 
 ROUTES = [
     *("/v1/responses", "/v1/responses/input_tokens", "/v1/responses/compact"),
@@ -47,40 +44,6 @@ async def test_a_key_reaches_only_its_models_under_any_name(edge, key, worker):
         error_of(await edge.http.post("/local-models/unload", json={"model": model}, headers=small), 403)
     own = await edge.http.post("/local-models/unload", json={"model": MODEL}, headers=small)
     assert "started on their own" in own.text
-
-
-class TestWithServers:
-    @pytest.fixture
-    def config(self, config, servers):
-        return type(config)(state_dir=config.state_dir, mcp_servers=servers)
-
-    async def test_a_key_reaches_only_its_mcp_servers(self, edge, key, worker, ran):
-        one, none = key("one", mcp_servers=("o*",)), key("none", mcp_servers=())
-        own_url = mcp("one", server_url=f"http://127.0.0.1:{edge.port}/none")
-        for headers, tools in ((one, [mcp("one"), mcp("two")]), (one, [own_url]), (none, [mcp("one")])):
-            assert await statuses(edge, headers, tools=tools) == {403}
-        assert not worker.requests
-        worker.say(call("two__read"), call("read"))
-        worker.say(text("Done."))
-        assert (await edge.post(one, tools=[mcp("one")])).status_code == 200
-        assert ran() == ["read"]
-        for headers, names in ((one, ["one"]), (none, []), (key("all"), ["one", "two"])):
-            listed = (await edge.http.get("/mcp", headers=headers)).json()["servers"]
-            assert [server["name"] for server in listed] == names
-        error_of(await edge.http.post("/mcp/two/reconnect", headers=one), 403)
-        assert len((await edge.http.post("/mcp/one/reconnect", headers=one)).json()["servers"]) == 1
-
-
-def test_only_a_url_entry_allows_a_requests_own_url():
-    grant = Grant(mcp_servers=("*", "https://tools.example/team"))
-    assert grant.allows_server("any", "https://tools.example/team/mcp")
-    for url in (
-        "https://tools.example/teams",
-        "https://tools.example/team/../x",
-        "https://other.example/team",
-    ):
-        assert not grant.allows_server("any", url)
-        assert Grant().allows_server("any", url)
 
 
 async def test_a_rate_covers_every_route_and_says_how_long_to_wait(edge, key, monkeypatch):

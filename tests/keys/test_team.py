@@ -133,3 +133,10 @@ async def test_after_many_failures_no_log_and_no_mcp_server_holds_a_secret_or_a_
     logs = {path.stem: path.read_text() for path in stack.folder.glob("*.log")}
     assert "422" in logs["edge"] and "status 1" in logs["toolbroker"] and "Call syntax" in logs["worker"]
     assert [(name, each) for name, log in logs.items() for each in (*secrets, PRIVATE) if each in log] == []
+
+
+def test_the_monitor_shows_a_key_only_the_workers_of_its_models(stack):
+    for name, num_workers in (("scripted", 1), ("other", 0)):
+        headers = {"x-api-key": KeyFile(stack.folder).add(name, Grant(models=(name,)))}
+        figures = httpx2.get(f"{stack.url}/monitor", headers=headers, trust_env=False).json()
+        assert len(figures["workers"]) == num_workers

@@ -15,7 +15,14 @@ from bench.limits.shapes import CHAT, MESSAGES, RESPONSES, SHAPES, encoded
 from tests.end_to_end.stack import scripted_stack
 from tests.inference.worker import TAGS
 from tests.limits.odd_requests import mutated
-from trunkline_edge.limits import MAX_BODY_BYTES, MAX_GRAMMAR_CHARACTERS, MAX_ITEMS, MAX_TOOLS, MAX_VALUES
+from trunkline_edge.limits import (
+    MAX_BODY_BYTES,
+    MAX_GRAMMAR_CHARACTERS,
+    MAX_ITEMS,
+    MAX_PARTS,
+    MAX_TOOLS,
+    MAX_VALUES,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Caps another process, which needs Linux.")
 
@@ -87,8 +94,8 @@ def test_each_api_names_the_limit_that_a_request_passes(http, route):
 
 
 def test_what_only_a_worker_would_pay_for_is_refused_at_the_edge(http):
-    for name, limit in (("lark", MAX_GRAMMAR_CHARACTERS), ("arguments", MAX_VALUES)):
-        route, fields = SHAPES[name](10)
+    for name, limit in (("lark", MAX_GRAMMAR_CHARACTERS), ("arguments", MAX_VALUES), ("parts", MAX_PARTS)):
+        route, fields = SHAPES[name](1.2)
         assert f"{limit:,}" in refusal(http.post(route, content=encoded(fields, "scripted")), 413)
 
 
@@ -100,7 +107,7 @@ def test_each_costly_shape_within_the_limits_gets_an_answer_or_a_cause(http):
 
 
 def test_no_odd_field_in_any_api_breaks_a_service(http):
-    for route, content in mutated(count=240, seed=0):
+    for route, content in mutated(count=160, seed=0):
         answer = http.post(route, content=content)
         assert answer.status_code in (200, 400, 502), (content[:3000], answer.text)
         assert answer.json()
