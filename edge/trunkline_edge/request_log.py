@@ -67,7 +67,8 @@ class RequestLog:
             scope[_FRAMES_KEY] = _Frames(self, request_id, headers)
             await self._serve_socket(request_id, scope, receive, send)
         elif (is_lookup := scope["method"] in ("GET", "HEAD", "OPTIONS")) and scope["path"][:4] != "/v1/":
-            await self._app(scope, receive, send)
+            with _serving(RequestTag(request_id), RequestFacts()):
+                await self._app(scope, receive, send)
         else:
             with self.reported(_APIS.get(scope["path"], "other"), request_id, headers, is_lookup):
                 await self._app(scope, receive, send)

@@ -49,10 +49,9 @@ async def _metrics_of(link: Link, request: bytes) -> str:
     """Nothing from a service that is down, too busy, or too old to have any."""
     if link.problem:
         return ""
+    ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = link.channel.unary_unary(METRICS_METHOD)
     try:
-        text: bytes = await link.channel.unary_unary(METRICS_METHOD)(
-            request, metadata=link.metadata, timeout=PEER_TIMEOUT_SECONDS
-        )
+        text = await ask(request, metadata=link.metadata, timeout=PEER_TIMEOUT_SECONDS)
     except grpc.aio.AioRpcError:
         return ""
     return text.decode()

@@ -116,6 +116,8 @@ class _JsonLines(io.TextIOBase):
 
 def _catch_other_output(formatter: logging.Formatter) -> None:
     """Warnings, uncaught errors, `print`, and the handlers that libraries give their own loggers."""
+    # gRPC's core writes past Python. What a failed call needs to say is in its status.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     logging.captureWarnings(True)
     sys.stdout = _JsonLines(sys.stdout, "stdout", logging.INFO, formatter)
     sys.stderr = _JsonLines(sys.stderr, "stderr", logging.WARNING, formatter)

@@ -4,7 +4,9 @@ The provider is private. A global one would also export FastAPI's and the MCP SD
 the text of errors.
 """
 
+import atexit
 import os
+import threading
 from collections.abc import Mapping
 
 from opentelemetry import trace
@@ -16,6 +18,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.request_ids import RequestTag
 from trunkline_runtime.versions import VERSION
+
+# A collector that is down must not hold up a stop: the SDK alone would go on trying for up to half a minute.
+LAST_EXPORT_SECONDS = 2
 
 
 class Span:
@@ -40,8 +45,11 @@ class Tracer:
 
     def __init__(self, service: str) -> None:
         resource = Resource.create({"service.name": f"trunkline-{service}", "service.version": VERSION})
-        provider = TracerProvider(resource=resource.merge(OTELResourceDetector().detect()))
+        provider = TracerProvider(
+            resource=resource.merge(OTELResourceDetector().detect()), shutdown_on_exit=False
+        )
         provider.add_span_processor(BatchSpanProcessor(_exporter()))
+        _shut_down_at_exit(provider)
         self._tracer = provider.get_tracer("trunkline", VERSION)
 
     def start(self, name: str, request_id: str, headers: Mapping[str, str]) -> Span:
@@ -49,6 +57,20 @@ class Tracer:
         parent = TraceContextTextMapPropagator().extract(headers)
         attributes = {"trunkline.request_id": request_id}
         return Span(self._tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes), request_id)
+
+
+def _shut_down_at_exit(provider: TracerProvider) -> None:
+    """The thread starts now, since none may start at exit."""
+    is_exiting = threading.Event()
+
+    def shut_down() -> None:
+        is_exiting.wait()
+        provider.shutdown()
+
+    (thread := threading.Thread(target=shut_down, name="last spans", daemon=True)).start()
+    # They run in reverse.
+    atexit.register(thread.join, LAST_EXPORT_SECONDS)
+    atexit.register(is_exiting.set)
 
 
 def _exporter() -> SpanExporter:

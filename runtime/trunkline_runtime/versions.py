@@ -25,10 +25,9 @@ async def ask_version(
     channel: grpc.aio.Channel, metadata: Sequence[tuple[str, str]], timeout: float | None = None
 ) -> str:
     """The peer's version, or UNVERSIONED."""
+    ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(VERSION_METHOD)
     try:
-        answer: bytes = await channel.unary_unary(VERSION_METHOD)(
-            b"", metadata=tuple(metadata), timeout=timeout
-        )
+        answer = await ask(b"", metadata=tuple(metadata), timeout=timeout)
     except grpc.aio.AioRpcError as failure:
         if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
             return UNVERSIONED

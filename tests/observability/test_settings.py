@@ -28,6 +28,7 @@ print("10%\r100%", file=sys.stderr)
 thread.join()
 raise ValueError("The end.")
 """
+ONE_SPAN = "telemetry.Telemetry('edge').tracer.start('chat', 'r', {}).end({})"
 LEVELS = """
 for name in ("trunkline_edge.x", "trunkline_runtime.calls", "httpx2"):
     for level in (logging.DEBUG, logging.INFO, logging.WARNING):
@@ -50,6 +51,13 @@ def test_as_json_everything_that_python_writes_is_one_object_a_line():
     assert "Old." in warning["message"]
     assert (printed["message"], progress["message"]) == ("Printed.", "100%")
     assert "ZeroDivisionError" in in_thread["traceback"] and "The end." in last["traceback"]
+
+
+def test_as_json_a_failure_to_start_is_one_object_and_grpcs_core_is_silent(state):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        args = ["toolbroker", f"--listen=127.0.0.1:{taken.getsockname()[1]}"]
+        result = run(args, {"HOME": str(state), "TRUNKLINE_LOG_FORMAT": "json"})
+    assert "Cannot listen" in json.loads(result.stderr)["message"]
 
 
 @pytest.mark.parametrize(("level", "num_ours", "num_theirs"), [("DEBUG", 3, 1), ("", 2, 1), ("error", 0, 0)])
@@ -91,13 +99,19 @@ def test_the_standard_switches_overrule_an_endpoint(switch, monkeypatch):
 
 
 def test_spans_leave_over_grpc_too_and_at_exit():
-    code = (
-        "from trunkline_runtime.telemetry import *; Telemetry('edge').tracer.start('chat', 'r', {}).end({})"
-    )
+    code = "from trunkline_runtime import telemetry;" + ONE_SPAN
     with (collector := Collector()).over_grpc() as endpoint:
         env = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": endpoint, "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
         assert python(code, env | {"OTEL_SERVICE_NAME": "ours"}) == ""
     assert [(span.service, span.name) for span in collector.spans] == [("ours", "chat")]
+
+
+def test_a_collector_that_never_answers_does_not_hold_up_an_exit():
+    code = "from trunkline_runtime import telemetry, tracing; tracing.LAST_EXPORT_SECONDS = 0.1;" + ONE_SPAN
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        env["OTEL_EXPORTER_OTLP_TIMEOUT"] = "600"
+        subprocess.run([sys.executable, "-c", code], env=env, check=True, timeout=25)
 
 
 async def test_a_service_with_a_port_of_its_own_is_not_counted_again_at_the_edge(config, state, worker):
