@@ -8,7 +8,7 @@ from tests.edge.client import DEADLINE, body, function, namespace, outline
 from tests.edge.scripted_worker import ACCEPTED, call, reasoning, text
 from tests.server_tools.journal_server import PIXEL
 from tests.server_tools.requests import QUESTION, called, items_of, mcp, results
-from trunkline_edge.server_tools import loop
+from trunkline_edge.server_tools import loop, patience
 from trunkline_protos.conversation_pb2 import Finish, ToolChoice
 from trunkline_runtime.config import McpServerConfig
 from trunkline_runtime.errors import Overloaded, Unavailable
@@ -178,7 +178,10 @@ async def test_a_server_that_cannot_be_used_is_reported_and_the_others_work(edge
 
 
 @pytest.mark.parametrize("error", [Unavailable("Down."), Overloaded("Full.")])
-async def test_a_failure_after_a_call_is_not_retryable_and_shows_the_call(edge, worker, stream, error):
+async def test_a_failure_after_a_call_is_not_retryable_and_shows_the_call(
+    edge, worker, stream, error, monkeypatch
+):
+    monkeypatch.setattr(patience, "MAX_PAUSES", 0)
     worker.say(call("write"))
     worker.play(error)
     response = await edge.respond(stream, tools=[mcp()])
