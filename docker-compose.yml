@@ -14,6 +14,9 @@ x-config: &config ${TRUNKLINE_CONFIG_DIR:-./deploy/config}:/etc/trunkline:ro
 # The API key, the service secret, the stored responses, the disk cache and the claims on GPUs.
 x-state: &state state:/home/trunkline/.local/state/trunkline
 
+x-environment: &environment
+  TRUNKLINE_LOG_FORMAT: ${TRUNKLINE_LOG_FORMAT:-text}
+
 x-healthcheck: &healthcheck
   interval: 10s
   timeout: 15s
@@ -32,6 +35,7 @@ services:
       - --worker=inference:8752
     env_file: [{ path: deploy/edge.env, required: false }]
     environment:
+      <<: *environment
       TRUNKLINE_API_KEY: ${TRUNKLINE_API_KEY:-}
     # By this, `trunkline codex` finds the container that has the key.
     labels: [trunkline.service=edge]
@@ -51,7 +55,10 @@ services:
     command:
       - --config=/etc/trunkline/trunkline.toml
       - --listen=unix:/run/trunkline/toolbroker.sock
+      - --metrics-host=0.0.0.0
+      - --metrics-port=9750
     env_file: [{ path: deploy/toolbroker.env, required: false }]
+    environment: *environment
     extra_hosts: ["host.docker.internal:host-gateway"]
     volumes:
       - *config
@@ -69,8 +76,10 @@ services:
     command:
       - --config=/etc/trunkline/trunkline.toml
       - --listen=0.0.0.0:8752
+      - --metrics-port=9750
       - --model=${TRUNKLINE_MODEL:-}
     environment:
+      <<: *environment
       HF_TOKEN: ${HF_TOKEN:-}
     env_file: [{ path: deploy/inference.env, required: false }]
     volumes: [*config, *state, "models:/home/trunkline/.cache/huggingface"]

@@ -46,6 +46,6 @@ class Container:
 
     def _localized(self, arg):
         # The edge keeps its wildcard, since that is why it makes a key.
-        arg = re.sub(r"(0\.0\.0\.0|127\.0\.0\.1)(?=:)", self.address, arg)
-        arg = re.sub(r"\b875\d\b", lambda port: str(self.ports[port[0]]), arg)
+        arg = re.sub(r"(0\.0\.0\.0|127\.0\.0\.1)(?=:)|(?<=--metrics-host=)0\.0\.0\.0", self.address, arg)
+        arg = re.sub(r"\b[89]75\d\b", lambda port: str(self.ports[port[0]]), arg)
         return re.sub(r"(?<=[=:])(?=/(etc|run)/)", str(self.root), arg)

@@ -38,7 +38,7 @@ args = ["workspace"]
 
 def containers_in(folder, hub):
     services = compose_services(CPU_FILES, TRUNKLINE_MODEL=MODEL, TRUNKLINE_CONFIG_DIR="config")
-    ports = {"8750": free_port(), "8752": free_port()}
+    ports = {port: free_port() for port in ("8750", "8752", "9750")}
     dns = {"PYTHONPATH": str(ROOT / "tests/deploy/dns"), "TEST_HOSTS": json.dumps({"inference": WORKERS})}
     containers = [
         Container(services["edge"], folder / "edge", "127.0.0.1", ports, dns | {"LAB_KEY": "lab-key"}),
@@ -95,6 +95,9 @@ def test_two_workers_share_one_download_and_both_serve_a_host_that_found_the_key
         assert {model["id"] for model in json.loads(get("/v1/models"))["data"]} == {MODEL, "lab"}
         wait_for(lambda: "read_text_file" in get("/mcp"))
         assert_holds_no_secret(broker, edge)
+        assert b"trunkline_build_info" in metrics(broker)
+        for worker in workers:
+            wait_for(lambda worker=worker: b"\ntrunkline_queue_depth" in metrics(worker))
 
         with openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0) as client:
             first = ask(client)
@@ -103,6 +106,11 @@ def test_two_workers_share_one_download_and_both_serve_a_host_that_found_the_key
             assert processes[2].wait(30) == 0
             assert ask(client).id != first.id
             assert client.responses.retrieve(first.id).output_text == first.output_text
+
+
+def metrics(container):
+    url = f"http://{container.address}:{container.ports['9750']}/metrics"
+    return edge_client.get(url, None, use_proxy=False)
 
 
 def ask(client):

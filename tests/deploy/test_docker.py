@@ -67,7 +67,8 @@ def test_the_toolbroker_runs_npx_and_uvx_in_its_workspace_and_has_no_secret(stac
     key = edge_client.find_key(url, Config())
     wait_for(lambda: b"read_text_file" in edge_client.get(f"{url}/mcp", key, use_proxy=False), seconds=150)
     checks = "uvx --version && touch /workspace/file && getent hosts host.docker.internal"
-    secrets = "find /home /run /etc/trunkline -name api-key -o -name service-secret; env | grep TRUNKLINE_"
+    secrets = "find /home /run /etc/trunkline -name api-key -o -name service-secret; "
+    secrets += "printenv TRUNKLINE_API_KEY TRUNKLINE_SERVICE_SECRET"
     script = f"{{ {checks}; }} >&2 && id -u; {secrets}; true"
     output, _, _ = stack.exec_in_container(["sh", "-c", script], "toolbroker")
     assert output == "10001\n"

@@ -73,6 +73,13 @@ def test_the_edge_calls_the_port_that_a_service_listens_and_is_probed_on(name):
         assert CONTAINERS[name][probe]["grpc"] == {"port": port}
 
 
+@pytest.mark.parametrize("name", ["toolbroker", "inference"])
+def test_prometheus_is_sent_and_admitted_to_the_port_that_has_the_metrics(name):
+    port = int(options(name)["metrics_port"])
+    assert WORKLOADS[name]["template"]["metadata"]["annotations"]["prometheus.io/port"] == str(port)
+    assert specs("NetworkPolicy")["monitoring-to-metrics"]["ingress"][0]["ports"] == [{"port": port}]
+
+
 def test_several_edges_share_postgresql_and_no_pod_is_killed_while_it_drains():
     config = load_config(FOLDER / "trunkline.toml")
     assert WORKLOADS["edge"]["replicas"] > 1
