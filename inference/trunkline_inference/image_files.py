@@ -32,14 +32,32 @@ def encoded_content(url: str) -> str:
     return content
 
 
+def read_size(content: str) -> tuple[int, int]:
+    """The width and height that `read_pixels` gives. It finds a damaged file too, in less time."""
+    return _kept_size(_decoded(content))
+
+
 def read_pixels(content: str) -> Pixels:
     """Upright, on white where it is transparent, and of an animation the first frame."""
+    image = _decoded(content)
+    if image.mode == "I;16":  # converting would clip it to white
+        image = image.point(lambda value: value / 256)
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    image = (image if image.mode == mode else image.convert(mode)).resize(_kept_size(image))
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(image, mask=image if mode == "RGBA" else None)
+    return np.asarray(flat)
+
+
+def _decoded(content: str) -> Image.Image:
     too_large = UnusableImage(f"it has more than {MAX_PIXELS:,} pixels, or a side of more than {MAX_SIDE:,}")
     try:
         image = Image.open(io.BytesIO(base64.b64decode(content)), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
             raise too_large
-        return _flattened(image)
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+        return image
     except UnidentifiedImageError as error:
         raise UnusableImage("it is not a PNG, JPEG, WebP or GIF file") from error
     except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
@@ -50,13 +68,6 @@ def read_pixels(content: str) -> Pixels:
         raise UnusableImage("it is damaged or cut short") from error
 
 
-def _flattened(image: Image.Image) -> Pixels:
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode == "I;16":  # converting would clip it to white
-        image = image.point(lambda value: value / 256)
-    mode = "RGBA" if image.has_transparency_data else "RGB"
-    image = image if image.mode == mode else image.convert(mode)
-    image.thumbnail((_LONGEST_KEPT_SIDE, _LONGEST_KEPT_SIDE))
-    flat = Image.new("RGB", image.size, "white")
-    flat.paste(image, mask=image if mode == "RGBA" else None)
-    return np.asarray(flat)
+def _kept_size(image: Image.Image) -> tuple[int, int]:
+    scale = min(_LONGEST_KEPT_SIDE / max(image.size), 1)
+    return max(round(image.width * scale), 1), max(round(image.height * scale), 1)

@@ -18,7 +18,7 @@ import numpy as np
 
 from trunkline_inference.backend import Tile, Vision
 from trunkline_inference.generation import PlacedTile
-from trunkline_inference.image_files import UnusableImage, encoded_content, read_pixels
+from trunkline_inference.image_files import UnusableImage, encoded_content, read_pixels, read_size
 from trunkline_inference.prompt.image_marks import seen_part
 from trunkline_inference.prompt.messages import is_models
 from trunkline_protos.conversation_pb2 import ROLE_USER, Conversation, Item, Part
@@ -32,7 +32,7 @@ MAX_PER_CONVERSATION = 128
 _LEAVING_TOGETHER = 32
 _MAX_EMBEDDED_BYTES = 256 * 2**20
 _MAX_KNOWN = 1024
-_MAX_DECODING = 2  # at once: each may take some 600 MB
+_MAX_DECODING = 2  # at once: each may take some 400 MB
 
 _Key = tuple[str, str]  # the tenant, and the hash of the file
 
@@ -145,7 +145,7 @@ class Images:
 
     def _lay_out(self, digest: str, content: str) -> _Layout:
         with self._decoding:
-            height, width, _ = read_pixels(content).shape
+            width, height = read_size(content)
         try:
             stretches = self._vision.lay_out(width, height)
         except ValueError as error:
@@ -164,10 +164,8 @@ class Images:
     def _embed(self, key: _Key, content: str) -> list[Tile]:
         if key not in self._embedded:
             try:
-                with self._decoding:
-                    pixels = read_pixels(content)
-                self._embedded[key] = self._vision.embed(pixels)
-            except (RuntimeError, MemoryError, UnusableImage) as error:
+                self._embedded[key] = self._vision.embed(read_pixels(content))
+            except (RuntimeError, ValueError, MemoryError, UnusableImage) as error:
                 log.warning("The model cannot read an image: %s", error)
                 with self._lock:
                     self._known[key] = "the model has failed to read it"

@@ -79,7 +79,7 @@ def test_only_the_needed_files_are_downloaded_and_the_next_start_needs_no_networ
     assert first.stdout.startswith("Model: org/repo:Q8_0@v2 (20 MB, GGUF); engine: llama.cpp; device: ")
     assert "Downloading 20 MB" in first.stdout
     assert "20.0M/20.0M" in first.stderr
-    assert hub.downloads == ["m-Q8_0.gguf"]
+    assert sorted(hub.downloads) == ["m-Q8_0.gguf", "mmproj-Q8_0.gguf"]
     assert "m-Q8_0.gguf" in only_message(first)  # from the first worker, and from no one else
 
     hub.requests.clear()

@@ -1,5 +1,6 @@
 """From the images of a request to marks in its prompt, or to notes and errors."""
 
+import contextlib
 import struct
 import zlib
 
@@ -11,7 +12,7 @@ from tests.llama_cpp.tiny_projector import file_of, part_of, picture, pixels
 from tests.support.conversations import assistant, call, function, user
 from tests.support.shared_data import shared_path
 from trunkline_inference import image_files, images
-from trunkline_inference.image_files import encoded_content, read_pixels
+from trunkline_inference.image_files import encoded_content, read_pixels, read_size
 from trunkline_inference.images import Images
 from trunkline_inference.prompt.image_marks import MARK
 from trunkline_inference.prompt.messages import IMAGE_NOTE
@@ -66,7 +67,9 @@ def test_each_format_is_read_whatever_its_url_calls_it(kind):
 
 def test_an_image_is_read_as_a_viewer_shows_it():
     def read(image, **options):
-        return read_pixels(encoded_content(part_of(file_of(image, **options)).image_url))
+        content = encoded_content(part_of(file_of(image, **options)).image_url)
+        assert read_size(content) == read_pixels(content).shape[1::-1]
+        return read_pixels(content)
 
     turned = Image.Exif()
     turned[0x0112] = 6
@@ -107,6 +110,18 @@ def test_a_bad_image_is_refused_in_the_newest_message_and_a_note_anywhere_else(p
         item = show(*items).conversation.items[index]
         [note] = item.result.parts or item.message.parts
         assert reason in note.text
+
+
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "WEBP", "GIF"])
+def test_a_file_with_random_damage_is_read_or_refused(kind):
+    random, whole = np.random.default_rng(0), file_of(pixels(1), kind)
+    for _ in range(60):
+        damaged = np.frombuffer(whole, np.uint8).copy()
+        damaged[random.integers(10, len(whole), 3)] = random.integers(0, 256, 3)
+        content = encoded_content(part_of(damaged.tobytes()).image_url)
+        with contextlib.suppress(image_files.UnusableImage):
+            width, height = read_size(content)
+            assert width * height > 10**6 or read_pixels(content).shape == (height, width, 3)
 
 
 def test_too_many_images_are_refused_in_the_newest_message_and_notes_in_a_result():

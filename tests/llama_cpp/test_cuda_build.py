@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.llama_cpp.stand_in_gpu import stand_in_gpus
-from trunkline_inference.backends.llama_cpp import prerequisites
+from trunkline_inference.backends.llama_cpp import cuda_build, prerequisites
 
 
 def build(path, *needed):
@@ -34,3 +34,22 @@ def test_cudas_libraries_are_found_where_pip_puts_them_or_named(tmp_path, monkey
     assert "nvidia-cublas-cu12" in obstacle
     shutil.move(blas, runtime.parent)
     assert prerequisites.missing() == []
+
+
+@pytest.mark.parametrize(
+    ("has_index", "loads", "left"), [(True, True, "CUDA"), (False, True, "PyPI"), (True, False, "PyPI")]
+)
+def test_set_up_takes_the_cuda_build_and_keeps_pypis_where_that_fails(monkeypatch, has_index, loads, left):
+    installed = ["PyPI"]
+
+    def pip(*arguments):
+        is_cuda = prerequisites.CUDA_INDEX in arguments
+        if "--force-reinstall" in arguments and (has_index or not is_cuda):
+            installed.append("CUDA" if is_cuda else "PyPI")
+        return has_index or not is_cuda
+
+    monkeypatch.setattr(cuda_build, "_pip", pip)
+    monkeypatch.setattr(
+        cuda_build, "_passes", lambda check: loads if installed[-1] == "CUDA" else check == "missing"
+    )
+    assert (cuda_build.install(), installed[-1]) == (left == "CUDA", left)

@@ -11,7 +11,7 @@ import pytest
 from tests.llama_cpp.tiny_gguf import write_tiny_gguf
 from tests.llama_cpp.tiny_projector import picture, pixels, write_tiny_projector
 from tests.support.conversations import assistant, call, user
-from trunkline_inference.backends.llama_cpp import prerequisites
+from trunkline_inference.backends.llama_cpp import hardware, prerequisites
 from trunkline_inference.backends.llama_cpp.context import Context
 from trunkline_inference.backends.llama_cpp.library import library
 from trunkline_inference.backends.llama_cpp.projector import Projector
@@ -64,12 +64,14 @@ class Worker:
 
 @pytest.fixture
 def open_worker(load_model, tmp_path):
-    def opened(architecture, head=False):
+    def opened(architecture, head=False, kind=None):
         path = write_tiny_gguf(
             tmp_path / "m.gguf", architecture, 2048, {"tokenizer.chat_template": TEMPLATE}, head=head
         )
         model = load_model(
-            path, projector=write_tiny_projector(tmp_path / "p.gguf", architecture), needs_projector=True
+            path,
+            projector=write_tiny_projector(tmp_path / "p.gguf", architecture, kind),
+            needs_projector=True,
         )
         model.backend.max_rows = 40  # less than Qwen's image, which is then read in pieces
         return Worker(model, Turns(model), Scheduler(model.backend, 2**30))
@@ -143,6 +145,15 @@ def test_the_cache_serves_the_same_image_and_never_another_of_its_size(open_work
         assert distance(generation.seen[0], afresh.seen[0]) < ROUNDING
 
 
+def test_gemma_4s_image_is_scaled_to_fit_the_one_pass_that_it_needs(open_worker):
+    worker = open_worker("gemma3", kind="gemma4v")
+    asked = worker.ask(shows(picture(1, 480, 360)))
+    assert 400 < asked.tiles[0].end - asked.tiles[0].start <= 512
+    text = "<|channel|>user\n<__media__><|im_end|><|channel|>assistant\n"
+    expected = helper_logits(worker.model.backend, text, [pixels(1, 480, 360)])
+    assert distance(asked.seen[0], expected[: len(asked.seen[0])]) < ROUNDING
+
+
 def test_an_image_behind_changed_text_is_not_embedded_again(open_worker, embedded):
     worker = open_worker("qwen3vl")
     worker.ask(shows("One", picture(1)))
@@ -188,7 +199,7 @@ def test_drafts_behind_an_image_change_no_logits(open_worker, architecture, head
     outputs = []
     for tenant in ("drafting", "plain"):
         generation = worker.start(shows(picture(1), picture(1)), tenant=tenant, num_tokens=12)
-        # Right for a while the second time, wrong the first; and as a copy from the prompt may be.
+        # The last is a row of an image, as a copy from the prompt may be.
         generation.writing.guesses = lambda: iter([(5, 0.99), (6, 0.99), (-7, 0.99)])
         if tenant == "plain":
             worker.scheduler._drafting.add = lambda parts: None
@@ -237,6 +248,7 @@ def test_an_image_that_the_projector_fails_on_fails_one_turn_only(open_worker, m
 def test_a_prefill_reads_the_image_for_the_turn_that_follows(open_worker, embedded):
     worker = open_worker("qwen35")
     worker.ask(shows(picture(1)), prefill_only=True)
+    assert len(embedded) == 1
     asked = worker.ask(shows(picture(1)))
     assert asked.num_cached_tokens > asked.tiles[0].end
 
@@ -245,6 +257,14 @@ def test_a_prefill_reads_the_image_for_the_turn_that_follows(open_worker, embedd
 @pytest.mark.parametrize("size", [(1, 1), (3000, 1), (1, 700)])
 def test_an_image_of_any_shape_is_read(open_worker, architecture, size):
     assert len(open_worker(architecture).ask(shows(picture(1, *size))).seen) == 1
+
+
+def test_a_model_that_fits_only_without_the_projector_found_beside_it_reads_text(
+    load_model, tmp_path, monkeypatch
+):
+    path, projector = write_tiny_gguf(tmp_path / "m.gguf"), write_tiny_projector(tmp_path / "p.gguf")
+    monkeypatch.setattr(hardware, "free_host_bytes", lambda: 2**30)
+    assert not Turns(load_model(path, projector=projector)).sees
 
 
 def test_a_projector_that_does_not_load_stops_the_model_only_if_it_was_asked_for(load_model, tmp_path, capfd):

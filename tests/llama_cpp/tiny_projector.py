@@ -13,10 +13,12 @@ from trunkline_protos.conversation_pb2 import Part
 _EYE, _PATCH, _SIDE = 32, 4, 64
 _QKV = {
     "gemma3": dict.fromkeys(["attn_q", "attn_k", "attn_v"], (_EYE, _EYE)),
+    "gemma4v": dict.fromkeys(["attn_q", "attn_k", "attn_v"], (_EYE, _EYE)),
     "qwen3vl_merger": {"attn_qkv": (3 * _EYE, _EYE)},
 }
 _OWN = {
     "gemma3": {"mm.input_projection.weight": (_EYE, WIDTH), "mm.soft_emb_norm.weight": (_EYE,)},
+    "gemma4v": {"mm.input_projection.weight": (WIDTH, _EYE), "v.position_embd.weight": (2, 1024, _EYE)},
     "qwen3vl_merger": {
         "v.patch_embd.weight.1": (_EYE, 3, _PATCH, _PATCH),
         **{"mm.0.weight": (_EYE, 4 * _EYE), "mm.0.bias": (_EYE,)},
@@ -25,9 +27,9 @@ _OWN = {
 }
 
 
-def write_tiny_projector(path, architecture="llama"):
+def write_tiny_projector(path, architecture="llama", kind=None):
     """Qwen's, with M-RoPE and a row for 8 by 8 pixels; or Gemma's, with 16 rows that see one another."""
-    kind = "qwen3vl_merger" if architecture.startswith("qwen") else "gemma3"
+    kind = kind or ("qwen3vl_merger" if architecture.startswith("qwen") else "gemma3")
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_projector_type(kind)

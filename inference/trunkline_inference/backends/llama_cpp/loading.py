@@ -1,6 +1,7 @@
 """Turns a GGUF file into a model that the worker can run."""
 
 import contextlib
+import dataclasses
 import glob
 import importlib.metadata
 import logging
@@ -48,7 +49,25 @@ def load(
     # OpenMP keeps a team of threads for each thread that has computed, and waits more slowly once they
     # outnumber the cores. This thread's team ends with it, which leaves the scheduler's alone.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_load, gguf, context, cache_bits, options or GgufOptions()).result()
+        return thread.submit(
+            _load_seeing_if_it_can, gguf, context, cache_bits, options or GgufOptions()
+        ).result()
+
+
+def _load_seeing_if_it_can(
+    gguf: Path, context: int | None, cache_bits: int, options: GgufOptions
+) -> LoadedModel:
+    try:
+        return _load(gguf, context, cache_bits, options)
+    except StartupError as error:
+        if options.needs_projector or not options.projector:
+            raise
+        reason = str(error)
+    model = _load(gguf, context, cache_bits, dataclasses.replace(options, projector=None))
+    log.warning(
+        "The model takes no images, since it does not load with %s. %s", options.projector.name, reason
+    )
+    return model
 
 
 def _load(gguf: Path, context: int | None, cache_bits: int, options: GgufOptions) -> LoadedModel:
@@ -68,7 +87,9 @@ def _load(gguf: Path, context: int | None, cache_bits: int, options: GgufOptions
         model = on_failure.enter_context(contextlib.closing(Model(gguf, False, has_head, placement)))
         chat_template, sampling = model.chat_template(), model.sampling()
         tokenizer = GgufTokenizer(model, chat_template)
-        if projector := _open_projector(options, model, hardware):
+        projector = None
+        if options.projector:
+            projector = Projector(options.projector, model, hardware.num_threads, hardware.is_gpu)
             on_failure.callback(projector.close)
         footprint = measure_footprint(model, hardware.num_threads, cache_bits)
         if offload:
@@ -102,18 +123,6 @@ def _check_room(gguf: Path, weight_bytes: int, hardware: Hardware) -> None:
 def _gpu_plan(offload: Offload, footprint: Footprint) -> CachePlan:
     num_checkpoints = gpu_checkpoints(footprint, offload.num_sequences, free_host_bytes())
     return CachePlan(offload.context, offload.num_cells, offload.num_sequences, num_checkpoints)
-
-
-def _open_projector(options: GgufOptions, model: Model, hardware: Hardware) -> Projector | None:
-    if not options.projector:
-        return None
-    try:
-        return Projector(options.projector, model, hardware.num_threads, hardware.is_gpu)
-    except StartupError as error:
-        if options.needs_projector:
-            raise
-        log.warning("%s The model takes no images. Set `projector` to another file, or to false.", error)
-        return None
 
 
 def _all_parts(gguf: Path) -> set[Path]:
