@@ -149,6 +149,6 @@ async def test_a_page_of_another_origin_cannot_open_a_websocket(edge):
     error_of(await edge.http.get("/v1/responses"), 405)
 
 
-async def test_there_are_no_docs_pages(edge):
-    for path in ("/docs", "/redoc", "/openapi.json"):
+async def test_an_unknown_path_is_named(edge):
+    for path in ("/redoc", "/v1/nothing"):
         assert path in error_of(await edge.http.get(path), 404)["message"]
