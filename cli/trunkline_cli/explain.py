@@ -14,12 +14,19 @@ from trunkline_edge.offers import Offers
 from trunkline_edge.turn import run_turn
 from trunkline_inference.prompt.rendering import ChatFormat, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
+from trunkline_inference.syntax.layout import Phase
+from trunkline_inference.syntax.parser import ReplyParser
 from trunkline_protos.conversation_pb2 import Accepted, Conversation, Event, Finish
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
 from trunkline_runtime.errors import TrunklineError
 from trunkline_runtime.files import read_text
 from trunkline_toolbroker.broker import Broker
+
+# A model's files name its end tokens, and a template need not show them.
+_USUAL_END_TOKENS = ("</s>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>")
+# About as often as a worker looks.
+_CHARACTERS_BETWEEN_LOOP_CHECKS = 256
 
 
 class _LocalBroker:
@@ -46,23 +53,40 @@ class _GivenReply:
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         if self.prompt is not None:
+            note = request.conversation.items[-1].message.parts[0].text
             raise FruitlessTurn(
-                "The reply has no text and no call to deliver. A model would be asked to go on."
+                f"The reply has no text and no call to deliver. A model would be told: {note}"
             )
         tools = callable_tools(request.conversation, request.spellings)
         prompt = self._format.prompt(request.conversation, tools)
         self.prompt = self._format.literal.reveal(prompt.text)
         parser = self._format.parser(prompt, tools, request.conversation)
-        parser.feed(self._before_end_token().encode())
-        if parser.is_looping():
-            parser.halt(Finish.REASON_REPETITION)
+        self._feed(parser)
         finish = Finish(reason=parser.end(Finish.REASON_STOP))
         yield [Event(accepted=Accepted()), *parser.take_events(), Event(finish=finish)]
 
-    def _before_end_token(self) -> str:
-        """A saved reply may include the token that ended it, which a worker does not parse."""
-        ends = (end for end in self._format.layout.turn_ends if self._reply.rstrip().endswith(end))
-        return self._reply.rpartition(end)[0] if (end := next(ends, "")) else self._reply
+    def _feed(self, parser: ReplyParser) -> None:
+        """Where a worker would close looping reasoning, the reply goes on from its own closing marker."""
+        reply, position = self._before_end_tokens(), 0
+        close = self._format.layout.reasoning.close
+        while position < len(reply) and not parser.stopped:
+            parser.feed(reply[position : position + _CHARACTERS_BETWEEN_LOOP_CHECKS].encode())
+            position += _CHARACTERS_BETWEEN_LOOP_CHECKS
+            if not parser.is_looping():
+                continue
+            if parser.phase is Phase.REASONING:
+                parser.forget_doubtful_calls()
+                marker = reply.find(close.words[0], position - len(close.words[0]) + 1)
+                position = max(marker, position) if marker >= 0 else len(reply)
+            else:
+                parser.halt(Finish.REASON_REPETITION)
+
+    def _before_end_tokens(self) -> str:
+        """A saved reply may include the tokens that ended it, which a worker does not parse."""
+        reply, ends = self._reply, (*self._format.layout.turn_ends, *_USUAL_END_TOKENS)
+        while end := next(filter(reply.rstrip().endswith, ends), ""):
+            reply = reply.rpartition(end)[0]
+        return reply
 
 
 def explain(request: Path, template: Path, reply: Path | None, as_json: bool) -> None:

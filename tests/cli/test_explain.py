@@ -107,3 +107,16 @@ def test_a_reply_may_include_the_marker_that_ended_it(files, report):
 
 def test_a_reply_that_loops_ends_in_an_error(files, report):
     assert "repeat" in report(*files(reply="Again. " * 2000))["error"]
+
+
+@pytest.mark.parametrize("end", ["</s>", "<|eom_id|>", "<|im_end|>\n<|endoftext|>"])
+def test_a_reply_may_include_end_tokens_that_the_template_does_not_show(files, report, end):
+    assert [item["type"] for item in report(*files(reply=json_call("find", {}) + end))["output"]] == [
+        "function_call"
+    ]
+
+
+def test_a_loop_is_met_where_a_worker_would_meet_it(files, report):
+    assert "repeat" in report(*files(reply="Again. " * 2000 + "Done."))["error"]
+    reasoning, message = report(*files("tag_calls", "Again. " * 2000 + "</think>Done."))["output"]
+    assert len(json.dumps(reasoning)) < 6000 and message["content"][0]["text"] == "Done."

@@ -87,6 +87,10 @@ def test_an_answer_s_own_wrapper_is_not_shown():
         ("json_calls", [("<tool_call>", "CALL:"), ("\\n</tool_call>", ""), ('"arguments"', '"args"')]),
         ("json_calls", [("<tool_call>", "```json"), ("</tool_call>", "```")]),
         ("key_value_tags", [("<v>", "<v><![CDATA["), ("</v>", "]]></v>")]),
+        (
+            "key_value_tags",
+            [("value if value", "'<![CDATA[' ~ value ~ ']]>' if '\\n' in value ~ '' else value if value")],
+        ),
         ("key_value_tags", [("value if value is string else ", "")]),
         (
             "key_value_tags",
@@ -134,3 +138,11 @@ def test_where_derivation_fails_the_log_says_why_and_our_own_prompt_is_used(call
     assert reason in caplog.text and reason in family.format.description
     assert family.calls(LS) == json_call(*LS)
     assert family.sample(json_call(*LS), TOOLS) == Read("", "", [LS])
+
+
+def test_an_id_is_not_taken_for_the_name_where_that_comes_last():
+    envelope = "{'id': call.id, 'input': call.function.arguments, 'tool': call.function.name} | tojson"
+    calls = "{% for call in calls %}<x>{{ " + envelope + " }}</x>{% endfor %}"
+    family = Family("name_last", template_source("frame").replace("\nCALLS\n", calls), "<|im_end|>")
+    output = '<x>{"id": "c1", "input": {"cmd": "ls"}, "tool": "sh"}</x>'
+    assert family.parse(output, TOOLS) == Read("", "", [LS])

@@ -13,7 +13,7 @@ from trunkline_inference.syntax import repetition
 from trunkline_protos.conversation_pb2 import Finish, ToolChoice
 
 TOOLS = [function("sh", {"cmd": {"type": "string"}})]
-LS = ("sh", {"cmd": "ls"})
+LS, PWD = ("sh", {"cmd": "ls"}), ("sh", {"cmd": "pwd"})
 LOOP = "Wait, let me check that é again. "
 some_families = families("json_calls", "tag_calls", "marker_quotes", "channels")
 
@@ -97,9 +97,23 @@ def test_a_file_that_is_repetitive_by_nature_passes(family):
 
 
 @families("json_calls", "numbered")
-def test_a_call_that_is_made_over_and_over_is_delivered_once_and_ends_the_turn(family):
+def test_a_call_that_is_made_over_and_over_ends_the_turn_with_no_call(family):
     assert family.parse(family.calls(*[LS] * 3), TOOLS, []) == Read("", "", [LS] * 3)
-    assert family.parse(family.calls(*[LS] * 40), TOOLS, []) == Read("", "", [LS], Finish.REASON_REPETITION)
+    for loop in ([LS] * 40, [LS, PWD] * 20):
+        assert family.parse(family.calls(*loop), TOOLS, [99]) == Read("", "", [], Finish.REASON_REPETITION)
+
+
+@families("json_calls")
+def test_a_call_before_a_loop_in_text_is_not_delivered(family):
+    assert family.sample(f"{family.calls(LS)}\n{LOOP * 400}", TOOLS) == Read(
+        "", "", [], Finish.REASON_REPETITION
+    )
+
+
+@families("json_calls")
+def test_whole_calls_outlast_an_output_limit_but_not_their_repeats(family):
+    limit = Finish.REASON_MAX_OUTPUT_TOKENS
+    assert family.parse(family.calls(LS, PWD, PWD, PWD), TOOLS, [], limit) == Read("", "", [LS, PWD], limit)
 
 
 @families("json_calls")

@@ -26,7 +26,7 @@ def test_prose_about_calls_comes_through_unchanged(family):
         f"Write `{example}` to call it.",
         f"Like this:\n````\n{example}\n````\nI will not run it.",
         '{"name": "Ada", "age": 36}',
-        '```json\n{"name": "rm", "arguments": {}}\n```',
+        'For example:\n```json\n{"name": "rm", "arguments": {}}\n```',
         "a < b, [1, 2] and rm(x)\n\n  indented\n",
     ):
         output = family.says(prose)

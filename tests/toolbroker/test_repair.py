@@ -156,6 +156,7 @@ def test_a_repair_keeps_key_order_text_and_digits():
     [
         ("", "{}"),
         (" \n", "{}"),
+        ("null", "{}"),
         (json.dumps('{"n": "1"}'), '{"n":1}'),
         (json.dumps(json.dumps('{"n": 1}')), '{"n":1}'),
         ('{"text": "a\n\tb"}', r'{"text":"a\n\tb"}'),

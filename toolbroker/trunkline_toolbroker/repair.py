@@ -36,7 +36,7 @@ class _Reading(NamedTuple):
 
 def repair_arguments(text: str, schema: Node, *, untyped: bool) -> str:
     """Arguments that need no repair come back byte for byte."""
-    if not text.strip():
+    if text.strip() in ("", "null"):
         return "{}"
     try:
         written = exact_json.read(text)

@@ -134,7 +134,7 @@ class QuirkSearch:
             return replace(quirks, needs_short_ids=True)
         turns = self._show(quirks, [self._user, *exchange(2)]).partition(QUESTION)[2]
         calls = turns.partition(VALUES[1])[0]
-        if IDS[1] in calls and NAMES[1] not in calls:  # the id has to carry the name
+        if IDS[1] in calls and NAMES[1] not in turns.partition(RESULTS[0])[0]:  # the id has to carry the name
             return replace(quirks, id_form="functions.{name}:{count}")
         # Results show an id, and calls one that the template made up: the two must agree.
         made_up = re.search(rf"([\w.]*){NAMES[1]}([:_#-])1\b", calls)

@@ -8,12 +8,13 @@ from trunkline_inference.prompt import probes
 from trunkline_inference.prompt.environment import ChatMessage, ChatTool
 from trunkline_inference.prompt.messages import with_instructions
 
+# It names no tag but the call's: a small model writes whichever it read last.
 _OWN_CALLS = """\
-To call a tool, write this on lines of its own, once for each call, and then end your turn:
+When a tool can do what the user asks, call it, and its result will come in the next message. \
+Otherwise answer in words. To call a tool, reply in exactly this form, once for each call:
 <tool_call>
 {"name": "TOOL_NAME", "arguments": {"ARGUMENT_NAME": "VALUE"}}
-</tool_call>
-Each result comes back inside <tool_response> tags."""
+</tool_call>"""
 
 
 def with_tool_list(

@@ -18,7 +18,7 @@ from trunkline_protos.conversation_pb2 import WrittenCall
 _MEMBER = re.compile(r'\s*,?\s*"([^"]+)"\s*:\s*')
 _LENIENT_JSON = json.JSONDecoder(strict=False)
 # Models use these whatever their template says.
-_USUAL_ARGUMENT_KEYS = ("arguments", "parameters")
+USUAL_ARGUMENT_KEYS = ("arguments", "parameters")
 _OBJECT_START = GAP + (exactly("{") | exactly('"')).ahead()
 
 
@@ -182,22 +182,23 @@ class _BareText:
 
 
 def _closings(continuation: Pattern, closers: Phrase) -> list[Pattern]:
-    """The arguments are whole, so a closer that is missing costs nothing."""
-    return [continuation or NOTHING, closers.spaced, closers.any_part]
+    """The arguments are whole, so a closer that is missing costs nothing, nor does a brace too many."""
+    surplus = GAP + exactly("}") + closers.spaced if closers.has_marker else NOTHING
+    return [continuation or NOTHING, closers.spaced, surplus, closers.any_part]
 
 
 def _unpacked(written: str, envelope: Envelope) -> WrittenCall | None:
-    members = _members(written)
+    members = json_members(written)
     name = members.get(envelope.name_key, "")
     if not name.startswith('"'):
         return None
-    keys = (envelope.arguments_key, *_USUAL_ARGUMENT_KEYS)
+    keys = (envelope.arguments_key, *USUAL_ARGUMENT_KEYS)
     return WrittenCall(
         name=name[1:-1], arguments=next((members[key] for key in keys if key in members), "{}")
     )
 
 
-def _members(written: str) -> dict[str, str]:
+def json_members(written: str) -> dict[str, str]:
     """The text of each value, untouched. A malformed one takes the rest: the toolbroker may repair it."""
     members = {}
     position = 1

@@ -3,28 +3,42 @@
 import copy
 import itertools
 from collections.abc import Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 from trunkline_protos.conversation_pb2 import Event, WrittenCall
 
-# A call that equals one of so many before it is held. So many held calls in a row are a loop.
+# A call that equals one of so many before it is a repeat. So many repeats in a row are a loop.
 _RECENT_CALLS = 16
 _MAX_REPEATED_CALLS = 32
 
 
+_Output = tuple[str, str] | WrittenCall
+
+
+class _Held(NamedTuple):
+    """A list that copies share."""
+
+    last: _Output
+    earlier: "_Held | None"
+
+
 class Delivery:
+    """A client runs a call as it arrives, so all from the first call on waits until the turn is no loop."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = sorted(filter(None, stops), key=len, reverse=True)
         self.stop_sequence = ""
         # Text that may be the start of a stop sequence.
         self._held_text = ""
         self._recent_calls: tuple[WrittenCall, ...] = ()
-        self._held_calls: tuple[WrittenCall, ...] = ()
-        self._ready: list[tuple[str, str] | WrittenCall] = []
+        self._num_repeats = 0
+        self._held: _Held | None = None
+        self._held_before_repeats: _Held | None = None
+        self._ready: list[_Output] = []
 
     @property
     def is_looping(self) -> bool:
-        return len(self._held_calls) >= _MAX_REPEATED_CALLS
+        return self._num_repeats >= _MAX_REPEATED_CALLS
 
     def copy(self) -> Self:
         """In the same state, with no events."""
@@ -33,7 +47,7 @@ class Delivery:
         return twin
 
     def add_reasoning(self, text: str) -> None:
-        self._ready.append(("reasoning", text))
+        self._add(("reasoning", text))
 
     def add_text(self, text: str, final: bool) -> None:
         """`final` says that this stretch of text is over."""
@@ -48,20 +62,32 @@ class Delivery:
         else:
             cut = len(text) if final else min((_overlap(text, s) for s in self._stops), default=len(text))
             self._held_text, text = text[cut:], text[:cut]
-        self._ready.append(("text", text))
+        self._add(("text", text))
 
     def add_call(self, call: WrittenCall) -> None:
-        """A client runs a call as it arrives, so one that may be part of a loop waits."""
-        if call in self._recent_calls:
-            self._held_calls += (call,)
-        else:
-            self.release_calls()
-            self._ready.append(call)
+        if call not in self._recent_calls:
+            self._num_repeats = 0
             self._recent_calls = (*self._recent_calls[1 - _RECENT_CALLS :], call)
+        else:
+            if not self._num_repeats:
+                self._held_before_repeats = self._held
+            self._num_repeats += 1
+        self._held = _Held(call, self._held)
 
-    def release_calls(self) -> None:
-        self._ready += self._held_calls
-        self._held_calls = ()
+    def release_calls(self, with_repeats: bool) -> None:
+        """The repeats at the end of a turn that was cut off may be the start of a loop."""
+        held = self._held_before_repeats if self._num_repeats and not with_repeats else self._held
+        self._held, self._num_repeats, outputs = None, 0, []
+        while held:
+            outputs.append(held.last)
+            held = held.earlier
+        self._ready += reversed(outputs)
+
+    def _add(self, delta: tuple[str, str]) -> None:
+        if self._held is None:
+            self._ready.append(delta)
+        elif delta[1]:
+            self._held = _Held(delta, self._held)
 
     def take(self) -> list[Event]:
         """Neighbouring deltas are merged."""

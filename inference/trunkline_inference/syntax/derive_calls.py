@@ -134,7 +134,7 @@ def _call_shape(turn: str, may_be_envelope: bool) -> tuple[Envelope | None, Phra
         return envelope, Phrase(found["between"]), re.compile(re.escape(found[0]))
     if may_be_envelope and (found := _NAME_LAST.search(turn)):
         head = Phrase(f'{{"{found["name_key"]}": "')
-        envelope = Envelope(found["name_key"], found["key"], head, Phrase("}"), name_is_last=True)
+        envelope = Envelope(found["name_key"], found["key"], head, Phrase("}"), True, found[0].split('"')[1])
         return envelope, Phrase(f'", "{found["key"]}": '), re.compile(re.escape(found[0]))
     found = re.search(f"(?s){_NAME}(.*?){_BODY}", turn)
     if found is None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from trunkline_inference.syntax.description import JSON, Enclosure, Escapes, Members, Notation
+from trunkline_inference.syntax.literals import CDATA_OPEN
 from trunkline_inference.syntax.phrases import KEY, VARIES, Phrase
 from trunkline_inference.syntax.probes import KEYS, NAME, VALUES, NotDerivable, ProbeCall
 
@@ -67,7 +68,10 @@ def _whatever_the_type(before_number: Phrase, before_list: Phrase) -> Phrase:
 
 
 def _escapes(show: Callable[[str], str]) -> Escapes:
-    written = show(VALUES[0] + _AWKWARD + VALUES[1]).partition(VALUES[0])[2].partition(VALUES[1])[0]
+    before, _, after = show(VALUES[0] + _AWKWARD + VALUES[1]).partition(VALUES[0])
+    if before.endswith(CDATA_OPEN) and CDATA_OPEN not in show(VALUES[0]):
+        return Escapes.CDATA
+    written = after.partition(VALUES[1])[0]
     if "&amp;" in written:
         return Escapes.ENTITIES
     return Escapes.BACKSLASH if "\\\\" in written else Escapes.NONE

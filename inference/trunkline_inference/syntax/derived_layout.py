@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from trunkline_inference.syntax.description import USUAL_REASONING, CallSyntax, Envelope, ProseSyntax
-from trunkline_inference.syntax.layout import CallPatterns, Layout, Opener, Phase, Switch, Trust
+from trunkline_inference.syntax.layout import CALL_START, CallPatterns, Layout, Opener, Phase, Switch, Trust
 from trunkline_inference.syntax.member_patterns import member_patterns
 from trunkline_inference.syntax.patterns import (
     GAP,
@@ -15,14 +15,15 @@ from trunkline_inference.syntax.patterns import (
     run_without,
 )
 from trunkline_inference.syntax.phrases import VARIES, Phrase, is_enclosed, is_marker
+from trunkline_inference.syntax.strays import stray_openers
 
 MAX_NAME_CHARACTERS = 128
 NOT_IN_NAMES = " <>\"'`()[]{},;=|\\"
-CALL_START = Pattern().named("call")
 # Prose is full of these, so they mark nothing.
 _COMMON_FENCES = ("```", "```json", "```python", "```py", "```xml")
 # Models that write a bare call may put a special token before it, which their templates leave out.
 _SPECIAL_TOKEN = exactly("<|") + run_without(" |<>", 16) + exactly("|>")
+_BETWEEN_BARE_CALLS = behind("}") + any_of([exactly(";"), exactly(",")]) + GAP
 # As in the tools' own list, from which models copy it.
 _TYPE_MEMBER = Phrase('"type": "function",').spaced
 
@@ -33,7 +34,7 @@ def derived_layout(prose: ProseSyntax, calls: CallSyntax) -> Layout:
     reasoned = Phase.REASONED if answer.open else Phase.ANSWER
     return Layout(
         description=[*calls.describe(), *prose.describe()],
-        calls=_Builder(calls, reasoning.close).patterns(),
+        calls=_Builder(calls, reasoning.close).patterns(reasons=prose.reasoning is not None),
         switches={
             Phase.START: [Switch(reasoning.open.spaced, Phase.REASONING), *answer_starts],
             Phase.REASONING: [Switch(reasoning.close.pattern, reasoned)],
@@ -60,6 +61,7 @@ class _Builder:
         self._line_start = behind("\n" + reasoning_close.text.rstrip()[-1])
         first = self._opening.words[0] if self._opening else ""
         self._is_marked = bool(first) and is_marker(first) and first not in _COMMON_FENCES
+        self._wrapper = first if is_enclosed(first) else ""
         # A tag alone is no opener, since prose may mention it.
         self._opens_before_name = self._is_marked and (len(self._opening) > 1 or bool(syntax.envelope))
         self._after_name = _after_name(syntax.after_name)
@@ -70,7 +72,7 @@ class _Builder:
         self._before_name = GAP if is_apart else Pattern()
         self._name = self._before_name + self._bare_name().named("name")
 
-    def patterns(self) -> CallPatterns:
+    def patterns(self, reasons: bool) -> CallPatterns:
         syntax = self._syntax
         firsts = "".join(sorted({word[0] for word in self._stops}))
         # A respelt name may hold these, so only what comes after them shows that it is over.
@@ -79,7 +81,7 @@ class _Builder:
         between = syntax.separator + syntax.call_open
         is_section = bool(syntax.section_open or syntax.separator)
         return CallPatterns(
-            openers=list(self._openers()),
+            openers=[*self._openers(), *stray_openers(self._wrapper, syntax.envelope is not None, reasons)],
             head=(self._opening.spaced + to_name) or GAP,
             next_head=between.spaced + to_name if is_section else Pattern(),
             before_name=self._before_name,
@@ -98,6 +100,7 @@ class _Builder:
             members=syntax.members,
             is_encoded_twice=syntax.is_encoded_twice,
             breaks_line="\n" in self._opening.text.lstrip(),
+            wrapper=self._wrapper,
         )
 
     def _stop_words(self) -> list[str]:
@@ -163,7 +166,7 @@ class _Builder:
     def _unmarked_openers(self) -> Iterator[Opener]:
         opening, envelope = self._opening, self._syntax.envelope
         start = self._up_to_name(opening) if opening or envelope else self._line_start + CALL_START
-        lead = (OUTPUT_START + _SPECIAL_TOKEN + GAP).optional()
+        lead = (OUTPUT_START + _SPECIAL_TOKEN + GAP | _BETWEEN_BARE_CALLS).optional()
         after_name = self._after_name or self._follower()
         yield Opener(lead + start + self._name + after_name, Trust.UNMARKED)
         if opening or envelope:
@@ -188,6 +191,7 @@ def _envelope_head(envelope: Envelope, at_once: bool = False) -> Pattern:
 
 def _other_key_first(envelope: Envelope, at_once: bool = False) -> Pattern:
     keys = {f'"{envelope.arguments_key}"', *envelope.head.words[1:2], *envelope.rest.words[1:2]}
+    keys |= {f'"{envelope.first_key}"'} if envelope.first_key else set()
     others = any_of([exactly(key) for key in sorted(keys - {f'"{envelope.name_key}"'})])
     return (Pattern() if at_once else GAP) + exactly("{") + GAP + others + GAP + exactly(":")
 

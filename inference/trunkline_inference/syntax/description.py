@@ -15,6 +15,7 @@ class Escapes(enum.Enum):
     NONE = "as it is"
     BACKSLASH = "with backslash escapes"
     ENTITIES = "with XML's entities"
+    CDATA = "as it is or in a CDATA section"
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Envelope:
     rest: Phrase
     # The template puts the arguments before the name. `head` and `rest` are then for the other order.
     name_is_last: bool = False
+    # The key with which the template then starts.
+    first_key: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """Whether a place in Markdown is inside a code fence."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
 # Tildes also underline a Python traceback, so they must be unindented, and followed by a word at most.
-_FENCE_LINE = re.compile(rb"^(?:[ \t]*(`{3,})([^`\n]*)|(~{3,})(\w*[ \t\r]*))$", re.MULTILINE)
+_FENCE = rb"(?:[ \t]*(`{3,})([^`\n]*)|(~{3,})(\w*[ \t\r]*))$"
+_FENCE_LINE = re.compile(b"^" + _FENCE, re.MULTILINE)
+# An answer's first line starts right after a marker.
+_FIRST_FENCE_LINE = re.compile(_FENCE, re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -13,13 +17,16 @@ class Fences:
 
     position: int
     open_fence: bytes = b""
+    is_at_start: bool = True
 
     def advanced(self, text: bytearray, position: int) -> "Fences":
         open_fence = self.open_fence
-        for line in _FENCE_LINE.finditer(text, self.position, position):
+        first = _FIRST_FENCE_LINE.match(text, self.position, position) if self.is_at_start else None
+        later = _FENCE_LINE.finditer(text, first.end() if first else self.position, position)
+        for line in itertools.chain([first] if first else [], later):
             fence, info = bytes(line[1] or line[3]), line[2] or line[4] or b""
             if not open_fence:
                 open_fence = fence
             elif fence.startswith(open_fence) and not info.strip():
                 open_fence = b""
-        return Fences(position, open_fence)
+        return Fences(position, open_fence, self.is_at_start and position == self.position)

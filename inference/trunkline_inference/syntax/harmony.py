@@ -6,9 +6,9 @@ which a model puts before the channel or after it.
 
 import re
 
-from trunkline_inference.syntax.derived_layout import CALL_START, MAX_NAME_CHARACTERS, NOT_IN_NAMES
+from trunkline_inference.syntax.derived_layout import MAX_NAME_CHARACTERS, NOT_IN_NAMES
 from trunkline_inference.syntax.description import Enclosure
-from trunkline_inference.syntax.layout import CallPatterns, Layout, Opener, Phase, Switch, Trust
+from trunkline_inference.syntax.layout import CALL_START, CallPatterns, Layout, Opener, Phase, Switch, Trust
 from trunkline_inference.syntax.patterns import (
     GAP,
     OUTPUT_END,

@@ -41,6 +41,13 @@ class Trust(enum.Enum):
     # The model left out the only opening marker. It is doubtful, and needs a marker further on.
     BARE = enum.auto()
     DOUBTFUL = enum.auto()
+    # Another syntax's JSON, inside this one's wrapper. It is doubtful.
+    STRAY = enum.auto()
+    # The same without that wrapper, which counts only as the whole answer.
+    ALONE = enum.auto()
+
+
+CALL_START = Pattern().named("call")
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,8 @@ class CallPatterns:
     bare_text_end: Pattern | None = None
     # The template's own opener holds a line break.
     breaks_line: bool = False
+    # The marker with which the calls of a turn start, if there is one.
+    wrapper: str = ""
 
     @cached_property
     def closers(self) -> Phrase:

@@ -11,6 +11,7 @@ from trunkline_inference.syntax.patterns import GAP, Miss, Pattern, any_of, exac
 
 # A quote in a string that has no escapes ends it only before one of these.
 AFTER_STRING = ",:]})"
+CDATA_OPEN, _CDATA_CLOSE = "<![CDATA[", "]]>"
 
 _BRACKETS = {ord("{"): ord("}"), ord("["): ord("]"), ord("("): ord(")")}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
@@ -94,6 +95,8 @@ def unescaped(text: str, escapes: Escapes) -> str:
     if escapes is Escapes.BACKSLASH:
         # JSON writes some characters as two surrogates.
         return _ESCAPE.sub(_escaped, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if escapes is Escapes.CDATA and text.startswith(CDATA_OPEN) and text.endswith(_CDATA_CLOSE):
+        return text[len(CDATA_OPEN) : -len(_CDATA_CLOSE)]
     return html.unescape(text) if escapes is Escapes.ENTITIES else text
 
 

@@ -131,7 +131,7 @@ class MembersReader:
             index, found = step
             if index == 0:
                 return found.end()
-            key, self.position = as_text(found["key"]).strip(), found.end()
+            key, self.position = self._key(found), found.end()
             self._open = _Member(key, self.position, self.position, index == 1, self._closed)
             # Only the schema can say that untyped text is a value, in whose strings a tag closes nothing.
             is_untyped = self.layout.members.is_untyped
@@ -163,6 +163,12 @@ class MembersReader:
     def _enclosure(self, member: _Member) -> Enclosure:
         members = self.layout.members
         return members.text if member.is_text and members.text else members.value
+
+    def _key(self, found: Match) -> str:
+        """Models quote a key as in JSON, where their template does not."""
+        key = as_text(found["key"]).strip()
+        is_quoted = key[:1] in ('"', "'") and key[-1] == key[0]
+        return key[1:-1] if is_quoted and key[1:-1] in self._declared() else key
 
     def _declared(self) -> dict[str, object]:
         return self.tools.properties(self.tool) if self.tool else {}
@@ -237,10 +243,11 @@ class MembersReader:
         has_format = self.tool is not None and self.tool.WhichOneof("format") is not None
         closer = self._enclosure(member).close
         if ending in (_Ending.NEXT_KEY, _Ending.KEY_WITHOUT_CLOSER):
-            key, declared = as_text(found["key"]).strip(), self._declared()
-            if ending is _Ending.NEXT_KEY and (closer.has_marker or not declared):
-                return not has_format
-            return key in declared and key not in self._declared_so_far and not has_format
+            key, declared = self._key(found), self._declared()
+            # A key that has come already is part of the value, or else its first value would be lost.
+            if has_format or key in self._declared_so_far:
+                return False
+            return key in declared or (ending is _Ending.NEXT_KEY and (closer.has_marker or not declared))
         if has_format and "\n" in closer.leading_space and text.startswith(b"\n", member.start):
             # A patch may quote these tags, but none of its lines starts with one.
             on_next_line = b"\n" + self.layout.calls.closers.words[0].encode()

@@ -20,6 +20,7 @@ from trunkline_inference.syntax.fences import Fences
 from trunkline_inference.syntax.layout import Layout, Phase, Trust
 from trunkline_inference.syntax.patterns import Miss, as_text, first_match
 from trunkline_inference.syntax.phrases import Phrase, is_enclosed
+from trunkline_inference.syntax.strays import stray_calls
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import Event, Finish, WrittenCall
 
@@ -29,6 +30,7 @@ _CODE_INDENT = 4  # in Markdown
 _VISIBLE = re.compile(rb"\S")
 _NOT_A_LINE_BREAK = re.compile(rb"[^\r\n]")
 _QUOTING = b"`'\"("
+_STRAY = (Trust.STRAY, Trust.ALONE)
 _IN_STRETCH = (Phase.REASONING, Phase.ANSWER)
 
 
@@ -42,11 +44,12 @@ class ReplyRules:
 
 
 class _Unclosed(NamedTuple):
-    """Reasoning whose closing marker stands inside a doubtful call, and may be part of an argument."""
+    """Reasoning that ends with doubtful calls, or whose closing marker may be part of one's argument."""
 
     sent: int
     end: int
     doubtful: tuple[int, ...]
+    may_hold_marker: bool
 
 
 class ReplyParser:
@@ -143,8 +146,8 @@ class ReplyParser:
             self.output, repetition.IN_REASONING
         ):
             reason = Finish.REASON_REPETITION
-        if reason == Finish.REASON_STOP:
-            self._delivery.release_calls()
+        if reason != Finish.REASON_REPETITION:
+            self._delivery.release_calls(with_repeats=reason == Finish.REASON_STOP)
         if self.stop_sequence:
             return Finish.REASON_STOP
         return Finish.REASON_BROKEN_CALL if self._broken_call and reason == Finish.REASON_STOP else reason
@@ -155,6 +158,8 @@ class ReplyParser:
         return self._delivery.take()
 
     def _send_settled(self) -> None:
+        if self._unclosed and not self._unclosed.may_hold_marker and self._visible_end > self._stretch_start:
+            self._release_reasoning()
         if self.phase in _IN_STRETCH and not self.open_call and not self._unclosed:
             self._send(self._visible_before(self._doubtful[0]) if self._doubtful else self._visible_end)
 
@@ -236,6 +241,8 @@ class ReplyParser:
         opening = self._calls.open(self.output, tag, self._tools, ended) if has_tools else Miss.NEVER
         if Miss.NOT_YET in (switch, opening):
             return False
+        if isinstance(opening, Opening) and opening.trust is Trust.ALONE and not self._is_whole_answer(tag):
+            opening = Miss.NEVER
         if isinstance(opening, Opening) and self._is_certain(opening, tag):
             self._release_reasoning()
             if not self._take_doubtful_calls(tag):
@@ -255,14 +262,15 @@ class ReplyParser:
                 self._send(self._visible_end, final=True)
             return
         text = self.output[:tag] if self._doubtful else self.output
-        if still_open := tuple(start for start in self._doubtful if self._runs_to_end(text, start)):
-            self._send(self._visible_before(still_open[0]))
-            self._unclosed = _Unclosed(self._sent, self._visible_end, still_open)
+        endings = {start: self._read_calls(text, start)[1] for start in self._doubtful}
+        if last := tuple(start for start, is_whole in endings.items() if is_whole is not False):
+            self._send(self._visible_before(last[0]))
+            self._unclosed = _Unclosed(self._sent, self._visible_end, last, None in endings.values())
         else:
             self._send(self._visible_end, final=True)
 
     def _is_certain(self, opening: Opening, position: int) -> bool:
-        if self.phase is not Phase.ANSWER or opening.trust in (Trust.BARE, Trust.DOUBTFUL):
+        if self.phase is not Phase.ANSWER or opening.trust in (Trust.BARE, Trust.DOUBTFUL, *_STRAY):
             return False
         if opening.trust in (Trust.UNMARKED, Trust.HEADER):
             return self._visible_end == self._stretch_start
@@ -287,17 +295,28 @@ class ReplyParser:
         text = self.output[:end] if self._doubtful else self.output
         for start in self._doubtful:
             # With no marker to go by, only a whole answer can be the call of an unknown tool.
-            is_whole = self.phase is Phase.ANSWER and self._visible_before(start) == self._stretch_start
-            if calls := self._only_calls(text, start, any_name=is_whole and not self._rules.answers_in_json):
+            is_whole = self._is_whole_answer(start)
+            calls = self._only_calls(text, start, any_name=is_whole)
+            if calls := calls or stray_calls(text, start, self._calls.patterns, self._tools, is_whole):
                 self._send(self._visible_before(start), final=True)
                 self._add_calls(calls, end)
                 return True
         return False
 
+    def _is_whole_answer(self, start: int) -> bool:
+        is_first = self._visible_before(start) == self._stretch_start
+        return is_first and self.phase is Phase.ANSWER and not self._rules.answers_in_json
+
     def _take_unclosed_calls(self) -> bool:
-        unclosed = self._unclosed
-        for start in unclosed.doubtful if unclosed else ():
-            if unclosed and (calls := self._only_calls(self.output, start, any_name=False)):
+        if (unclosed := self._unclosed) is None:
+            return False
+        # A model that says nothing after its reasoning meant the calls with which that ends.
+        is_silent = not _VISIBLE.search(self.output, self._stretch_start)
+        for start in unclosed.doubtful:
+            calls = self._only_calls(self.output, start, any_name=False)
+            if is_silent and not calls:
+                calls = self._only_calls(self.output[: unclosed.end], start, any_name=False)
+            if calls:
                 self._unclosed = None
                 self._delivery.add_reasoning(as_text(self.output[unclosed.sent : start].rstrip()))
                 self._add_calls(calls, len(self.output))
@@ -316,15 +335,12 @@ class ReplyParser:
         calls, is_whole = self._read_calls(text, position)
         return calls if is_whole and (any_name or all(self._tools.find(c.name) for c in calls)) else None
 
-    def _runs_to_end(self, text: bytearray, position: int) -> bool:
-        return self._read_calls(text, position)[1] is None
-
     def _read_calls(self, text: bytearray, position: int) -> tuple[list[WrittenCall], bool | None]:
         """The calls from there on, and whether they are all that follows. None if the text ends in one."""
         calls: list[WrittenCall] = []
         while visible := _VISIBLE.search(text, position):
             opening = self._calls.open(text, visible.start(), self._tools, ended=True)
-            if isinstance(opening, Miss):
+            if isinstance(opening, Miss) or opening.trust in _STRAY:
                 return calls, False
             reader: CallReader | None = opening.reader
             while reader:
