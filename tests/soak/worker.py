@@ -14,7 +14,8 @@ import uvloop
 from tests.soak import story
 from tests.support.fake_backends import PagedBackend
 from tests.support.scripted_model import scripted_model, template_source
-from trunkline_inference import runner
+from trunkline_inference import runner, token_cache
+from trunkline_inference.prompt import dates, encoder, prefix_memo
 from trunkline_inference.scheduler import Scheduler
 from trunkline_inference.service import serve
 
@@ -44,7 +45,15 @@ def audit(scheduler, backend):
     }
 
 
+def shrink_memos():
+    """At their real sizes they would still be filling after ten minutes, which looks just like a leak."""
+    limits = [(token_cache, "MAX_CACHED_TOKENS"), (encoder, "MAX_CACHED_TOKENS")]
+    for module, name in [*limits, (prefix_memo, "_MAX_LENGTH"), (dates, "_MAX_CONVERSATIONS")]:
+        setattr(module, name, getattr(module, name) // 100)
+
+
 def main(folder, address, places):
+    shrink_memos()
     capacity = max(TOKENS_PER_PLACE * places, 2048)
     model = scripted_model(
         functools.lru_cache(256)(story.reply),
