@@ -43,7 +43,7 @@ _START_SECONDS = 120
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
 
 
 def run(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -46,7 +46,7 @@ logger = logging.getLogger(__name__)
 
 
 class RequestLog:
-    """ASGI middleware. Probes, scrapes and the page's polling get an id and no report."""
+    """ASGI middleware. Probes, scrapes, preflights and the page's polling get an id and no report."""
 
     def __init__(self, app: ASGIApp, telemetry: Telemetry) -> None:
         self._app = app
@@ -62,11 +62,11 @@ class RequestLog:
         request_id = headers.get(ID_HEADER, "")
         if len(request_id) > MAX_CLIENT_ID_CHARACTERS or not is_valid_id(request_id):
             request_id = f"req_{random.getrandbits(96):024x}"  # it guards nothing, so needs no system call
-        send = _with_id(send, request_id)
+        send, is_lookup = _with_id(send, request_id), scope.get("method") in ("GET", "HEAD")
         if scope["type"] == "websocket":
             scope[_FRAMES_KEY] = _Frames(self, request_id, headers)
             await self._serve_socket(request_id, scope, receive, send)
-        elif (is_lookup := scope["method"] in ("GET", "HEAD", "OPTIONS")) and scope["path"][:4] != "/v1/":
+        elif scope["method"] == "OPTIONS" or (is_lookup and not scope["path"].startswith("/v1/")):
             with _serving(RequestTag(request_id), RequestFacts()):
                 await self._app(scope, receive, send)
         else:

@@ -93,6 +93,7 @@ async def test_a_refused_handshake_has_an_id_and_a_line(edge, lines):
 async def test_polling_writes_no_line(edge, lines):
     for path in ("/health", "/metrics", "/mcp", "/v1/models", "/", "/favicon.ico"):
         assert "x-request-id" in (await edge.http.get(path)).headers
+    await edge.http.options("/v1/responses")
     assert lines == []
 
 
