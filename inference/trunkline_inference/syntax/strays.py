@@ -54,7 +54,8 @@ def stray_calls(
     words = filter(None, (patterns.wrapper, *patterns.closers.words, *_LITTER))
     # Some templates show the model its braces doubled.
     litter = re.compile(rb"(?:%b|\s|\{(?=\{))*+" % "|".join(map(re.escape, words)).encode())
-    calls, num_fences = [], 0
+    calls: list[WrittenCall] = []
+    num_fences = 0
     while True:
         skipped = litter.match(text, position)
         assert skipped
