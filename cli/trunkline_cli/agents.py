@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NoReturn
-from urllib.parse import urlsplit
+from urllib.parse import urlencode, urlsplit
 
 import msgspec
 
@@ -22,6 +22,7 @@ class ServedModel(msgspec.Struct):
 
 class _Catalog(msgspec.Struct):
     models: list[ServedModel]
+    warnings: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,35 @@ class Edge:
         url = edge_client.edge_url(url)
         return cls(url, edge_client.find_key(url, Config()))
 
-    def models(self) -> list[ServedModel]:
-        models = edge_client.call(self.url, "/v1/models", _Catalog, Config()).models
-        if not models:
+    def models(self, wanted: str | None) -> list[ServedModel]:
+        """With the wanted one, if an upstream serves it without listing it."""
+        catalog = edge_client.call(self.url, catalog_path(wanted), _Catalog, Config())
+        if catalog.models:
+            return catalog.models
+        if catalog.warnings:
+            advice = "If an upstream serves models that it does not list, name one with --model."
             raise StartupError(
-                f"The edge at {self.url} has no model yet. Try again once its worker has loaded."
+                "\n".join([f"The edge at {self.url} has no model.", *catalog.warnings, advice])
             )
-        return models
+        raise StartupError(f"The edge at {self.url} has no model yet. Try again once its worker has loaded.")
+
+
+def catalog_path(model: str | None, tool_search: bool = False) -> str:
+    query = ({"tool_search": "true"} if tool_search else {}) | ({"model": model} if model else {})
+    return f"/v1/models?{urlencode(query)}" if query else "/v1/models"
+
+
+def option_values(options: Sequence[str], long: str, short: str | None = None) -> list[str]:
+    """Each value that the option is given, in the same word or the next."""
+    values = []
+    for option, following in zip(options, [*options[1:], None], strict=False):
+        if option in (long, short):
+            values += [following] if following else []
+        elif option.startswith(f"{long}="):
+            values.append(option.removeprefix(f"{long}="))
+        elif short and option.startswith(short):
+            values.append(option.removeprefix(short).removeprefix("="))
+    return values
 
 
 def find_program(command: str, name: str, package: str) -> str:

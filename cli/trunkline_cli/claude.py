@@ -4,10 +4,9 @@ import json
 import os
 import shlex
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import NoReturn
 
-from trunkline_cli.agents import Edge, ServedModel, become, find_program, options_in
+from trunkline_cli.agents import Edge, ServedModel, become, find_program, option_values, options_in
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
 
@@ -60,7 +59,7 @@ _FLAGS_THAT_NEED_NO_MODEL = {"-h", "--help", "-v", "--version"}
 def print_config(url: str, args: Sequence[str]) -> None:
     """Prints the variables for a shell. The key is named, not shown."""
     edge = Edge.at(url)
-    model = _chosen(edge.models(), options_in(args))
+    model = _chosen(edge, options_in(args))
     for name, value in (_connection(edge, model) | _preferences(model)).items():
         print(f"export {name}={shlex.quote(value)}")
     print(f'export {_TOKEN}="${{{API_KEY.variable}:-{_NO_KEY}}}"')
@@ -73,15 +72,15 @@ def run(url: str, args: Sequence[str]) -> NoReturn:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
     environment = inherited | _NO_PHONING_HOME
     if _FLAGS_THAT_NEED_NO_MODEL.isdisjoint(options):
-        model = _chosen(edge.models(), options)
+        model = _chosen(edge, options)
         environment = _preferences(model) | inherited | _connection(edge, model)
         environment[_TOKEN] = edge.key or _NO_KEY
     become(program, ["--settings", _SETTINGS, *args], environment, edge)
 
 
-def _chosen(models: Sequence[ServedModel], options: Sequence[str]) -> ServedModel:
-    words = [word for option in options for word in option.split("=", 1)]
-    names = [name for flag, name in pairwise(words) if flag == "--model"]
+def _chosen(edge: Edge, options: Sequence[str]) -> ServedModel:
+    names = option_values(options, "--model")
+    models = edge.models(names[-1] if names and names[-1] not in _SLOTS else None)
     by_name = dict.fromkeys(_SLOTS, models[0]) | {model.slug: model for model in models}
     if names and names[-1] not in by_name:
         served = ", ".join(model.slug for model in models)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from trunkline_cli.agents import Edge, become, find_program, options_in
+from trunkline_cli.agents import Edge, become, catalog_path, find_program, option_values, options_in
 from trunkline_runtime.credentials import API_KEY
 
 Settings = Mapping[str, str | bool]
@@ -37,27 +37,37 @@ _FLAGS_THAT_NEED_NO_MODEL = {"-h", "--help", "-V", "--version"}
 
 def print_config(url: str, tool_search: bool) -> None:
     """Prints the overrides, which are valid in Codex's config.toml too."""
-    print("\n".join(_assignments(_settings(Edge.at(url), tool_search), " = ")))
+    print("\n".join(_assignments(_settings(Edge.at(url), tool_search, None), " = ")))
 
 
 def run(url: str, args: Sequence[str], tool_search: bool) -> NoReturn:
     program = find_program("codex", "Codex", "@openai/codex")
     edge = Edge.at(url)
     needs_model = args[:1] != ["help"] and _FLAGS_THAT_NEED_NO_MODEL.isdisjoint(options_in(args))
-    settings = _settings(edge, tool_search) if needs_model else _NO_PHONING_HOME
+    settings = (
+        _settings(edge, tool_search, _named_model(options_in(args))) if needs_model else _NO_PHONING_HOME
+    )
     # Codex joins the overrides before and after a subcommand, and the last one wins, as does --model.
     overrides = [word for assignment in _assignments(settings, "=") for word in ("-c", assignment)]
     key = {API_KEY.variable: edge.key} if edge.key else {}
     become(program, [*overrides, *args], {**os.environ, **key}, edge)
 
 
-def _settings(edge: Edge, tool_search: bool) -> Settings:
+def _named_model(options: Sequence[str]) -> str | None:
+    overrides = (value.partition("=") for value in option_values(options, "--config", "-c"))
+    names = [value.strip().strip("\"'") for key, _, value in overrides if key.strip() == "model"]
+    names += option_values(options, "--model", "-m")
+    return names[-1] if names else None
+
+
+def _settings(edge: Edge, tool_search: bool, model: str | None) -> Settings:
+    """A model that Codex does not find in the catalog gets no `apply_patch`."""
     provider: dict[str, str | bool] = {
-        "model": edge.models()[0].slug,
+        "model": edge.models(model)[0].slug,
         "model_provider": "trunkline",
         f"{_PROVIDER}.name": "Trunkline",
         f"{_PROVIDER}.base_url": f"{edge.url}/v1",
-        f"{_PROVIDER}.model_catalog_url": f"{edge.url}/v1/models{'?tool_search=true' if tool_search else ''}",
+        f"{_PROVIDER}.model_catalog_url": edge.url + catalog_path(model, tool_search),
         # A local model writes no summaries, so Codex would show nothing while it reasons.
         "show_raw_agent_reasoning": True,
     }

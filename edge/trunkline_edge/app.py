@@ -1,6 +1,5 @@
 """The HTTP application: routes, error answers and guards."""
 
-import time
 from collections.abc import Sequence
 from http import HTTPStatus
 
@@ -13,11 +12,11 @@ from starlette.types import ASGIApp
 from trunkline_edge.api_docs.routes import docs_router
 from trunkline_edge.apis.chat.routes import chat_router
 from trunkline_edge.apis.messages.routes import messages_router
+from trunkline_edge.apis.models import models_router
 from trunkline_edge.apis.responses.routes import responses_router
-from trunkline_edge.catalog import CatalogQuery, model_list
 from trunkline_edge.errors import quoted
 from trunkline_edge.guards import KeyGuard, OriginGuard
-from trunkline_edge.http_io import LEFT_OUT_HEADER, caller_of, error_response, json_response, read_query
+from trunkline_edge.http_io import LEFT_OUT_HEADER, error_response, json_response
 from trunkline_edge.keyring import Keyring
 from trunkline_edge.local_models import local_models_router
 from trunkline_edge.refusals import Refusal
@@ -32,13 +31,12 @@ from trunkline_runtime.errors import TrunklineError, Unavailable
 def create_app(services: Services) -> FastAPI:
     # FastAPI's own description would lack the bodies, and its pages load scripts from elsewhere.
     app = FastAPI(openapi_url=None)
-    for router in (responses_router, chat_router, messages_router, metrics_router):
+    for router in (responses_router, chat_router, messages_router, models_router, metrics_router):
         app.include_router(router(services))
     # Before the web page, which takes all other assets.
     app.include_router(docs_router())
     app.include_router(web_router(services))
     app.include_router(local_models_router(services.workers))
-    started = int(time.time())
 
     @app.get("/health")
     async def health() -> Response:
@@ -46,16 +44,6 @@ def create_app(services: Services) -> FastAPI:
             raise Unavailable(problem)
         warnings = services.warnings()
         return json_response({"status": "ok", "warnings": warnings} if warnings else {"status": "ok"})
-
-    @app.get("/v1/models")
-    async def models(request: Request) -> Response:
-        remote = await services.upstreams.descriptions()
-        described = services.workers.descriptions()
-        described += [model for model in remote if not services.workers.serves(model.model)]
-        if not described and services.needs_workers and (problem := services.workers.problem()):
-            raise Unavailable(problem)
-        allowed = [model for model in described if caller_of(request).may_use(model.model)]
-        return json_response(model_list(allowed, started, read_query(request, CatalogQuery)))
 
     @app.exception_handler(TrunklineError)
     async def report_error(_request: Request, error: TrunklineError) -> Response:

@@ -47,18 +47,21 @@ _REASONING_LEVELS = {
 class CatalogQuery(msgspec.Struct):
     # Codex then hides its MCP tools behind a search. It has no setting of its own for that.
     tool_search: bool = False
+    # A name to list too, which an upstream's pattern admits although its own list may lack it.
+    model: str = ""
+
+
+def model_entry(name: str, created: int) -> dict[str, Any]:
+    created_at = datetime.fromtimestamp(created, UTC).isoformat()
+    for_openai = {"id": name, "object": "model", "created": created, "owned_by": "trunkline"}
+    return for_openai | {"type": "model", "display_name": name, "created_at": created_at}
 
 
 def model_list(models: Sequence[DescribeResponse], created: int, query: CatalogQuery) -> dict[str, Any]:
-    created_at = datetime.fromtimestamp(created, UTC).isoformat()
     return {
         "object": "list",
         "has_more": False,
-        "data": [
-            {"id": model.model, "object": "model", "created": created, "owned_by": "trunkline"}
-            | {"type": "model", "display_name": model.model, "created_at": created_at}
-            for model in models
-        ],
+        "data": [model_entry(model.model, created) for model in models],
         "models": [
             _codex_entry(model, priority) | {"supports_search_tool": query.tool_search}
             for priority, model in enumerate(models)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from trunkline_edge import hosted
 from trunkline_edge.compaction import compact
 from trunkline_edge.conversation_limits import check_conversation
+from trunkline_edge.errors import UnknownModel
 from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
 from trunkline_edge.request_facts import current_facts
 from trunkline_edge.seams import LocalModel, Model
@@ -72,11 +73,21 @@ async def _route(services: Services, request: TurnRequest, tenant: str) -> tuple
     await check_conversation(conversation)
     upstream = await services.upstreams.model(name) if name and not services.workers.serves(name) else None
     services.keys.caller(tenant).admit_turn(upstream.name if upstream else name, request.server_tools)
-    model = upstream or services.workers.model(name, request.thread_id or conversation.hints.prompt_cache_key)
+    model = upstream or _local_model(services, request)
     current_facts().model = services.upstreams.label(name) if upstream else name
     left_out = request.left_out.union(model.left_out(conversation))
     hosted.leave_out(conversation, left_out)
     return model, left_out
+
+
+def _local_model(services: Services, request: TurnRequest) -> Model:
+    affinity = request.thread_id or request.conversation.hints.prompt_cache_key
+    try:
+        return services.workers.model(request.model, affinity)
+    except UnknownModel as error:
+        if patterns := services.upstreams.patterns():
+            raise UnknownModel(f"{error} Upstreams serve: {', '.join(patterns)}.") from error
+        raise
 
 
 async def _first_round(services: Services, request: TurnRequest) -> GenerateRequest:

@@ -150,7 +150,7 @@ class WorkerPool:
         if name in self._names:
             return
         served = (
-            f"The models served are: {', '.join(dict.fromkeys([*self._switched, *self._names])) or 'none'}."
+            f"The local models are: {', '.join(dict.fromkeys([*self._switched, *self._names])) or 'none'}."
         )
         if name and self._has_unnamed:
             raise Unavailable(f"{quoted(name)} is not served yet, and a worker is still starting. {served}")

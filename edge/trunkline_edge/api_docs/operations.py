@@ -133,10 +133,12 @@ OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
         "GET /v1/models": Operation(
             "List the models that this key may use",
             "OpenAI's and Anthropic's list is under `data`, and Codex's catalog under `models`. "
-            "With `tool_search`, the catalog has Codex hide its MCP tools behind a search.",
+            "With `tool_search`, the catalog has Codex hide its MCP tools behind a search. "
+            "`model` adds a name that an upstream serves without listing it.",
             query=CatalogQuery,
             answer={"data": list[Json], "models": list[Json]},
         ),
+        "GET /v1/models/{name}": Operation("Get one model", answer={"id": str}, statuses=(404,)),
         "GET /local-models": Operation("Show which local models are loaded", answer={"models": list[Json]}),
         "POST /local-models/unload": Operation(
             "Unload one model, or all", body=Unload, example={}, answer={"unloaded": list[str]}

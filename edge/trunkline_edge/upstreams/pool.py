@@ -27,6 +27,7 @@ class _Upstream:
     def __init__(self, transport: Transport, state_dir: Path) -> None:
         self.name = transport.name
         self._config = config = transport.config
+        self.patterns = config.models
         self._transport = transport
         self._is_copilot = config.kind == "copilot"
         self._access: Access = (
@@ -72,10 +73,12 @@ class _Upstream:
             return True
         return "/responses" in facts.endpoints or "/chat/completions" in facts.endpoints
 
-    def names(self) -> list[str]:
+    def names(self, wanted: str = "") -> list[str]:
         listed = [
             name for name, facts in self.list.models.items() if facts.is_usable and self._is_spoken(facts)
         ]
+        if self._is_spoken(self._facts(wanted)):
+            listed.append(wanted)
         return list(dict.fromkeys([*self._exact_names, *filter(self.matches, listed)]))
 
     def describe(self, name: str) -> DescribeResponse:
@@ -93,10 +96,14 @@ class _Upstream:
 
     async def problem(self) -> str | None:
         await asyncio.wait([self.list.fetch()])
-        if self.list.error:
-            return f"Its models cannot be listed. {self.list.error}"
+        return f"Its models cannot be listed. {self.list.error}" if self.list.error else self.absence()
+
+    def absence(self) -> str | None:
+        """Why none of its models is in the catalog."""
         if self.names():
             return None
+        if self.list.error:
+            return f"No model of `{self.name}` is listed. {self.list.error}"
         listed = ", ".join(map(quoted, list(self.list.models)[:20])) or "none"
         return f"No model of the upstream `{self.name}` matches its `models`. It lists: {listed}."
 
@@ -118,15 +125,21 @@ class UpstreamPool:
         owner = self._owner(name)
         return owner.label(name) if owner else ""
 
-    async def descriptions(self) -> list[DescribeResponse]:
+    async def descriptions(self, wanted: str = "") -> list[DescribeResponse]:
         """An upstream that is down gives its exact names, and what it listed last."""
         await asyncio.gather(*(upstream.list.update(insist=True) for upstream in self._upstreams))
         return [
             upstream.describe(name)
             for upstream in self._upstreams
-            for name in upstream.names()
+            for name in upstream.names(wanted)
             if self._owner(name) is upstream
         ]
+
+    def absences(self) -> list[str]:
+        return [reason for upstream in self._upstreams if (reason := upstream.absence())]
+
+    def patterns(self) -> list[str]:
+        return [pattern for upstream in self._upstreams for pattern in upstream.patterns]
 
     async def check(self) -> dict[str, str | None]:
         """Asks each upstream for its models now, which costs no quota. Gives what is wrong with each."""

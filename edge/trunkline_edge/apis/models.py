@@ -1,0 +1,41 @@
+"""`/v1/models`."""
+
+import time
+
+from fastapi import APIRouter, Request, Response
+
+from trunkline_edge.catalog import CatalogQuery, model_entry, model_list
+from trunkline_edge.errors import NotFound, quoted
+from trunkline_edge.http_io import caller_of, json_response, read_query
+from trunkline_edge.services import Services
+from trunkline_protos.inference_pb2 import DescribeResponse
+from trunkline_runtime.errors import Unavailable
+
+
+def models_router(services: Services) -> APIRouter:
+    router = APIRouter()
+    started = int(time.time())
+
+    async def allowed_models(http: Request, wanted: str) -> list[DescribeResponse]:
+        remote = await services.upstreams.descriptions(wanted)
+        described = services.workers.descriptions()
+        described += [model for model in remote if not services.workers.serves(model.model)]
+        if not described and services.needs_workers and (problem := services.workers.problem()):
+            raise Unavailable(problem)
+        return [model for model in described if caller_of(http).may_use(model.model)]
+
+    @router.get("/v1/models")
+    async def list_models(http: Request) -> Response:
+        query = read_query(http, CatalogQuery)
+        listed = model_list(await allowed_models(http, query.model), started, query)
+        # A key that is held to some models does not learn of the other upstreams.
+        warnings = services.upstreams.absences() if caller_of(http).grant.models is None else []
+        return json_response(listed | {"warnings": warnings} if warnings else listed)
+
+    @router.get("/v1/models/{name:path}")
+    async def get_model(http: Request, name: str) -> Response:
+        if name not in (model.model for model in await allowed_models(http, name)):
+            raise NotFound(f"There is no model {quoted(name)}.")
+        return json_response(model_entry(name, started))
+
+    return router
