@@ -86,6 +86,16 @@ def report_for(error: TrunklineError) -> Report:
     return error.report if isinstance(error, Relayed) else _REPORTS.get(type(error), _UNAVAILABLE)
 
 
+def needs_an_event(error: TrunklineError) -> bool:
+    """Whether a Responses stream must begin for Codex to act on the error.
+
+    It compacts only after an event. It hides the text of an HTTP 429, and sleeps through any Retry-After.
+    """
+    report = report_for(error)
+    is_lasting_limit = report.status == 429 and report.stream_code == "invalid_prompt"
+    return is_lasting_limit or isinstance(error, ContextOverflow)
+
+
 def final(error: TrunklineError) -> Relayed:
     """How an error is reported once a server-side tool has been called, which a retry would call again."""
     report = report_for(error)

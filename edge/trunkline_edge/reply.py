@@ -10,9 +10,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from trunkline_edge.delivery import Delivery, Encoder, Events
+from trunkline_edge.errors import needs_an_event
 from trunkline_edge.http_io import error_response, json_response
 from trunkline_edge.turn_events import TurnEvent
-from trunkline_runtime.errors import ContextOverflow
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -78,8 +78,8 @@ class TurnReply(Response):
         write = _EventStream(send, self._headers_to_add, self._dialect).write if self._is_streamed else None
         delivery = Delivery(self._encoder, write)
         error = await delivery.run(self._turn, _client_left(receive), self._stopping)
-        # Codex compacts after an overflow only if it comes as an event, and no call may go unseen.
-        must_show = delivery.has_called_tools or (self._is_streamed and isinstance(error, ContextOverflow))
+        # No call may go unseen.
+        must_show = delivery.has_called_tools or (self._is_streamed and error and needs_an_event(error))
         if error and not (delivery.has_begun or (self._dialect.has_failed_results and must_show)):
             await error_response(error)(scope, receive, send)
             return

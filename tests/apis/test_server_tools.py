@@ -64,3 +64,32 @@ async def test_the_sdks_do_not_retry_a_failure_after_a_call(gpt, claude, worker,
         with pytest.raises((openai.APIStatusError, anthropic.APIStatusError), match="Down"):
             await ask(client.with_options(max_retries=2), False, tools=[mcp()])
     assert ran() == ["write", "write"]
+
+
+async def test_the_blocks_of_a_message_bring_back_the_calls_of_a_mixed_turn(claude, worker, stream):
+    tools = [mcp(), {"name": "own", "input_schema": {"type": "object"}}]
+    worker.say(call("read"))
+    worker.say(text("Next."), call("own"), call("write"))
+    message = await create(claude, stream, tools=tools)
+    assert ([block.type for block in message.content], message.stop_reason) == (
+        ["text", "tool_use"],
+        "tool_use",
+    )
+    outcome = {"type": "tool_result", "tool_use_id": message.content[1].id, "content": "mine"}
+    # With and without the whole list, which the streaming helper drops.
+    said = {"role": "assistant", "content": message.content, "mcp": getattr(message, "mcp", None)}
+    await create(claude, tools=tools, messages=[QUESTION, said, {"role": "user", "content": [outcome]}])
+    assert called(worker.conversation) == ["one__read", "one__write", "own"]
+    assert results(worker.conversation) == ["read {}", "write {}", "mine"]
+
+
+async def test_a_remark_before_a_call_does_not_spoil_a_structured_answer(gpt, claude, worker, stream):
+    for _ in range(2):
+        worker.say(text("Looking."), call("read"))
+        worker.say(text('{"n"'), text(": 1}"))
+    fields = {"tools": [mcp()], "response_format": {"type": "json_object"}}
+    message = (await complete(gpt, stream, extra_body=fields)).choices[0].message
+    assert (message.reasoning_content, message.content) == ("Looking.", '{"n": 1}')
+    output = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
+    thought, answer = (await create(claude, stream, tools=[mcp()], output_config=output)).content
+    assert (thought.thinking, answer.text) == ("Looking.", '{"n": 1}')

@@ -65,3 +65,53 @@ async def test_overflow_comes_in_each_apis_own_form(chat, messages, mock):
     assert raised.value.code == "context_length_exceeded"
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long: 91000 tokens > 90000 maximum"):
         await messages.create(model="co-chat", max_tokens=9, messages=[user("Go.")], stream=True)
+
+
+async def test_a_limit_that_lasts_has_its_status_in_a_stream_too(chat, messages, mock):
+    mock.will(error(429, "Slow down", **{"retry-after": "50000"}), error(402, "Spent", "quota_exceeded"))
+    with pytest.raises(openai.RateLimitError, match="resets at") as raised:
+        await chat.create(model="co-chat", messages=[user("Go.")], stream=True)
+    assert raised.value.response.headers["x-should-retry"] == "false"
+    with pytest.raises(anthropic.RateLimitError, match="Spent"):
+        await messages.create(model="co-chat", max_tokens=9, messages=[user("Go.")], stream=True)
+
+
+async def test_an_output_limit_below_the_upstreams_least_becomes_that(messages, mock):
+    words = (
+        "Invalid 'max_output_tokens': integer below minimum value. Expected a value >= 16, but got 1 instead."
+    )
+    mock.will(error(400, words, "integer_below_min_value"), Turn("Hi."))
+    assert (await messages.create(model="resp-1", max_tokens=1, messages=[user("Go.")])).content[
+        0
+    ].text == "Hi."
+    assert [seen.body["max_output_tokens"] for seen in mock.requests] == [1, 16]
+
+
+async def test_what_an_agent_writes_as_a_user_costs_no_quota(edge, chat, messages, mock):
+    def parts(*texts):
+        return [user([{"type": "text", "text": each} for each in texts])]
+
+    summary = "This session is being continued from a previous conversation that ran out of context."
+    mock.will(*[Turn("Done.")] * 7)
+    handover = "Another language model started to solve this problem and wrote this."
+    await edge.respond(model="co-chat", input=[user("Go."), user(handover)])
+    await messages.create(model="co-chat", max_tokens=9, messages=parts(summary, "<system-reminder>A file."))
+    await chat.create(
+        model="co-chat", messages=[user("Generate a title for this conversation:\n"), user("Go.")]
+    )
+    await chat.create(model="co-chat", messages=[user("Go.")], extra_headers={"x-parent-session-id": "s"})
+    await edge.respond(model="co-chat", input=[user(handover), user("Go on.")])
+    await messages.create(model="co-chat", max_tokens=9, messages=parts(summary, "Go on."))
+    await chat.create(model="co-chat", messages=[user("Go.")])
+    assert [seen.headers["x-initiator"] for seen in mock.requests] == ["agent"] * 4 + ["user"] * 3
+
+
+async def test_a_model_that_only_a_pattern_admits_is_described_on_request(edge):
+    async def listed(name):
+        catalog = (await edge.http.get("/v1/models", params={"model": name})).json()
+        return name in [entry["slug"] for entry in catalog["models"]]
+
+    assert [await listed(name) for name in ("chat-a/b", "other", "co-messages")] == [True, False, False]
+    assert (await edge.http.get("/v1/models/chat-a/b")).json()["id"] == "chat-a/b"
+    assert (await edge.http.get("/v1/models/other")).status_code == 404
+    assert "Upstreams serve: chat-*, gpt-5" in (await edge.refusal(400, model="other"))["message"]

@@ -1,14 +1,18 @@
 """The extension field `mcp`, in which APIs that have no items for server-side tools show them."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 
 from trunkline_edge.apis.fields import Json
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.apis.responses.mcp_history import McpHistory
 from trunkline_edge.apis.responses.mcp_output import McpEvent, McpOutput
 from trunkline_edge.apis.responses.output import Output
-from trunkline_edge.turn_events import ServerCall
-from trunkline_protos.conversation_pb2 import Conversation
+from trunkline_edge.turn_events import Annotation, Finished, ReasoningDelta, ServerCall, TextDelta, TurnEvent
+from trunkline_edge.turn_request import TurnRequest
+from trunkline_protos.conversation_pb2 import Conversation, Logprobs
+
+_Events = AsyncGenerator[list[TurnEvent], None]
 
 
 class McpSteps:
@@ -17,11 +21,18 @@ class McpSteps:
     def __init__(self) -> None:
         self._output = Output()
         self._items = McpOutput(self._output)
+        self._num_taken = 0
 
     @property
     def field(self) -> Json:
         """All that have ended."""
         return {"mcp": self._output.finished} if self._output.finished else {}
+
+    def take_calls(self) -> Json:
+        """The field with the calls that have ended since it was last taken."""
+        steps, self._num_taken = self._output.finished[self._num_taken :], len(self._output.finished)
+        calls = [step for step in steps if step["type"] == "mcp_call"]
+        return {"mcp": calls} if calls else {}
 
     def encode(self, event: McpEvent) -> list[Json]:
         self._items.encode(event)
@@ -38,3 +49,31 @@ def add_steps(conversation: Conversation, steps: Sequence[wire.Item]) -> None:
     for call in calls.values():
         history.add(call)
     history.end_round()
+
+
+def keep_answer_parsable(request: TurnRequest, turn: _Events) -> _Events:
+    """All rounds make one message, whose text a client parses. So the last round's alone is the answer."""
+    has_format = request.conversation.HasField("output_format")
+    return _with_remarks_as_reasoning(turn) if has_format and request.server_tools.entries else turn
+
+
+async def _with_remarks_as_reasoning(turn: _Events) -> _Events:
+    # From a round's first text until it is known whether a server-side call follows.
+    held: list[TurnEvent] = []
+    async with aclosing(turn):
+        async for events in turn:
+            ready: list[TurnEvent] = []
+            for event in events:
+                held.append(event)
+                if isinstance(event, ServerCall):
+                    held = [
+                        _as_reasoning(each) for each in held if not isinstance(each, Logprobs | Annotation)
+                    ]
+                if isinstance(event, Finished) or not isinstance(held[0], TextDelta):
+                    ready, held = ready + held, []
+            if ready:
+                yield ready
+
+
+def _as_reasoning(event: TurnEvent) -> TurnEvent:
+    return ReasoningDelta(event.text) if isinstance(event, TextDelta) else event

@@ -40,6 +40,7 @@ _STALE_REASONING = re.compile(
     re.IGNORECASE,
 )
 _OUTPUT_LIMIT = re.compile(r"max_(completion_|output_|new_)?tokens|(in|for) the completion|output tokens")
+_LEAST_OUTPUT = re.compile(r"max_output_tokens.{0,80}>= (\d\d?)\b")
 
 logger = logging.getLogger(__name__)
 
@@ -114,13 +115,9 @@ class UpstreamModel:
                 if not has_output and await tries.goes_on(failure, sent, grant):
                     continue
                 error = self.transport.explain(failure)
-                is_lasting_limit = isinstance(failure, Refusal) and failure.is_lasting_limit
                 # A refusal may quote the prompt, so only the client gets its words.
                 refused = isinstance(failure, Refusal) and f"{self.name!r} was refused with {failure.status}."
             logger.warning("%s", refused or error)
-            # Codex hides the text of an HTTP 429 and sleeps through its Retry-After, so a stream must begin.
-            if is_lasting_limit and not has_output:
-                yield [accepted]
             raise error
 
     def _quirks(self) -> Quirks:
@@ -202,6 +199,8 @@ class _Tries:
             return isinstance(failure, Unreachable) and await self._wait(0)
         if failure.is_overflow:
             return self._lift_limit(failure)
+        if self._raise_limit(failure):
+            return True
         # llama.cpp answers 500 for what its template refuses, and OpenRouter 404 for an image.
         is_about_the_request = failure.status in (400, 401, 404, 422, 500)
         if is_about_the_request and (self._adapt(failure, sent) or self._drop_reasoning(failure, sent)):
@@ -222,6 +221,14 @@ class _Tries:
         if self.order.max_output_tokens is None or not refusal.says(_OUTPUT_LIMIT):
             return False
         self.order = replace(self.order, max_output_tokens=None)
+        return True
+
+    def _raise_limit(self, refusal: Refusal) -> bool:
+        """OpenAI refuses a limit of a few tokens. Agents probe with one, and a last round may be left one."""
+        least, limit = _LEAST_OUTPUT.search(refusal.message), self.order.max_output_tokens
+        if not (least and limit) or limit >= int(least[1]):
+            return False
+        self.order = replace(self.order, max_output_tokens=int(least[1]))
         return True
 
     def _adapt(self, refusal: Refusal, sent: Request) -> bool:

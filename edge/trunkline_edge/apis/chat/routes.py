@@ -3,9 +3,11 @@
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from trunkline_edge.apis.authorship import mark_if_automatic
 from trunkline_edge.apis.chat.decoder import decode_request
 from trunkline_edge.apis.chat.encoder import ChatEncoder
 from trunkline_edge.apis.fields import Json
+from trunkline_edge.apis.mcp_steps import keep_answer_parsable
 from trunkline_edge.dispatch import dispatch
 from trunkline_edge.http_io import LeftOutNotice, read_decoded, tenant_of
 from trunkline_edge.reply import Dialect, TurnReply
@@ -26,10 +28,11 @@ def chat_router(services: Services) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def create_chat_completion(http: Request) -> Response:
         request = await read_decoded(http, decode_request)
+        mark_if_automatic(request.turn.conversation, http.headers)
         turn = await dispatch(services, request.turn, tenant_of(http))
         has_logprobs = request.turn.conversation.sampling.HasField("top_logprobs")
         return TurnReply(
-            turn.events,
+            keep_answer_parsable(request.turn, turn.events),
             ChatEncoder(request.turn.model, request.streams_usage, has_logprobs),
             _DIALECT,
             stream=request.stream,

@@ -35,6 +35,8 @@ class MessageEncoder:
         self._usage = _usage(Usage())
         self._blocks: list[Json] = []
         self._mcp = McpSteps()
+        # The client's calls follow the server-side ones of their round, whose results they carry.
+        self._held_calls: list[ToolCall] = []
         self._events: list[Json] = []
         # The type of the last block while it is open, which is also the key of its text.
         self._open: str | None = None
@@ -84,6 +86,8 @@ class MessageEncoder:
         self._events.append({"type": f"content_block_{kind}", "index": len(self._blocks) - 1, **fields})
 
     def _begin(self, block: Json) -> Json:
+        """A block carries the server-side calls before it, since clients send back only the blocks."""
+        block = block | self._mcp.take_calls()
         self._blocks.append(dict(block))
         self._emit("start", content_block=block)
         return self._blocks[-1]
@@ -122,18 +126,23 @@ class MessageEncoder:
             self._emit("stop")
 
     def _add_whole(self, event: Accepted | ToolCall | McpEvent | Finished) -> None:
-        if isinstance(event, ToolCall):
-            arguments = object_text(event.arguments)
-            block = self._begin(
-                {"type": "tool_use", "id": event.call_id, "name": event.name.name, "input": {}}
-            )
-            block["input"] = msgspec.Raw(arguments)
-            self._emit("delta", delta={"type": "input_json_delta", "partial_json": arguments})
-            self._emit("stop")
+        if isinstance(event, ToolCall) and self._mcp.field:
+            self._held_calls.append(event)
+        elif isinstance(event, ToolCall):
+            self._add_call(event)
         elif isinstance(event, Finished):
+            for call in self._held_calls:
+                self._add_call(call)
             self._finish(event)
         elif isinstance(event, McpEvent) and (steps := self._mcp.encode(event)):
             self._events.append({"type": "ping", "mcp": steps})
+
+    def _add_call(self, call: ToolCall) -> None:
+        arguments = object_text(call.arguments)
+        block = self._begin({"type": "tool_use", "id": call.call_id, "name": call.name.name, "input": {}})
+        block["input"] = msgspec.Raw(arguments)
+        self._emit("delta", delta={"type": "input_json_delta", "partial_json": arguments})
+        self._emit("stop")
 
     def _finish(self, finished: Finished) -> None:
         has_call = any(block["type"] == "tool_use" for block in self._blocks)

@@ -42,10 +42,15 @@ def answers_a_call(messages: Sequence[wire.Message]) -> bool:
 
 def _add_message(turn: TurnRequest, message: wire.Message) -> None:
     items = turn.conversation.items
+    blocks = _blocks(message.content)
     if message.mcp:
-        add_steps(turn.conversation, message.mcp)
+        placed = {step.id for block in blocks for step in block.mcp or ()}
+        add_steps(turn.conversation, [step for step in message.mcp if step.id not in placed])
     open_message: Message | None = None
-    for block in _blocks(message.content):
+    for block in blocks:
+        if block.mcp:
+            open_message = None
+            add_steps(turn.conversation, block.mcp)
         if (part := _part(block)) is None:
             open_message = None
             _add_item(turn, block)

@@ -2,6 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 
+from trunkline_edge.apis.authorship import mark_if_automatic
+from trunkline_edge.apis.mcp_steps import keep_answer_parsable
 from trunkline_edge.apis.messages.decoder import decode_request
 from trunkline_edge.apis.messages.encoder import MessageEncoder
 from trunkline_edge.dispatch import count_tokens, dispatch
@@ -9,8 +11,6 @@ from trunkline_edge.http_io import LeftOutNotice, json_response, read_decoded, t
 from trunkline_edge.reply import Dialect, TurnReply
 from trunkline_edge.services import Services
 from trunkline_runtime.errors import InvalidRequest
-
-_SUB_AGENT_HEADER = "x-claude-code-agent-id"
 
 
 def messages_router(services: Services) -> APIRouter:
@@ -24,10 +24,10 @@ def messages_router(services: Services) -> APIRouter:
             raise InvalidRequest(
                 "Prefilling the answer is not supported. End `messages` with a user's message."
             )
-        request.turn.conversation.hints.is_automatic |= _SUB_AGENT_HEADER in http.headers
+        mark_if_automatic(request.turn.conversation, http.headers)
         turn = await dispatch(services, request.turn, tenant_of(http))
         return TurnReply(
-            turn.events,
+            keep_answer_parsable(request.turn, turn.events),
             MessageEncoder(request.turn.model),
             Dialect(),
             stream=request.stream,

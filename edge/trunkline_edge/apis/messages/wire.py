@@ -48,6 +48,7 @@ class Block(Struct, gc=False):
     is_error: bool | None = None
     tool_name: str | None = None
     tool: ToolChange | None = None
+    mcp: list[Item] | None = None
 
 
 class Message(Struct, gc=False):

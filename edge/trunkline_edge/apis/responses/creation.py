@@ -3,19 +3,23 @@
 import functools
 import re
 from collections.abc import AsyncGenerator, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
+from trunkline_edge.apis.authorship import mark_if_automatic
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.apis.responses.decoder import DecodedRequest, decode_request
 from trunkline_edge.apis.responses.encoder import ResponseEncoder
 from trunkline_edge.apis.responses.memory import Memory, Recalled
 from trunkline_edge.dispatch import dispatch
+from trunkline_edge.errors import final
 from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
 from trunkline_edge.http_io import admit_body
 from trunkline_edge.json_body import decode_body
 from trunkline_edge.services import Services
-from trunkline_edge.turn_events import Finished, TurnEvent
+from trunkline_edge.turn_events import Finished, ServerCall, TurnEvent
+from trunkline_protos.conversation_pb2 import Conversation
+from trunkline_runtime.errors import TrunklineError
 
 _OTHER_THAN_A_TURN = re.compile(r'"request_kind"\s*:\s*"(?!turn")')
 _SHOWN_AS_A_USER_MESSAGE = ("agent_message", "compaction")
@@ -42,18 +46,17 @@ async def read_request(
     decode = functools.partial(decode_request, parsed=parsed if recalled.body is body else None)
     request = await off_loop_if(len(recalled.body) > HEAVY_BYTES, decode, recalled.body)
     request.turn.thread_id = headers.get("thread-id")
-    request.turn.conversation.hints.is_automatic = _is_automatic(headers, parsed)
+    _mark_if_automatic(request.turn.conversation, headers, parsed)
     return request, recalled
 
 
-def _is_automatic(headers: Mapping[str, str], request: wire.Request) -> bool:
+def _mark_if_automatic(conversation: Conversation, headers: Mapping[str, str], request: wire.Request) -> None:
     """Codex marks a sub-agent's request, and its own, such as a compaction: in headers or the body."""
     said = {**headers, **request.client_metadata} if isinstance(request.client_metadata, dict) else headers
-    is_sub_agent = said.get("x-codex-parent-thread-id") or said.get("x-openai-subagent")
     last = request.input[-1].type if isinstance(request.input, list) and request.input else None
-    if last in _SHOWN_AS_A_USER_MESSAGE:
-        return True
-    return bool(is_sub_agent or _OTHER_THAN_A_TURN.search(str(said.get("x-codex-turn-metadata"))))
+    is_no_turn = _OTHER_THAN_A_TURN.search(str(said.get("x-codex-turn-metadata")))
+    conversation.hints.is_automatic = bool(is_no_turn) or last in _SHOWN_AS_A_USER_MESSAGE
+    mark_if_automatic(conversation, said)
 
 
 async def create(services: Services, body: bytes, headers: Mapping[str, str], memory: Memory) -> Creation:
@@ -66,9 +69,24 @@ async def create(services: Services, body: bytes, headers: Mapping[str, str], me
 
 
 async def _keeping(turn: _Events, encoder: ResponseEncoder, memory: Memory, recalled: Recalled) -> _Events:
-    """The response is kept before the client hears that it has ended."""
+    """The response is kept before the client hears that it has ended.
+
+    One that fails is kept if it has called a tool, so that the client can go on without calling that again.
+    """
+    has_called_tools = False
     async with aclosing(turn):
-        async for events in turn:
+        while True:
+            try:
+                events = await anext(turn, None)
+            except TrunklineError as error:
+                if has_called_tools:
+                    # The client must hear of the turn's failure, and not the store's.
+                    with suppress(TrunklineError):
+                        await memory.keep(recalled, encoder.settle_failure(final(error)))
+                raise
+            if events is None:
+                return
+            has_called_tools |= ServerCall in map(type, events)
             if isinstance(last := events[-1], Finished):
                 await memory.keep(recalled, encoder.settle(last))
             yield events

@@ -96,13 +96,19 @@ class ResponseEncoder:
         return self._output.take_events()
 
     def fail(self, error: TrunklineError) -> list[Json]:
+        self._end(self.settle_failure(error))
+        return self._output.take_events()
+
+    def settle_failure(self, error: TrunklineError) -> Json:
+        """As `settle`."""
         report = report_for(error)
         # Codex reads the delay out of these words.
         delay = report.headers.get("retry-after") if report.stream_code == "rate_limit_exceeded" else None
         advice = f" Please try again in {delay}s." if delay else ""
         self._mcp.break_off(str(error))
-        self._end({"status": "failed", "error": {"code": report.stream_code, "message": f"{error}{advice}"}})
-        return self._output.take_events()
+        self._close("incomplete")
+        failure = {"code": report.stream_code, "message": f"{error}{advice}"}
+        return self.result() | {"status": "failed", "error": failure}
 
     def settle(self, finished: Finished) -> Json:
         """The response as it will end. No event tells of the end before `finished` is encoded."""
@@ -116,7 +122,6 @@ class ResponseEncoder:
         return self.result() | self._settled
 
     def _end(self, fields: Json) -> None:
-        self._close("incomplete")
         self._response |= fields
         self._output.emit(f"response.{fields['status']}", {"response": self.result()})
 

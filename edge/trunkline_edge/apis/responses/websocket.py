@@ -8,14 +8,14 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from trunkline_edge.apis.responses.creation import create
 from trunkline_edge.apis.responses.memory import Memory
 from trunkline_edge.delivery import Delivery, Events
-from trunkline_edge.errors import report_for
+from trunkline_edge.errors import needs_an_event, report_for
 from trunkline_edge.http_io import LeftOutNotice, admit_body, tenant_of
 from trunkline_edge.json_body import decode_body
 from trunkline_edge.refusals import openai_error
 from trunkline_edge.request_facts import note_error
 from trunkline_edge.request_log import frame_request
 from trunkline_edge.services import Services
-from trunkline_runtime.errors import ContextOverflow, InvalidRequest, TrunklineError
+from trunkline_runtime.errors import InvalidRequest, TrunklineError
 
 MAX_WAITING_FRAMES = 4
 
@@ -73,7 +73,7 @@ class ResponsesSocket:
         self._notice.headers(creation.left_out)
         delivery = Delivery(creation.encoder, self._send)
         error = await delivery.run(creation.events, self._has_left.wait(), self._services.stopping)
-        if error and (delivery.has_begun or isinstance(error, ContextOverflow)):
+        if error and (delivery.has_begun or needs_an_event(error)):
             await delivery.fail(error)
         elif error:
             raise error
