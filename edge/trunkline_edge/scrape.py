@@ -15,7 +15,8 @@ from trunkline_edge.errors import Forbidden
 from trunkline_edge.http_io import caller_of, read_query
 from trunkline_edge.link import Link
 from trunkline_edge.services import Services
-from trunkline_runtime.calls import INSIST, METRICS_METHOD
+from trunkline_protos.operations_pb2 import MetricsRequest
+from trunkline_protos.operations_pb2_grpc import OperationsStub
 
 PEER_TIMEOUT_SECONDS = 2
 
@@ -35,7 +36,7 @@ def metrics_router(services: Services) -> APIRouter:
             raise Forbidden(
                 "The metrics name every model and MCP server, and this API key is limited to some."
             )
-        links, request = services.links(), INSIST if read_query(http, MetricsQuery).all else b""
+        links, request = services.links(), MetricsRequest(insist=read_query(http, MetricsQuery).all)
         answers = await asyncio.gather(*(_metrics_of(link, request) for link in links.values()))
         texts = dict(zip(links, answers, strict=True))
         figures = _Merged([*services.telemetry.registry.collect(), *_link_states(links)], texts)
@@ -45,16 +46,16 @@ def metrics_router(services: Services) -> APIRouter:
     return router
 
 
-async def _metrics_of(link: Link, request: bytes) -> str:
+async def _metrics_of(link: Link, request: MetricsRequest) -> str:
     """Nothing from a service that is down, too busy, or too old to have any."""
     if link.problem:
         return ""
-    ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = link.channel.unary_unary(METRICS_METHOD)
+    ask = OperationsStub(link.channel).Metrics
     try:
-        text = await ask(request, metadata=link.metadata, timeout=PEER_TIMEOUT_SECONDS)
+        answer = await ask(request, metadata=link.metadata, timeout=PEER_TIMEOUT_SECONDS)
     except grpc.aio.AioRpcError:
         return ""
-    return text.decode()
+    return answer.text
 
 
 def _link_states(links: Mapping[str, Link]) -> list[Metric]:

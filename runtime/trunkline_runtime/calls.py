@@ -9,12 +9,11 @@ from typing import Any
 import grpc
 from prometheus_client import Counter, generate_latest
 
+from trunkline_protos.operations_pb2 import MetricsRequest, MetricsResponse
 from trunkline_runtime.request_ids import CURRENT_TAG, ID_HEADER, TRACE_HEADERS, RequestTag, is_valid_id
 from trunkline_runtime.telemetry import Telemetry
 
-# It gives Prometheus's text format. A service with a port for metrics gives none, unless it is sent INSIST.
-METRICS_METHOD = "/trunkline.v1.Operations/Metrics"
-INSIST = b"insist"
+_METRICS_METHOD = "/trunkline.v1.Operations/Metrics"
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _Behavior = Callable[[Any, _Context], Awaitable[Any]]
@@ -28,7 +27,10 @@ class CallObserver(grpc.aio.ServerInterceptor):
     def __init__(self, telemetry: Telemetry, service_name: str, methods: Sequence[str]) -> None:
         self._telemetry = telemetry
         self._methods = {f"/{service_name}/{method}" for method in methods}
-        self._handlers: dict[str, Any] = {METRICS_METHOD: grpc.unary_unary_rpc_method_handler(self._metrics)}
+        metrics = grpc.unary_unary_rpc_method_handler(
+            self._metrics, MetricsRequest.FromString, MetricsResponse.SerializeToString
+        )
+        self._handlers: dict[str, Any] = {_METRICS_METHOD: metrics}
         self._calls = Counter(
             "trunkline_rpc_calls",
             "Finished gRPC calls that served a request.",
@@ -50,10 +52,10 @@ class CallObserver(grpc.aio.ServerInterceptor):
             )
         return self._handlers.get(method) or await continuation(handler_call_details)
 
-    async def _metrics(self, request: bytes, _context: _Context) -> bytes:
-        """What is scraped from its own port must not be counted again at each edge."""
-        is_wanted = request == INSIST or not self._telemetry.has_own_port
-        return generate_latest(self._telemetry.registry) if is_wanted else b""
+    async def _metrics(self, request: MetricsRequest, _context: _Context) -> MetricsResponse:
+        if self._telemetry.has_own_port and not request.insist:
+            return MetricsResponse()
+        return MetricsResponse(text=generate_latest(self._telemetry.registry).decode())
 
     def _observed(self, method: str, behavior: _Behavior) -> _Behavior:
         async def observed(request: Any, context: _Context) -> Any:

@@ -8,14 +8,16 @@ from typing import Any
 
 import grpc
 
+from trunkline_protos.operations_pb2 import VersionRequest, VersionResponse
+from trunkline_protos.operations_pb2_grpc import OperationsStub
+
 VERSION = importlib.metadata.version("trunkline")
 USER_AGENT = f"trunkline/{VERSION}"
-# It takes no bytes and gives the version as text, so that no change to a contract can break it.
-VERSION_METHOD = "/trunkline.v1.Operations/Version"
 UNVERSIONED = "older than 0.2.0"
 
 _AGENT = re.compile(r"\btrunkline/([\w.+!-]{1,64})", re.ASCII)
 _OWN_METHODS = "/trunkline."
+_VERSION_METHOD = "/trunkline.v1.Operations/Version"
 _MAX_AGENTS = 32
 
 logger = logging.getLogger(__name__)
@@ -25,14 +27,15 @@ async def ask_version(
     channel: grpc.aio.Channel, metadata: Sequence[tuple[str, str]], timeout: float | None = None
 ) -> str:
     """The peer's version, or UNVERSIONED."""
-    ask: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(VERSION_METHOD)
     try:
-        answer = await ask(b"", metadata=tuple(metadata), timeout=timeout)
+        answer = await OperationsStub(channel).Version(
+            VersionRequest(), metadata=tuple(metadata), timeout=timeout
+        )
     except grpc.aio.AioRpcError as failure:
         if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
             return UNVERSIONED
         raise
-    return answer.decode(errors="replace")
+    return answer.version
 
 
 def mismatch(peer: str, version: str, own: str) -> str | None:
@@ -65,8 +68,10 @@ class VersionDesk(grpc.aio.ServerInterceptor):
         if not handler_call_details.method.startswith(_OWN_METHODS):
             return await continuation(handler_call_details)
         self._note(str(dict(handler_call_details.invocation_metadata).get("user-agent", "")))
-        if handler_call_details.method == VERSION_METHOD:
-            return grpc.unary_unary_rpc_method_handler(_tell_version)
+        if handler_call_details.method == _VERSION_METHOD:
+            return grpc.unary_unary_rpc_method_handler(
+                _tell_version, VersionRequest.FromString, VersionResponse.SerializeToString
+            )
         return await continuation(handler_call_details) or grpc.stream_stream_rpc_method_handler(_lack_call)
 
     def _note(self, agent: str) -> None:
@@ -78,8 +83,10 @@ class VersionDesk(grpc.aio.ServerInterceptor):
             logger.warning("%s", difference)
 
 
-async def _tell_version(_request: bytes, _context: grpc.aio.ServicerContext[Any, Any]) -> bytes:
-    return VERSION.encode()
+async def _tell_version(
+    _request: VersionRequest, _context: grpc.aio.ServicerContext[Any, Any]
+) -> VersionResponse:
+    return VersionResponse(version=VERSION)
 
 
 async def _lack_call(_requests: Any, context: grpc.aio.ServicerContext[Any, Any]) -> None:
