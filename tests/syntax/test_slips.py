@@ -38,7 +38,7 @@ def test_a_call_in_a_sister_model_s_form_arrives(family, body):
 
 @families("no_tools")
 @pytest.mark.parametrize(
-    "answer", [USUAL, FENCED, f"<tools>\n{USUAL}\n</tools>", '<function=sh>{"cmd": "ls"}</function>']
+    "answer", [USUAL, f"<tools>\n{USUAL}\n</tools>", '<function=sh>{"cmd": "ls"}</function>']
 )
 def test_an_answer_that_is_nothing_but_a_call_needs_no_wrapper(family, answer):
     assert family.parse(answer, TOOLS) == Read("", "", [LS])
@@ -62,8 +62,8 @@ def test_other_json_that_names_a_tool_stays_text(family, answer):
     assert family.parse(answer, TOOLS) == Read("", answer, [])
 
 
-@families("json_array", "tag_calls")
-def test_a_model_that_reasons_fences_only_examples(family):
+@families("no_tools", "json_array", "tag_calls")
+def test_a_code_block_is_an_example_even_if_it_is_the_whole_answer(family):
     assert family.parse(FENCED, TOOLS) == Read("", FENCED, [])
 
 

@@ -34,7 +34,7 @@ def derived_layout(prose: ProseSyntax, calls: CallSyntax) -> Layout:
     reasoned = Phase.REASONED if answer.open else Phase.ANSWER
     return Layout(
         description=[*calls.describe(), *prose.describe()],
-        calls=_Builder(calls, reasoning.close).patterns(reasons=prose.reasoning is not None),
+        calls=_Builder(calls, reasoning.close).patterns(),
         switches={
             Phase.START: [Switch(reasoning.open.spaced, Phase.REASONING), *answer_starts],
             Phase.REASONING: [Switch(reasoning.close.pattern, reasoned)],
@@ -72,7 +72,7 @@ class _Builder:
         self._before_name = GAP if is_apart else Pattern()
         self._name = self._before_name + self._bare_name().named("name")
 
-    def patterns(self, reasons: bool) -> CallPatterns:
+    def patterns(self) -> CallPatterns:
         syntax = self._syntax
         firsts = "".join(sorted({word[0] for word in self._stops}))
         # A respelt name may hold these, so only what comes after them shows that it is over.
@@ -81,7 +81,7 @@ class _Builder:
         between = syntax.separator + syntax.call_open
         is_section = bool(syntax.section_open or syntax.separator)
         return CallPatterns(
-            openers=[*self._openers(), *stray_openers(self._wrapper, syntax.envelope is not None, reasons)],
+            openers=[*self._openers(), *stray_openers(self._wrapper, syntax.envelope is not None)],
             head=(self._opening.spaced + to_name) or GAP,
             next_head=between.spaced + to_name if is_section else Pattern(),
             before_name=self._before_name,

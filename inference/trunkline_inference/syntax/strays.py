@@ -11,7 +11,7 @@ from trunkline_inference.syntax.calls import USUAL_ARGUMENT_KEYS, json_members
 from trunkline_inference.syntax.description import Notation
 from trunkline_inference.syntax.layout import CALL_START, CallPatterns, Opener, Trust
 from trunkline_inference.syntax.literals import Literals, LiteralScan
-from trunkline_inference.syntax.patterns import GAP, Miss, Pattern, any_of, as_text, exactly, run_without
+from trunkline_inference.syntax.patterns import GAP, Miss, any_of, as_text, exactly, run_without
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import WrittenCall
 
@@ -24,7 +24,7 @@ _NAME_FIRST = re.compile(rb"(?:%b)?([\w.:/-]{1,512}+)>?\s*(?=\{)" % _NAME_TAG.en
 _LITERALS = Literals(Notation(is_python=True))
 
 
-def stray_openers(wrapper: str, writes_envelopes: bool, reasons: bool) -> Iterator[Opener]:
+def stray_openers(wrapper: str, writes_envelopes: bool) -> Iterator[Opener]:
     """`wrapper` is the first marker of the syntax's own calls, if they have one."""
     quote = any_of([exactly('"'), exactly("'")])
     word = run_without(" <>\"'{}[]", 128, greed="+")
@@ -39,8 +39,8 @@ def stray_openers(wrapper: str, writes_envelopes: bool, reasons: bool) -> Iterat
         yield Opener(exactly(wrapper) + GAP + name + GAP + exactly("{"), Trust.STRAY)
     if writes_envelopes:
         tag = any_of([exactly(f"<{tag}>") for tag in _TAGS]) + GAP
-        # Older models, such as Qwen2.5-Coder, fence every call. One that reasons fences only examples.
-        yield Opener(tag.optional() + (Pattern() if reasons else fence) + envelope, Trust.ALONE)
+        # Not in a code block, which is how a model shows an example.
+        yield Opener(tag.optional() + envelope, Trust.ALONE)
         yield Opener(exactly(_NAME_TAG) + name + exactly(">") + GAP + exactly("{"), Trust.ALONE)
 
 
