@@ -1,12 +1,10 @@
 """The file of named API keys, which `trunkline keys` writes and every edge reads. It holds only hashes."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
 import secrets
-import tempfile
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -17,6 +15,8 @@ import msgspec
 
 from trunkline_runtime.allowed_urls import is_allowed
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.files import replace_privately
+from trunkline_runtime.locks import locked
 
 VERSION = 1
 _NAME = re.compile(r"\w[\w.@-]{0,63}")
@@ -125,24 +125,9 @@ class KeyFile:
     def _changing(self) -> Iterator[list[Key]]:
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self.path.with_suffix(".lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+            with locked(self.path.with_suffix(".lock")):
                 yield (keys := self.read())
-                self._replace(msgspec.json.format(msgspec.json.encode(_Content(VERSION, keys))) + b"\n")
+                content = msgspec.json.format(msgspec.json.encode(_Content(VERSION, keys)))
+                replace_privately(self.path.resolve(), content + b"\n")
         except OSError as error:
             raise StartupError(f"Cannot write {self.path}: {error.strerror}.") from error
-
-    def _replace(self, content: bytes) -> None:
-        """Readers see the old file or the new one, and a power cut brings no revoked key back."""
-        target = self.path.resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent) as drafts:
-            with tempfile.NamedTemporaryFile(dir=drafts, delete=False) as draft:
-                draft.write(content)
-                draft.flush()
-                os.fsync(draft.fileno())
-            Path(draft.name).replace(target)
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)

@@ -1,7 +1,6 @@
 """The user's GitHub account: signing in, the stored token, and what the token can be used to ask."""
 
 import asyncio
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +12,7 @@ import msgspec
 from trunkline_edge.upstreams.access import checked_secret, secret_in
 from trunkline_edge.upstreams.failures import BrokenAnswer, Refusal, not_set_up
 from trunkline_edge.upstreams.transport import USER_AGENT, Transport, joined_url
+from trunkline_runtime.files import replace_privately
 
 _T = TypeVar("_T")
 
@@ -127,9 +127,6 @@ class GitHubAccount:
         try:
             folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.mkdir(mode=0o700, exist_ok=True)
-            # A temporary file is the user's alone from its first moment.
-            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:
-                print(token, file=draft)
-            Path(draft.name).replace(self.token_path)
+            replace_privately(self.token_path, f"{token}\n".encode())
         except OSError as error:
             raise not_set_up(f"Cannot write {self.token_path}: {error.strerror}.") from error

@@ -13,9 +13,9 @@ from typing import TextIO
 from urllib.parse import quote
 
 from trunkline_inference.models.hardware import Device, Hardware, most_memory_first
-from trunkline_inference.models.locks import open_lock, try_lock, wait_for_lock
 from trunkline_inference.models.placement import Seat
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.locks import locked, open_lock, try_lock
 
 _RETRY_SECONDS = 0.5
 
@@ -80,8 +80,7 @@ class Claims:
         """One worker at a time, or one that only tries a lock would seem to hold it."""
         try:
             self._state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with open_lock(self._folder / "turn") as turn:
-                wait_for_lock(turn)
+            with locked(self._folder / "turn"):
                 yield
         except OSError as error:
             raise StartupError(f"Cannot claim a GPU in {self._folder}: {error.strerror}.") from error

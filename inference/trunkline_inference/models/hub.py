@@ -15,10 +15,10 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from trunkline_inference.models import hub_cache
 from trunkline_inference.models.formats import is_projector, select_files, with_projector
-from trunkline_inference.models.locks import open_lock, try_lock, wait_for_lock
 from trunkline_inference.models.sizes import format_size
 from trunkline_inference.models.sources import HubSource
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.locks import open_lock, try_lock, wait_for_lock
 
 _LARGE_FILE_BYTES = 20_000_000
 

@@ -1,6 +1,5 @@
 """Builds an engine's CUDA extension once, and finds it again. Builds lie under TORCH_EXTENSIONS_DIR."""
 
-import fcntl
 import importlib.metadata
 import importlib.util
 import logging
@@ -17,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.locks import locked
 from trunkline_runtime.logs import configure_logging
 
 _BYTES_PER_COMPILER = 3 << 30
@@ -70,11 +70,8 @@ class Extension:
         if path := self.find(capabilities):
             return path
         path = self.location(capabilities)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Workers that start together build once. The lock ends with its process, and a half-made build is
-        # never found.
-        with (path.parent / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        # Workers that start together build once, and a half-made build is never found.
+        with locked(path.parent / "lock"):
             if not path.exists():
                 self._build(capabilities, path)
         return path

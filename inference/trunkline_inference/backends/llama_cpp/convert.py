@@ -1,7 +1,6 @@
 """Quantizes plain Llama, Qwen2 and Qwen3 safetensors to a Q8_0 GGUF, once."""
 
 import contextlib
-import fcntl
 import hashlib
 import logging
 import os
@@ -20,6 +19,7 @@ from trunkline_inference.backends.llama_cpp.weights import Tensor, plan_tensors
 from trunkline_inference.folder_tokenizer import load_tokenizer
 from trunkline_inference.model_folder import find_chat_template, read_json, read_sampling
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.locks import locked
 
 # Raise it when the same folder would give another file.
 _CONVERTER_VERSION = 2
@@ -41,9 +41,7 @@ def quantized(folder: Path, cache_dir: Path) -> Path:
         target = cache_dir / f"{stem}-{_digest(_identity(folder))}.gguf"
         if target.exists():
             return target
-        cache_dir.mkdir(parents=True, exist_ok=True)
-        with (cache_dir / f"{stem}.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locked(cache_dir / f"{stem}.lock"):
             if not target.exists():
                 # Files made from earlier states of the folder, and what a killed conversion left.
                 for stale in cache_dir.iterdir():

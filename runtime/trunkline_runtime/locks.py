@@ -1,6 +1,8 @@
 """Locks on files. They hold across containers that share the folder, and end with their process."""
 
+import contextlib
 import fcntl
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
@@ -21,3 +23,11 @@ def try_lock(file: TextIO) -> bool:
 
 def wait_for_lock(file: TextIO) -> None:
     fcntl.flock(file, fcntl.LOCK_EX)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Waits for the lock, and holds it for the block."""
+    with open_lock(path) as file:
+        wait_for_lock(file)
+        yield
