@@ -1,7 +1,6 @@
 """The little HTTP that commands speak to an edge."""
 
 import http.client
-import ipaddress
 import os
 import urllib.error
 import urllib.request
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from trunkline_cli.containers import published_key
+from trunkline_runtime.allowed_urls import is_loopback
 from trunkline_runtime.config import Config
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
@@ -30,13 +30,6 @@ class _Error(msgspec.Struct):
 
 class _Failure(msgspec.Struct):
     error: _Error
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def is_local(url: str) -> bool:

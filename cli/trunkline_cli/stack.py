@@ -20,6 +20,7 @@ from trunkline_cli.supervisor import POLL_SECONDS, Commands, Service, stop_by_fo
 from trunkline_cli.switching import service as switchboard
 from trunkline_cli.wanted import wanted_models
 from trunkline_protos.switchboard_pb2 import LocalModel
+from trunkline_runtime.allowed_urls import is_loopback
 from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, Config, load_config
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
@@ -131,7 +132,7 @@ def _url(host: str, port: int) -> str:
 def _key_advice(host: str, state_dir: Path) -> str | None:
     if os.environ.get(API_KEY.variable):
         return f"clients need {API_KEY.variable}, as it is set here"
-    if edge_client.is_loopback(host) and not os.path.lexists(KeyFile(state_dir).path):
+    if is_loopback(host) and not os.path.lexists(KeyFile(state_dir).path):
         return None
     return f"clients need {API_KEY.variable}, set to what {state_dir / API_KEY.filename} holds"
 

@@ -1,5 +1,6 @@
-"""Which URLs a request may name."""
+"""Which URLs a request may name, and which hosts are this machine."""
 
+import ipaddress
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -34,6 +35,13 @@ def _place(url: str) -> _Place | None:
     if not (is_plain and parts.hostname and parts.scheme in _DEFAULT_PORTS) or "@" in parts.netloc:
         return None
     return _Place((parts.scheme, parts.hostname, port), segments, parts.query)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def is_plain_url(url: str) -> bool:

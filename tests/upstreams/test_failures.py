@@ -123,7 +123,7 @@ async def test_the_environments_proxy_is_used_but_not_for_loopback_or_an_excepti
         proxy.will(Turn("By proxy."))
         mock.will(Turn("Direct."), Turn("Direct."))
         assert await answer() == "Direct."
-        monkeypatch.setattr(transport, "_is_loopback", lambda _host: False)
+        monkeypatch.setattr(transport, "is_loopback", lambda _host: False)
         assert await answer() == "By proxy."
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         assert await answer() == "Direct."

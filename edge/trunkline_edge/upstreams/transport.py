@@ -4,7 +4,6 @@ import asyncio
 import codecs
 import contextlib
 import importlib.metadata
-import ipaddress
 import re
 import urllib.request
 from collections import deque
@@ -26,6 +25,7 @@ from trunkline_edge.upstreams.failures import (
     read_refusal,
 )
 from trunkline_edge.upstreams.sse import MAX_EVENT_BYTES, EventSplitter
+from trunkline_runtime.allowed_urls import is_loopback
 from trunkline_runtime.config import UpstreamConfig
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
 
@@ -144,17 +144,10 @@ class Transport:
         """aiohttp's `trust_env` would ask in a thread for each request, and send what ~/.netrc holds."""
         parts = urlsplit(url)
         if (origin := (parts.scheme, parts.netloc)) not in self._proxies:
-            is_direct = _is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc)
+            is_direct = is_loopback(parts.hostname or "") or urllib.request.proxy_bypass(parts.netloc)
             proxy = None if is_direct else urllib.request.getproxies().get(parts.scheme)
             self._proxies[origin] = f"http://{proxy}" if proxy and "://" not in proxy else proxy
         return self._proxies[origin]
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @contextlib.contextmanager
