@@ -139,6 +139,13 @@ def test_user_messages_and_places_are_found_among_the_tokens(name):
     assert name == "no_tools" or encoded.locate(0) == "the tools or instructions"
 
 
+@every_template
+def test_the_block_of_tools_is_taken_for_no_message(name):
+    model = Model(name)
+    encoded = model.encode([system("RULES"), user("ONE")])
+    assert encoded.locate(encoded.user_starts[0]) == "message 1 (user)"
+
+
 def test_a_past_is_kept_for_its_tenant_alone_and_within_a_bound():
     memo = PrefixMemo()
     memo.keep("a", "one", 1)

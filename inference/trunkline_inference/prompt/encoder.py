@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import cachetools
 
 from trunkline_inference.prompt.image_marks import EDGE, MARK
-from trunkline_inference.prompt.landmarks import ASSISTANT, SYSTEM, USER, one_of
+from trunkline_inference.prompt.landmarks import ASSISTANT, RESULT, SYSTEM, USER, one_of
 from trunkline_inference.prompt.meaning import Meaning
 from trunkline_inference.prompt.prefix_memo import PrefixMemo
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt
@@ -169,7 +169,8 @@ class PromptEncoder:
         text_starts = [0, *itertools.accumulate(map(len, parts))]
         token_starts = list(itertools.accumulate(map(len, pieces), initial=len(progress.tokens)))
         for position, kind in self._landmarks.within(stretch):
-            if progress.messages or kind != SYSTEM:
+            # No result comes first, but the block of tools may open as one does.
+            if progress.messages or kind not in (SYSTEM, RESULT):
                 progress.messages.append((token_starts[bisect.bisect_right(text_starts, position) - 1], kind))
         for piece in pieces:
             progress.tokens.extend(piece)
