@@ -1,9 +1,10 @@
 """The command line. Each command imports its code only when it runs, so that all of them start fast."""
 
+import io
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast
 
 import typer
 
@@ -260,6 +261,7 @@ def edge(
 
 
 def main(args: list[str] | None = None) -> None:
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         app(args, prog_name="trunkline")
     except TrunklineError as error:

@@ -59,6 +59,13 @@ def test_the_command_shows_the_prompt_and_the_items(files, env):
     assert shown["prompt"] in run(command, env).stdout
 
 
+def test_the_prompt_is_printed_as_utf_8_in_an_ascii_locale(files, env):
+    request, template, _ = files(request=REQUEST | {"input": "Größe 大"})
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    shown = run(["explain", request, "--template", template], env | ascii_locale, encoding="utf-8")
+    assert "Größe 大" in shown.stdout, shown.stderr
+
+
 def test_without_a_reply_there_is_only_the_prompt(files, report):
     shown = report(*files()[:2], None)
     assert "mcp__docs__find" in shown.pop("prompt") and shown == {"output": []}
