@@ -1,11 +1,17 @@
 """Reads a table of the configuration into its struct, with errors that say where and suggest a key."""
 
 import difflib
+import json
+import re
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 _Section = TypeVar("_Section", bound=msgspec.Struct)
+
+_UNKNOWN_VALUE = re.compile(r"Invalid enum value .* - at `\$(.*)`")
 
 
 def check_named_tables(table: dict[str, Any], key: str, section: type[msgspec.Struct]) -> None:
@@ -23,7 +29,26 @@ def read_table(table: dict[str, Any], section: type[_Section], title: str = "") 
     try:
         return msgspec.convert(table, section)
     except msgspec.ValidationError as error:
-        raise ValueError(f"{title}: {error}" if title else str(error)) from error
+        message = f"{title}: {error}" if title else str(error)
+        if unknown := _UNKNOWN_VALUE.fullmatch(str(error)):
+            values = _values(inspect.type_info(section), re.findall(r"\.(\w+)", unknown[1]))
+            message += f". Known values: {', '.join(map(json.dumps, values))}."
+        raise ValueError(message) from error
+
+
+def _values(kind: inspect.Type, keys: Sequence[str]) -> list[object]:
+    """The fixed values that may stand where these keys lead."""
+    match kind:
+        case inspect.LiteralType(values=values):
+            return list(values)
+        case inspect.UnionType(types=kinds):
+            return [value for each in kinds for value in _values(each, keys)]
+        case inspect.CollectionType(item_type=item) | inspect.DictType(value_type=item):
+            return _values(item, keys)
+        case inspect.StructType(fields=fields) if keys:
+            named = (field.type for field in fields if field.encode_name == keys[0])
+            return [value for each in named for value in _values(each, keys[1:])]
+    return []
 
 
 def _check_keys(table: dict[str, Any], section: type[msgspec.Struct], where: str) -> None:
