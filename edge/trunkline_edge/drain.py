@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trunkline_edge.http_io import error_response
 from trunkline_runtime.errors import Unavailable
+from trunkline_runtime.tasks import wait_at_most
 
 SHUTTING_DOWN = "The server is shutting down."
 
@@ -43,8 +44,7 @@ class Drain:
 
     async def until_idle(self, seconds: float) -> None:
         if self._num_running:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._is_over.wait(), seconds)
+            await wait_at_most(self._is_over, seconds)
 
 
 class DrainGuard:

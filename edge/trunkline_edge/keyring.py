@@ -13,6 +13,7 @@ from trunkline_runtime.config import Config
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError, Unavailable
 from trunkline_runtime.key_file import Grant, KeyFile, key_hash
+from trunkline_runtime.tasks import in_background
 
 # How soon a revoked key's running requests end. Each new request reads the file itself.
 POLL_SECONDS = 0.25
@@ -123,8 +124,5 @@ async def watched_keys(config: Config, address: str) -> AsyncIterator[Keyring]:
             "`allowed_hosts` is set, and this edge needs no key. Before a proxy or tunnel lets others "
             "reach it, run `trunkline keys add NAME`."
         )
-    watcher = asyncio.create_task(watch())
-    try:
+    async with in_background(watch()):
         yield keys
-    finally:
-        watcher.cancel()

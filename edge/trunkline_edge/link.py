@@ -1,7 +1,6 @@
 """A gRPC channel to one service, which may start after the edge, restart, freeze or drain."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 
@@ -12,6 +11,7 @@ from trunkline_runtime import rpc, versions
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import TrunklineError, Unavailable
 from trunkline_runtime.request_ids import CURRENT_TAG, request_metadata
+from trunkline_runtime.tasks import wait_at_most
 
 PROBE_INTERVAL_SECONDS = 0.1
 
@@ -37,9 +37,7 @@ class Link:
 
     async def until_up(self, seconds: float) -> None:
         """Returns after that long in any case."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._is_up.wait()
+        await wait_at_most(self._is_up, seconds)
 
     async def watch(self, probe: Callable[[], Awaitable[object]]) -> None:
         """Keeps `problem` current. No call here has a deadline, so a busy service never looks down."""

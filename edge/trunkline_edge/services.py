@@ -15,6 +15,7 @@ from trunkline_edge.toolbroker import RemoteBroker
 from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
 from trunkline_edge.worker_pool import WorkerPool, connected_workers
 from trunkline_runtime.config import Config
+from trunkline_runtime.tasks import in_background
 from trunkline_runtime.telemetry import Telemetry
 
 
@@ -56,9 +57,9 @@ async def connected(
 ) -> AsyncIterator[Services]:
     state_dir = config.state_path
     broker = RemoteBroker(toolbroker, config)
-    watcher = asyncio.create_task(broker.watch())
     try:
         async with (
+            in_background(broker.watch()),
             connected_workers(config, addresses, switchboard) as workers,
             connected_upstreams(config) as upstreams,
             opened_store(config.store, state_dir) as store,
@@ -77,6 +78,4 @@ async def connected(
                 stopping=asyncio.get_running_loop().create_future(),
             )
     finally:
-        watcher.cancel()
-        await asyncio.wait([watcher])
         await broker.link.channel.close()

@@ -18,6 +18,7 @@ from trunkline_protos.switchboard_pb2 import LocalModel
 from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import InvalidRequest, Unavailable
 from trunkline_runtime.files import read_text
+from trunkline_runtime.tasks import in_background
 
 
 class WorkerPool:
@@ -179,15 +180,12 @@ async def connected_workers(
     ]
     switchboard = Switchboard(switchboard_address, config) if switchboard_address else None
     pool = WorkerPool(groups, switchboard, config.models)
-    watchers = [asyncio.create_task(peer.watch()) for peer in (switchboard, *groups) if peer]
-    watchers.append(asyncio.create_task(pool.follow_loads()))
+    watchers = [peer.watch() for peer in (switchboard, *groups) if peer]
     try:
-        if switchboard:
-            await switchboard.has_answered.wait()
-        yield pool
+        async with in_background(*watchers, pool.follow_loads()):
+            if switchboard:
+                await switchboard.has_answered.wait()
+            yield pool
     finally:
-        for watcher in watchers:
-            watcher.cancel()
-        await asyncio.gather(*watchers, return_exceptions=True)
         if switchboard:
             await switchboard.close()

@@ -13,6 +13,7 @@ from trunkline_edge.store.pool import Pool
 from trunkline_edge.store.rows import ID, Record, insert, remove
 from trunkline_runtime.config.store import StoreConfig
 from trunkline_runtime.errors import InvalidRequest, Unavailable
+from trunkline_runtime.tasks import in_background
 
 SWEEP_SECONDS = 3600
 _FIRST_SWEEP_SECONDS = 60
@@ -110,11 +111,8 @@ class ResponseStore:
 async def opened_store(config: StoreConfig, state_dir: Path) -> AsyncIterator[ResponseStore]:
     with contextlib.closing(Pool(database_of(config, state_dir))) as pool:
         store = ResponseStore(pool, config.retention_days)
-        sweeping = asyncio.create_task(_keep_sweeping(store))
-        try:
+        async with in_background(_keep_sweeping(store)):
             yield store
-        finally:
-            sweeping.cancel()
 
 
 async def _keep_sweeping(store: ResponseStore) -> None:

@@ -12,6 +12,7 @@ from mcp.shared.exceptions import ConnectionClosedError
 from mcp.types.version import MODERN_PROTOCOL_VERSIONS
 
 from trunkline_protos.toolbroker_pb2 import CallResponse, ServerTool
+from trunkline_runtime.tasks import wait_at_most
 from trunkline_toolbroker.servers import sdk_client
 from trunkline_toolbroker.servers.endpoint import (
     Endpoint,
@@ -75,7 +76,7 @@ class Connection:
             yield
             # Calls on a lost session will each get their own 404, which lets them be repeated.
             if self._num_calls:
-                await _wait_at_most(self._idle, _DRAIN_SECONDS)
+                await wait_at_most(self._idle, _DRAIN_SECONDS)
         finally:
             timer.cancel()
             self._end(ServerError("The connection was closed."))
@@ -185,7 +186,7 @@ class Connection:
     async def _keep_checking(self, client: Client) -> None:
         """Lists the tools whenever they, or the server's health, are in doubt."""
         while True:
-            await _wait_at_most(self._doubt, None if self.transport == "stdio" else CHECK_SECONDS)
+            await wait_at_most(self._doubt, None if self.transport == "stdio" else CHECK_SECONDS)
             try:
                 async with asyncio.timeout(self._endpoint.config.startup_seconds):
                     await self._list(client)
@@ -201,7 +202,7 @@ class Connection:
     async def follow_changes(self) -> None:
         """Waits briefly for a tool list that the server has announced."""
         if not self._due_listing.is_set():
-            await _wait_at_most(self._due_listing, _NEW_TOOLS_SECONDS)
+            await wait_at_most(self._due_listing, _NEW_TOOLS_SECONDS)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> CallResponse:
         """Raises ServerError. Only after a SessionLost is it certain that the tool did not run."""
@@ -236,9 +237,3 @@ class Connection:
         if not sdk_client.was_turned_down(error, status):
             reason = f"{reason}\n{_MAY_HAVE_RUN}"
         return ServerError(self._endpoint.without_secrets(reason)[: 2 * _MAX_REASON_CHARACTERS])
-
-
-async def _wait_at_most(event: asyncio.Event, seconds: float | None) -> None:
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
