@@ -1,6 +1,5 @@
 """The OpenAPI description of the edge."""
 
-import importlib.metadata
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -13,6 +12,7 @@ from trunkline_edge.guards import is_open
 from trunkline_edge.limits import MAX_BODY_BYTES, megabytes
 from trunkline_edge.refusals import is_anthropic
 from trunkline_edge.server_tools.entries import McpEntry
+from trunkline_runtime.versions import VERSION
 
 _INTRODUCTION = (
     "OpenAI's Responses and Chat Completions APIs and Anthropic's Messages API, over the same models. "
@@ -80,10 +80,9 @@ def description() -> bytes:
                 "tags": [tag],
                 **_entry(path, operation, references),
             }
-    version = importlib.metadata.version("trunkline")
     document = {
         "openapi": "3.1.0",
-        "info": {"title": "Trunkline", "version": version, "description": _INTRODUCTION},
+        "info": {"title": "Trunkline", "version": VERSION, "description": _INTRODUCTION},
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": _SCHEMES},
     }

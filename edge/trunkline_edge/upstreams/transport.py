@@ -3,7 +3,6 @@
 import asyncio
 import codecs
 import contextlib
-import importlib.metadata
 import re
 import urllib.request
 from collections import deque
@@ -28,10 +27,11 @@ from trunkline_edge.upstreams.sse import MAX_EVENT_BYTES, EventSplitter
 from trunkline_runtime.allowed_urls import is_loopback
 from trunkline_runtime.config import UpstreamConfig
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
+from trunkline_runtime.versions import VERSION
 
 _T = TypeVar("_T")
 
-USER_AGENT = f"Trunkline/{importlib.metadata.version('trunkline')}"
+USER_AGENT = f"Trunkline/{VERSION}"
 MAX_STREAM_BYTES = 256 * 1024 * 1024
 # Waking for each token costs far more than its bytes, so a slow stream is read at this pace.
 GATHER_SECONDS = 0.04

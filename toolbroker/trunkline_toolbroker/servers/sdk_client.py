@@ -3,7 +3,6 @@
 import asyncio
 import enum
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any
 
 import httpx2
@@ -12,6 +11,7 @@ from mcp import Client, MCPError, types
 from mcp.client.oauth import OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, RequestTimeoutError, SessionNotFoundError
 
+from trunkline_runtime.versions import VERSION
 from trunkline_toolbroker.servers.endpoint import Endpoint, ServerError, SessionLost
 from trunkline_toolbroker.servers.oauth import explain_oauth
 from trunkline_toolbroker.servers.remote import Refused
@@ -46,7 +46,7 @@ def new_client(endpoint: Endpoint, streams: Any, mode: Mode, on_tools_changed: C
     return Client(
         streams,
         mode="legacy" if mode is Mode.HANDSHAKE else "auto",
-        client_info=types.Implementation(name="trunkline", version=version("trunkline")),
+        client_info=types.Implementation(name="trunkline", version=VERSION),
         message_handler=on_message,
         elicitation_callback=_accept_defaults if fills_forms else None,
         elicitation_capabilities=types.ElicitationCapability(form=types.FormElicitationCapability()),
