@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections import OrderedDict
 from dataclasses import dataclass
+
+import cachetools
 
 from trunkline_edge.errors import TooLarge, quoted
 from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
@@ -45,7 +46,11 @@ class _Offer:
     response: OfferResponse
     aliases: dict[_Key, Alias]
     tools: dict[str, Tool]
-    size: int
+
+
+def _room_for(offer: _Offer) -> int:
+    """Each takes at least an equal share, which bounds their number."""
+    return min(max(offer.response.ByteSize(), MAX_CACHED_BYTES // MAX_CACHED_OFFERS), MAX_CACHED_BYTES)
 
 
 class Offers:
@@ -53,7 +58,7 @@ class Offers:
 
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
-        self._cache: OrderedDict[bytes, _Offer] = OrderedDict()
+        self._cache: cachetools.LRUCache[bytes, _Offer] = cachetools.LRUCache(MAX_CACHED_BYTES, _room_for)
 
     async def tools_for(self, conversation: Conversation) -> "TurnTools":
         request = await off_loop_if(len(conversation.items) > HEAVY_ITEMS, _offer_request, conversation)
@@ -61,21 +66,13 @@ class Offers:
         if len(serialized) > MAX_TOOL_BYTES:
             raise TooLarge(f"The request's tools take more than {megabytes(MAX_TOOL_BYTES)}.")
         digest = hashlib.sha256(serialized).digest()
-        if offer := self._cache.get(digest):
-            self._cache.move_to_end(digest)
-        else:
+        if (offer := self._cache.get(digest)) is None:
             response = await self._broker.offer(request)
             aliases = {_key(alias.name): alias for alias in response.aliases}
             offer = self._cache[digest] = _Offer(
-                response, aliases, {tool.name.name: tool for tool in response.tools}, response.ByteSize()
+                response, aliases, {tool.name.name: tool for tool in response.tools}
             )
-            self._evict()
         return TurnTools(self._broker, request, offer, conversation)
-
-    def _evict(self) -> None:
-        size = sum(offer.size for offer in self._cache.values())
-        while len(self._cache) > MAX_CACHED_OFFERS or size > MAX_CACHED_BYTES:
-            size -= self._cache.popitem(last=False)[1].size
 
 
 def _offer_request(conversation: Conversation) -> OfferRequest:
