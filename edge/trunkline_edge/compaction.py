@@ -8,12 +8,23 @@ from contextlib import aclosing
 import msgspec
 
 from trunkline_edge.errors import FruitlessTurn
+from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
+from trunkline_edge.history_pieces import HistoryPieces
 from trunkline_edge.offers import Offers
 from trunkline_edge.seams import Model
-from trunkline_edge.turn import run_turn
+from trunkline_edge.turn import run_turn, summed_usage
 from trunkline_edge.turn_events import Accepted, Ending, Finished, HostedItem, TextDelta, TurnEvent
-from trunkline_protos.conversation_pb2 import Conversation, ItemEnd, Message, Part, ToolCall, ToolChoice
-from trunkline_runtime.errors import InvalidRequest
+from trunkline_protos.conversation_pb2 import (
+    Conversation,
+    Item,
+    ItemEnd,
+    Message,
+    Part,
+    ToolCall,
+    ToolChoice,
+    Usage,
+)
+from trunkline_runtime.errors import ContextOverflow, InvalidRequest
 
 _REQUEST = """\
 The conversation is about to be replaced by your summary of it, so call no tool now. Write what someone \
@@ -24,34 +35,83 @@ _INTRODUCTION = "The earlier conversation was replaced by this summary of it. Go
 _PREFIX = "trunkline.summary.1."
 
 
-async def compact(
-    conversation: Conversation, offers: Offers, model: Model
-) -> AsyncGenerator[list[TurnEvent], None]:
-    """The tools stay in the prompt, which is cached with them, unless the model calls one all the same."""
-    conversation.items.add(message=Message(parts=[Part(text=_REQUEST)]))
+_Events = AsyncGenerator[list[TurnEvent], None]
+
+
+async def compact(conversation: Conversation, offers: Offers, model: Model) -> _Events:
     conversation.ClearField("output_format")
     conversation.sampling.ClearField("stop")
     conversation.hints.is_automatic = True
-    for mode in (ToolChoice.MODE_AUTO, ToolChoice.MODE_NONE):
-        conversation.tool_choice.CopyFrom(ToolChoice(mode=mode))
-        texts: list[str] = []
-        async with aclosing(run_turn(conversation, offers, model)) as batches:
-            async for event in (event async for events in batches for event in events):
-                if isinstance(event, ToolCall):
-                    break
-                if isinstance(event, TextDelta):
-                    texts.append(event.text)
-                elif isinstance(event, ItemEnd):
-                    texts.append("\n\n")
-                elif isinstance(event, Accepted):
-                    yield [event]
-                elif isinstance(event, Finished) and event.ending is not Ending.COMPLETE:
-                    raise FruitlessTurn(f"The model's summary was cut off ({event.ending.value}).")
-                elif isinstance(event, Finished) and (summary := "".join(texts).strip()):
-                    yield [_item(summary)]
-                    yield [event]
+    summarizer = _Summarizer(offers, model)
+    async with aclosing(summarizer.run(conversation)) as batches:
+        async for events in batches:
+            yield events
+    yield [_item(summarizer.summary)]
+    yield [Finished(summarizer.usage, Ending.COMPLETE, cache_break=summarizer.cache_break)]
+
+
+class _Summarizer:
+    def __init__(self, offers: Offers, model: Model) -> None:
+        # Of all that has been read so far.
+        self.summary = ""
+        self.usage = Usage()
+        self.cache_break = ""
+        self._offers = offers
+        self._model = model
+
+    async def run(self, conversation: Conversation) -> _Events:
+        """Agents compact after an overflow, so the history may not fit. Then it is read piece by piece."""
+        conversation.items.add(message=Message(parts=[Part(text=_REQUEST)]))
+        pieces: HistoryPieces | None = None
+        asked = conversation
+        while True:
+            try:
+                async with aclosing(self._summarize(asked)) as batches:
+                    async for events in batches:
+                        yield events
+            except ContextOverflow:
+                items = conversation.items[:-1]
+                pieces = pieces or await off_loop_if(len(items) > HEAVY_ITEMS, HistoryPieces, items)
+                if not pieces.shrink():
+                    raise
+            else:
+                if pieces is None:
                     return
-    raise FruitlessTurn("The model wrote no summary of the conversation.")
+                pieces.advance()
+                if pieces.is_empty:
+                    return
+            asked = self._with_next_piece(conversation, pieces)
+
+    def _with_next_piece(self, conversation: Conversation, pieces: HistoryPieces) -> Conversation:
+        asked = Conversation(
+            **{field.name: value for field, value in conversation.ListFields() if field.name != "items"}
+        )
+        earlier = [Item(message=_in_place_of_history(self.summary))] if self.summary else []
+        asked.items.extend([*pieces.instructions, *earlier, *pieces.next_piece(), conversation.items[-1]])
+        return asked
+
+    async def _summarize(self, conversation: Conversation) -> _Events:
+        """The tools stay in the prompt, which is cached with them, unless the model calls one anyway."""
+        for mode in (ToolChoice.MODE_AUTO, ToolChoice.MODE_NONE):
+            conversation.tool_choice.CopyFrom(ToolChoice(mode=mode))
+            texts: list[str] = []
+            async with aclosing(run_turn(conversation, self._offers, self._model)) as batches:
+                async for event in (event async for events in batches for event in events):
+                    if isinstance(event, ToolCall):
+                        break
+                    if isinstance(event, TextDelta):
+                        texts.append(event.text)
+                    elif isinstance(event, ItemEnd):
+                        texts.append("\n\n")
+                    elif isinstance(event, Accepted):
+                        yield [event]
+                    elif isinstance(event, Finished) and event.ending is not Ending.COMPLETE:
+                        raise FruitlessTurn(f"The model's summary was cut off ({event.ending.value}).")
+                    elif isinstance(event, Finished) and (summary := "".join(texts).strip()):
+                        self.summary, self.cache_break = summary, event.cache_break
+                        self.usage = summed_usage([self.usage, event.usage])
+                        return
+        raise FruitlessTurn("The model wrote no summary of the conversation.")
 
 
 def _item(summary: str) -> HostedItem:
@@ -67,4 +127,8 @@ def summary_message(encrypted_content: str) -> Message:
         summary = base64.b64decode(encrypted_content.removeprefix(_PREFIX), b"-_", validate=True).decode()
     except ValueError as error:
         raise InvalidRequest("this `compaction` is damaged.") from error
+    return _in_place_of_history(summary)
+
+
+def _in_place_of_history(summary: str) -> Message:
     return Message(parts=[Part(text=_INTRODUCTION + summary)])

@@ -56,6 +56,11 @@ def spend_output(sampling: Sampling, usage: Usage) -> bool:
     return True
 
 
+def summed_usage(usages: Sequence[Usage]) -> Usage:
+    names = (field.name for field in Usage.DESCRIPTOR.fields)
+    return Usage(**{name: sum(getattr(usage, name) for usage in usages) for name in names})
+
+
 def _remind(conversation: Conversation, reasoning: str, note: str) -> None:
     if reasoning:
         conversation.items.add(reasoning=reasoning)

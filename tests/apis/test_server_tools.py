@@ -93,3 +93,22 @@ async def test_a_remark_before_a_call_does_not_spoil_a_structured_answer(gpt, cl
     output = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
     thought, answer = (await create(claude, stream, tools=[mcp()], output_config=output)).content
     assert (thought.thinking, answer.text) == ("Looking.", '{"n": 1}')
+
+
+async def test_a_required_call_that_cannot_be_approved_lets_the_model_answer(claude, worker):
+    worker.say(call("write"))
+    worker.say(text("I may not."))
+    choice = {"type": "mcp", "server_label": "one", "name": "write"}
+    message = await create(claude, tools=[mcp(require_approval="always")], tool_choice=choice)
+    assert [name.name for name in worker.requests[0].conversation.tool_choice.among] == ["one__write"]
+    assert message.content[0].text == "I may not."
+
+
+async def test_a_required_call_that_was_declined_lets_the_model_answer(edge, worker):
+    fields = {"tools": [mcp(require_approval="always")], "tool_choice": "required"}
+    worker.say(call("write"))
+    asked = (await edge.respond(**fields))["output"][-1]
+    declined = {"type": "mcp_approval_response", "approval_request_id": asked["id"], "approve": False}
+    worker.say(text("Then not."))
+    answer = (await edge.respond(input=[QUESTION, asked, declined], **fields))["output"][-1]
+    assert answer["content"][0]["text"] == "Then not."

@@ -76,6 +76,8 @@ class ServerToolsRequest:
     approved: list[ToolCall] = field(default_factory=list)
     # Whether the client's API has a step for approvals.
     can_ask: bool = True
+    # The user has declined a call since the model's last output.
+    has_declined: bool = False
 
     def add(self, declared: dict[str, Any]) -> McpEntry:
         """Raises InvalidRequest for an entry that cannot be honoured."""

@@ -11,9 +11,9 @@ from trunkline_edge.server_tools.entries import ServerToolsRequest
 from trunkline_edge.server_tools.patience import PatientModel
 from trunkline_edge.server_tools.toolbox import Toolbox
 from trunkline_edge.transcript import Transcript
-from trunkline_edge.turn import run_turn, spend_output
+from trunkline_edge.turn import run_turn, spend_output, summed_usage
 from trunkline_edge.turn_events import Ending, Finished, ServerCall, TurnEvent
-from trunkline_protos.conversation_pb2 import Conversation, ToolCall, ToolChoice, ToolResult, Usage
+from trunkline_protos.conversation_pb2 import Conversation, ToolCall, ToolChoice, ToolResult
 
 MAX_ROUNDS = 100
 # Rounds in a row in which every call was refused.
@@ -35,6 +35,7 @@ class ServerToolsTurn:
     ) -> None:
         self._conversation = conversation
         self._approved = request.approved
+        self._has_declined = request.has_declined
         self._offers = offers
         self._model = model
         self._toolbox = Toolbox(request, servers, conversation.tenant)
@@ -51,13 +52,16 @@ class ServerToolsTurn:
                     yield events
             step = self._round
         last = self._rounds[-1]
-        yield [Finished(_sum(self._rounds), last.ending, last.stop_sequence, self._rounds[0].cache_break)]
+        usage = summed_usage([finished.usage for finished in self._rounds])
+        yield [Finished(usage, last.ending, last.stop_sequence, self._rounds[0].cache_break)]
 
     async def _begin(self) -> _Events:
         async with aclosing(self._toolbox.list_tools()) as listings:
             async for events in listings:
                 yield events
         self._toolbox.declare(self._conversation)
+        if self._has_declined:
+            self._lift_requirement()
         if not self._approved:
             return
         calls, _ = await self._toolbox.admit([_approved_call(call) for call in self._approved])
@@ -123,7 +127,7 @@ class ServerToolsTurn:
             raise FruitlessTurn(
                 f"The model still calls tools after {MAX_ROUNDS} rounds. Send its output back to go on."
             )
-        if not is_refused or self._toolbox.has_refused_for_the_limit:
+        if not is_refused or self._toolbox.has_refused_for_the_limit or self._toolbox.has_refused_to_ask:
             self._lift_requirement()
         if self._toolbox.has_refused_for_the_limit:
             _withdraw_server_tools(conversation)
@@ -152,12 +156,3 @@ def _withdraw_server_tools(conversation: Conversation) -> None:
         choice.mode = ToolChoice.MODE_NONE
     del choice.among[:]
     choice.among.extend(among)
-
-
-def _sum(rounds: Sequence[Finished]) -> Usage:
-    return Usage(
-        **{
-            field.name: sum(getattr(finished.usage, field.name) for finished in rounds)
-            for field in Usage.DESCRIPTOR.fields
-        }
-    )

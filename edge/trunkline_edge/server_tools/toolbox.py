@@ -36,6 +36,7 @@ def _cancelling(tasks: Sequence[asyncio.Task[Any]]) -> Iterator[None]:
 class Toolbox:
     def __init__(self, request: ServerToolsRequest, servers: ToolServers, tenant: str) -> None:
         self.has_refused_for_the_limit = False
+        self.has_refused_to_ask = False
         self._request = request
         self._servers = servers
         self._choices = {label: entry.choice(tenant) for label, entry in request.entries.items()}
@@ -118,6 +119,7 @@ class Toolbox:
                 f"`max_tool_calls` is {self._request.max_calls}, so this call did not run. Answer without it."
             )
         if self._must_ask(call) and not self._request.can_ask:
+            self.has_refused_to_ask = True
             return (
                 "This call needs approval, and this API has no step for that, so it did not run. "
                 'It runs if `require_approval` is "never" and the configuration demands no approval.'

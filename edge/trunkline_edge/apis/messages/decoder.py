@@ -19,7 +19,7 @@ REFUSED = {
     "container": "Leave it out.",
     "compaction": "Ask the model for a summary in a message.",
 }
-_MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required", "mcp": "required"}
 # Models have levels, not budgets: the effort for a budget below each of these, and above them `high`.
 _EFFORTS_BY_BUDGET = {4096: "low", 16384: "medium"}
 
@@ -82,8 +82,10 @@ def _effort(request: wire.Request) -> str:
 
 def _set_tool_choice(choice: ToolChoice, declared: wire.ToolChoice) -> None:
     choice.mode = fields.MODES[_MODES[declared.type]]
-    choice.single_call = bool(declared.disable_parallel_tool_use) or declared.type == "tool"
-    if declared.type == "tool":
+    choice.single_call = bool(declared.disable_parallel_tool_use) or declared.type in ("tool", "mcp")
+    if declared.type == "mcp":
+        choice.among.add(namespace=declared.server_label, name=declared.name, server_side=True)
+    elif declared.type == "tool":
         if not declared.name:
             raise InvalidRequest("A `tool_choice` of type `tool` needs a `name`.")
         choice.among.add(name=declared.name)

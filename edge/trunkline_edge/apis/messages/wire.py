@@ -58,8 +58,9 @@ class Message(Struct, gc=False):
 
 
 class ToolChoice(Struct):
-    type: Literal["auto", "any", "tool", "none"]
+    type: Literal["auto", "any", "tool", "mcp", "none"]
     name: str | None = None
+    server_label: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 

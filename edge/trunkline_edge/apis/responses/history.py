@@ -51,6 +51,7 @@ def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: WholeEntries
             raise InvalidRequest(f"`input[{index}]`: {error}") from error
     mcp.end_round()
     turn.server_tools.approved += mcp.approved
+    turn.server_tools.has_declined |= mcp.has_declined
 
 
 def _replaced_by_a_summary(items: Sequence[wire.Item]) -> int:

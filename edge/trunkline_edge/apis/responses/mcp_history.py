@@ -23,6 +23,7 @@ class McpHistory:
     def __init__(self, conversation: Conversation, items: Sequence[wire.Item]) -> None:
         # Approved after the model's last output, and not yet run.
         self.approved: list[ToolCall] = []
+        self.has_declined = False
         self._conversation = conversation
         self._results: list[ToolResult] = []
         self._requests = {item.id for item in items if item.type == "mcp_approval_request"}
@@ -65,6 +66,7 @@ class McpHistory:
         elif answer is None:
             self._add_call(item, _UNANSWERED)
         elif not answer.approve:
+            self.has_declined |= item.id in self._fresh
             reason = f" The reason: {answer.reason}" if answer.reason else ""
             self._add_call(item, Outcome.error(f"The user declined this call, so it did not run.{reason}"))
         else:

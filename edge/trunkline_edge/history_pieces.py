@@ -1,0 +1,83 @@
+"""Cuts a history that a model cannot read at once into pieces that it can."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, ROLE_SYSTEM, Item, Part
+
+# A piece is never less than this share of the history, which bounds the number of requests.
+SMALLEST_SHARE = 1 / 20
+_IMAGE_SIZE = 6000
+_CUT_NOTE = "\n[A part that does not fit is left out here.]\n"
+_IMAGE_NOTE = "[An image that does not fit is left out here.]"
+
+
+class HistoryPieces:
+    """Sizes are in bytes, since the model's tokens and its true context may both be unknown."""
+
+    def __init__(self, items: Sequence[Item]) -> None:
+        self.instructions = list(itertools.takewhile(lambda item: item.message.role == ROLE_SYSTEM, items))
+        rounds = _rounds(items[len(self.instructions) :])
+        self._rounds = deque((_size(each), each) for each in rounds)
+        self._total = self._budget = sum(size for size, _ in self._rounds)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._rounds
+
+    def shrink(self) -> bool:
+        """Halves the pieces from now on, and says whether they are still worth reading."""
+        self._budget //= 2
+        return self._budget > self._total * SMALLEST_SHARE
+
+    def next_piece(self) -> list[Item]:
+        """It stays the next until `advance`."""
+        size, first = self._rounds[0]
+        if size > self._budget:
+            return _shortened(first, self._budget)
+        return [item for _, each in itertools.islice(self._rounds, self._count()) for item in each]
+
+    def advance(self) -> None:
+        for _ in range(self._count()):
+            self._rounds.popleft()
+
+    def _count(self) -> int:
+        sizes = itertools.accumulate(size for size, _ in self._rounds)
+        return max(sum(1 for _ in itertools.takewhile(lambda size: size <= self._budget, sizes)), 1)
+
+
+def _rounds(items: Iterable[Item]) -> list[list[Item]]:
+    """Each is a message to the model, or one of its turns with the results."""
+    rounds: list[list[Item]] = []
+    is_in_turn = False
+    for item in items:
+        is_result = item.HasField("result")
+        is_models = not is_result and (not item.HasField("message") or item.message.role == ROLE_ASSISTANT)
+        if not (rounds and (is_result or (is_in_turn and is_models))):
+            rounds.append([])
+        rounds[-1].append(item)
+        is_in_turn = is_models
+    return rounds
+
+
+def _parts(items: Iterable[Item]) -> list[Part]:
+    return [part for item in items for part in (*item.message.parts, *item.result.parts)]
+
+
+def _size(items: Sequence[Item]) -> int:
+    images = [len(part.image_url) for part in _parts(items) if part.image_url]
+    return sum(item.ByteSize() for item in items) - sum(images) + len(images) * _IMAGE_SIZE
+
+
+def _shortened(items: Sequence[Item], budget: int) -> list[Item]:
+    copies = [Item.FromString(item.SerializeToString()) for item in items]
+    parts = _parts(copies)
+    for part in parts:
+        text, share = part.text.encode(), budget // len(parts)
+        if part.image_url and share < _IMAGE_SIZE:
+            part.CopyFrom(Part(text=_IMAGE_NOTE))
+        elif len(text) > share + len(_CUT_NOTE):
+            ends = text[: share // 2], text[len(text) - share // 2 :]
+            part.text = _CUT_NOTE.join(end.decode(errors="ignore") for end in ends)
+    return copies
