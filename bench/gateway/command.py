@@ -49,7 +49,7 @@ class Scale:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", choices=PARTS, action="append", help="run this part; may be repeated")
     parser.add_argument("--turns", type=int, default=Scale.turns, help="for the memory part")
-    parser.add_argument("--no-peers", "--no-litellm", action="store_true", help="measure Trunkline alone")
+    parser.add_argument("--no-peers", action="store_true", help="measure Trunkline alone")
     parser.add_argument("--template", type=Path, default=TEMPLATE, help="default: Qwen2.5's, in ../shared")
     parser.add_argument("--tokenizer", type=Path, help=f"a model's folder; default: {TOKENIZER}")
 

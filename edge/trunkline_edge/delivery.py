@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iter
 from contextlib import aclosing
 from typing import Any, Protocol
 
+from trunkline_edge.drain import SHUTTING_DOWN
 from trunkline_edge.errors import final, report_for
 from trunkline_edge.request_facts import note_error
 from trunkline_edge.turn_events import ServerCall, TurnEvent
@@ -63,7 +64,7 @@ class Delivery:
             for task in tasks:
                 task.cancel()
         await asyncio.wait(tasks)
-        error = Unavailable("The server is shutting down.") if running.cancelled() else running.result()
+        error = Unavailable(SHUTTING_DOWN) if running.cancelled() else running.result()
         return final(error) if error and self.has_called_tools else error
 
     async def fail(self, error: TrunklineError) -> None:
