@@ -12,8 +12,9 @@ from prometheus_client import Counter, generate_latest
 from trunkline_protos.operations_pb2 import MetricsRequest, MetricsResponse
 from trunkline_runtime.request_ids import CURRENT_TAG, ID_HEADER, TRACE_HEADERS, RequestTag, is_valid_id
 from trunkline_runtime.telemetry import Telemetry
+from trunkline_runtime.versions import OPERATIONS
 
-_METRICS_METHOD = "/trunkline.v1.Operations/Metrics"
+_METRICS_METHOD = f"/{OPERATIONS}/Metrics"
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _Behavior = Callable[[Any, _Context], Awaitable[Any]]

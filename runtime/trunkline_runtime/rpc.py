@@ -224,7 +224,8 @@ async def listening(
     register(server)
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
-    reflection.enable_server_reflection((service_name, health.SERVICE_NAME, reflection.SERVICE_NAME), server)
+    names = (service_name, versions.OPERATIONS, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(names, server)
     if socket_path and (obstacle := _socket_obstacle(socket_path)):
         raise errors.StartupError(f"Cannot listen on {address}: {obstacle}.")
     _bind(server, address, settings)

@@ -8,16 +8,17 @@ from typing import Any
 
 import grpc
 
-from trunkline_protos.operations_pb2 import VersionRequest, VersionResponse
+from trunkline_protos.operations_pb2 import DESCRIPTOR, VersionRequest, VersionResponse
 from trunkline_protos.operations_pb2_grpc import OperationsStub
 
 VERSION = importlib.metadata.version("trunkline")
 USER_AGENT = f"trunkline/{VERSION}"
+OPERATIONS = DESCRIPTOR.services_by_name["Operations"].full_name
 UNVERSIONED = "older than 0.2.0"
 
 _AGENT = re.compile(r"\btrunkline/([\w.+!-]{1,64})", re.ASCII)
 _OWN_METHODS = "/trunkline."
-_VERSION_METHOD = "/trunkline.v1.Operations/Version"
+_VERSION_METHOD = f"/{OPERATIONS}/Version"
 _MAX_AGENTS = 32
 
 logger = logging.getLogger(__name__)

@@ -91,7 +91,8 @@ async def test_reflection_lists_the_service_to_those_with_the_secret(tcp, tmp_pa
         ask = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
         [answer] = [each async for each in ask([question], metadata=rpc.call_metadata(tcp, tmp_path))]
         assert await ask([question]).code() == grpc.StatusCode.UNAUTHENTICATED
-    assert {SERVICE, "grpc.health.v1.Health"} <= {each.name for each in answer.list_services_response.service}
+    listed = {each.name for each in answer.list_services_response.service}
+    assert {SERVICE, "trunkline.v1.Operations", "grpc.health.v1.Health"} <= listed
 
 
 async def test_a_caller_with_the_same_state_folder_is_let_in_over_tcp(tcp, tmp_path):
