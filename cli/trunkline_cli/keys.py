@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from trunkline_cli.printing import print_table
 from trunkline_runtime.allowed_urls import is_plain_url
 from trunkline_runtime.config import Config, load_config
 from trunkline_runtime.credentials import API_KEY
@@ -75,8 +76,6 @@ def _check(grant: Grant, config: Config) -> None:
 @app.command("list")
 def list_keys(config: ConfigFile = None) -> None:
     """Show the keys' names and limits."""
-    from trunkline_cli.model_commands import print_table
-
     file = KeyFile(load_config(config).state_path)
     rows = [
         (

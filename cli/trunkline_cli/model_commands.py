@@ -1,17 +1,15 @@
 """`trunkline pull`, `models` and `unload`."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from trunkline_cli import edge_client
+from trunkline_cli.printing import print_table, say
 from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.logs import configure_logging
-
-say = functools.partial(print, flush=True)
 
 
 class _Served(msgspec.Struct):
@@ -107,11 +105,3 @@ def _on_disk(model: ModelConfig) -> str:
     except (StartupError, OSError):
         return "not found"
     return "not downloaded" if size is None else format_size(size)
-
-
-def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Never wrapped, so that a name can be copied."""
-    widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
-    say()
-    for row in (titles, *rows):
-        say("  ".join(map(str.ljust, row, widths)).rstrip())

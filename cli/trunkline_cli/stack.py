@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import errno
-import functools
 import os
 import re
 import shlex
@@ -16,6 +15,7 @@ from typing import Any
 
 from trunkline_cli import edge_client, supervised
 from trunkline_cli.launches import PreparedModel
+from trunkline_cli.printing import say
 from trunkline_cli.supervisor import POLL_SECONDS, Commands, Service, stop_by_force, supervise
 from trunkline_cli.switching import service as switchboard
 from trunkline_cli.wanted import wanted_models
@@ -30,8 +30,6 @@ from trunkline_runtime.logs import configure_logging
 # A socket's path may have 103 bytes on macOS, and gRPC reads it as part of a URI.
 _USABLE_TEMPORARY_FOLDER = re.compile(r"[\w./-]{1,64}", re.ASCII)
 _WILDCARD_HOSTS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-say = functools.partial(print, flush=True)
 
 
 def serve(
