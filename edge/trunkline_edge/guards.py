@@ -36,11 +36,11 @@ class OriginGuard:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         if not self._is_ours(host):
             message = f"The host {quoted(host)} is not in the config's `allowed_hosts`."
-            await _refuse(Forbidden(message), scope, receive, send)
+            await error_response(Forbidden(message))(scope, receive, send)
         # Another port of this machine is another origin: any local web app could otherwise drive the edge.
         elif origin not in (None, f"http://{host}", f"https://{host}") and origin not in self._origins:
             message = f"The origin {quoted(str(origin))} is not in the config's `allowed_origins`."
-            await _refuse(Forbidden(message), scope, receive, send)
+            await error_response(Forbidden(message))(scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -69,7 +69,7 @@ class KeyGuard:
         try:
             caller = self._identify(Headers(scope=scope))
         except TrunklineError as error:
-            await _refuse(error, scope, receive, send)
+            await error_response(error)(scope, receive, send)
             return
         if scope["type"] == "websocket":
             socket = _RevocableSocket(caller, receive, send)
@@ -116,11 +116,3 @@ class _RevocableSocket:
 
 def is_open(path: str) -> bool:
     return path in OPEN_PATHS or path.startswith(OPEN_PREFIX)
-
-
-async def _refuse(error: TrunklineError, scope: Scope, receive: Receive, send: Send) -> None:
-    if scope["type"] == "websocket" and "websocket.http.response" not in scope.get("extensions", {}):
-        # This server cannot answer a handshake with a body. Closing before accepting makes it a 403.
-        await send({"type": "websocket.close"})
-    else:
-        await error_response(error)(scope, receive, send)

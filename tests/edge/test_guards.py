@@ -71,21 +71,20 @@ async def test_only_the_pages_files_and_health_need_no_key(config, broker, worke
 
 
 @pytest.mark.parametrize(
-    ("headers", "extensions", "first_message"),
+    ("headers", "first_message"),
     [
-        ({"x-api-key": "sesame", "origin": "http://localhost"}, {}, ("websocket.accept", None)),
-        ({}, {}, ("websocket.close", None)),
-        ({}, {"websocket.http.response": {}}, ("websocket.http.response.start", 401)),
-        ({"x-api-key": "sesame", "origin": "https://other.example"}, {}, ("websocket.close", None)),
-        ({"host": "other.example"}, {"websocket.http.response": {}}, ("websocket.http.response.start", 403)),
+        ({"x-api-key": "sesame", "origin": "http://localhost"}, ("websocket.accept", None)),
+        ({}, ("websocket.http.response.start", 401)),
+        ({"x-api-key": "sesame", "origin": "https://other.example"}, ("websocket.http.response.start", 403)),
+        ({"host": "other.example"}, ("websocket.http.response.start", 403)),
     ],
 )
-async def test_a_handshake_meets_both_guards(headers, extensions, first_message, config, monkeypatch):
+async def test_a_handshake_meets_both_guards(headers, first_message, config, monkeypatch):
     async def accept(_scope, _receive, send):
         await send({"type": "websocket.accept"})
 
     raw = [(name.encode(), value.encode()) for name, value in headers.items()]
-    scope = {"type": "websocket", "path": "/", "headers": raw, "extensions": extensions}
+    scope = {"type": "websocket", "path": "/", "headers": raw}
     sent = asyncio.Queue()
     monkeypatch.setenv("TRUNKLINE_API_KEY", "sesame")
     await OriginGuard(KeyGuard(accept, Keyring(config, "127.0.0.1")), [], [])(scope, None, sent.put)
