@@ -1,7 +1,6 @@
 """Runs the real command, and watches its processes."""
 
 import contextlib
-import socket
 import subprocess
 import sys
 import time
@@ -9,11 +8,6 @@ import time
 import psutil
 
 TRUNKLINE = [sys.executable, "-P", "-m", "trunkline_cli"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def wait_for(condition, seconds=60):

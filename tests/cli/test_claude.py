@@ -7,7 +7,8 @@ from http.server import ThreadingHTTPServer
 
 import pytest
 
-from tests.cli.processes import free_port, only_message, run
+from bench.ports import free_port
+from tests.cli.processes import only_message, run
 from tests.end_to_end.stack import agent_env
 from tests.models.fakes import Handler, running, write_program
 from trunkline_edge.apis.messages.encoder import MessageEncoder

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.processes import free_port, only_message, run
+from bench.ports import free_port
+from tests.cli.processes import only_message, run
 from tests.models.fakes import Handler, running, write_program
 
 NODE_PROGRAMS = Path(__file__).parents[1] / "node_modules/.bin"

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from tests.cli.processes import free_port, only_message, run
+from bench.ports import free_port
+from tests.cli.processes import only_message, run
 from tests.llama_cpp.tiny_gguf import write_tiny_gguf
 from tests.models.fakes import write_program
 from trunkline_cli.doctor import examine

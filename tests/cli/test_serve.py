@@ -10,7 +10,8 @@ import openai
 import psutil
 import pytest
 
-from tests.cli.processes import TRUNKLINE, free_port, is_alive, started, wait_for
+from bench.ports import free_port
+from tests.cli.processes import TRUNKLINE, is_alive, started, wait_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

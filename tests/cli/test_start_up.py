@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from tests.cli.processes import TRUNKLINE, free_port, only_message, run, started
+from bench.ports import free_port
+from tests.cli.processes import TRUNKLINE, only_message, run, started
 from tests.models.fakes import write_nvidia_smi
 from trunkline_cli.wanted import wanted_models
 from trunkline_inference.models.sources import HubSource

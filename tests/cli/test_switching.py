@@ -6,7 +6,8 @@ import httpx2
 import psutil
 import pytest
 
-from tests.cli.processes import TRUNKLINE, free_port, only_message, run, started, wait_for
+from bench.ports import free_port
+from tests.cli.processes import TRUNKLINE, only_message, run, started, wait_for
 from tests.llama_cpp.tiny_gguf import write_tiny_gguf
 
 CONFIG = """

@@ -10,7 +10,8 @@ from pathlib import Path
 import openai
 import pytest
 
-from tests.cli.processes import free_port, run, wait_for
+from bench.ports import free_port
+from tests.cli.processes import run, wait_for
 from tests.deploy.containers import Container
 from tests.deploy.fake_docker import write_docker
 from tests.deploy.files import CPU_FILES, ROOT, compose_services

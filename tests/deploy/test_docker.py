@@ -8,7 +8,8 @@ import uuid
 import openai
 import pytest
 
-from tests.cli.processes import free_port, run, wait_for
+from bench.ports import free_port
+from tests.cli.processes import run, wait_for
 from tests.deploy.files import CPU_FILES, ROOT
 from tests.support.real_model import SMOLLM_135M
 from trunkline_cli import edge_client

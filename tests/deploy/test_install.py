@@ -8,7 +8,8 @@ import sys
 import openai
 import pytest
 
-from tests.cli.processes import free_port, started, wait_for
+from bench.ports import free_port
+from tests.cli.processes import started, wait_for
 from tests.deploy.files import ROOT
 from tests.support.real_model import SMOLLM_135M, real_model_folder, real_model_gguf
 from trunkline_cli import edge_client

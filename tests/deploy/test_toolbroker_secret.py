@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from tests.cli.processes import TRUNKLINE, free_port, started, wait_for
+from bench.ports import free_port
+from tests.cli.processes import TRUNKLINE, started, wait_for
 
 # An MCP server that saves what it can learn of its parent's environment.
 CONFIG = """

@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import signal
-import socket
 import sys
 
 import httpx2
 import pytest
 from msgspec.structs import replace
 
+from bench.ports import free_port
 from tests.edge.client import DEADLINE, Client, error_of, function, outline, running_edge
 from tests.edge.scripted_worker import ACCEPTED, MODEL, ScriptedWorker, call, text
 from tests.support import openai_schema
@@ -114,8 +114,7 @@ async def test_a_taken_port_is_one_startup_error(config, edge):
 
 
 async def test_sigterm_ends_a_turn_that_outlasts_the_drain_and_exits_cleanly(state, broker, worker):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     arguments = ["-c", SERVE, str(state), str(port), broker, worker.address]
     process = await asyncio.create_subprocess_exec(sys.executable, *arguments, stderr=asyncio.subprocess.PIPE)
     try:

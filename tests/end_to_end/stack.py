@@ -11,7 +11,8 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.cli.processes import TRUNKLINE, free_port, run, started, wait_for
+from bench.ports import free_port
+from tests.cli.processes import TRUNKLINE, run, started, wait_for
 from tests.models.fakes import running
 
 ROOT = Path(__file__).parents[2]

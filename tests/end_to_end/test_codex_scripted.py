@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.processes import free_port, started, wait_for
+from bench.ports import free_port
+from tests.cli.processes import started, wait_for
 from tests.end_to_end.stack import clean_env, run_codex
 
 

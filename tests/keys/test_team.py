@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 import httpx2
 import pytest
 
-from tests.cli.processes import TRUNKLINE, free_port, only_message, run, started, wait_for
+from bench.ports import free_port
+from tests.cli.processes import TRUNKLINE, only_message, run, started, wait_for
 from tests.end_to_end.stack import ROOT, ScriptedStack, agent_env, clean_env, is_healthy
 from tests.inference.worker import TAGS
 from tests.keys.tls_proxy import HOST, TlsProxy

@@ -10,7 +10,8 @@ import sys
 import httpx2
 import pytest
 
-from tests.cli.processes import TRUNKLINE, free_port, only_message, run, started, wait_for
+from bench.ports import free_port
+from tests.cli.processes import TRUNKLINE, only_message, run, started, wait_for
 from tests.edge.client import running_edge
 from tests.observability.collector import Collector
 from tests.observability.figures import Figures, scraped

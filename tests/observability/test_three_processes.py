@@ -14,7 +14,8 @@ import httpx2
 import pytest
 from websockets.sync.client import connect
 
-from tests.cli.processes import TRUNKLINE, free_port, started, wait_for
+from bench.ports import free_port
+from tests.cli.processes import TRUNKLINE, started, wait_for
 from tests.end_to_end.stack import ROOT, is_healthy
 from tests.inference.worker import JSON
 from tests.mcp.brokers import scripted

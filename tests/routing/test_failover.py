@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.cli.processes import free_port
+from bench.ports import free_port
 from tests.edge.client import DEADLINE, error_of, function, outline, running_edge
 from tests.edge.scripted_worker import ACCEPTED, MODEL, ScriptedWorker, call, finish, text
 from tests.server_tools import journal_server

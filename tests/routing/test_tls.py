@@ -8,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.cli.processes import free_port
+from bench.ports import free_port
 from tests.edge.client import function, outline, running_edge
 from tests.edge.scripted_worker import call
 from trunkline_cli.probe import probe

@@ -8,6 +8,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from bench.ports import free_port
 from trunkline_runtime import errors, rpc
 from trunkline_runtime.credentials import SERVICE_SECRET
 
@@ -26,8 +27,7 @@ def unix(tmp_path):
 
 @pytest.fixture
 def tcp():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return f"127.0.0.1:{free_port()}"
 
 
 def echoing(address, state_dir, error=None):

@@ -10,7 +10,8 @@ import sys
 import aiohttp
 import psutil
 
-from tests.cli.processes import TRUNKLINE, free_port
+from bench.ports import free_port
+from tests.cli.processes import TRUNKLINE
 from tests.end_to_end.stack import ROOT
 from tests.soak import story
 
