@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import secrets
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from pathlib import Path
 from trunkline_runtime.errors import StartupError
 
 _PR_SET_DUMPABLE = 4
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ def hide_from_children() -> None:
     """On Linux, any process of the same user could otherwise read this one's environment in /proc."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))
+
+
+def is_plain_header(name: str, value: str) -> bool:
+    return bool(_HEADER_NAME.fullmatch(name)) and value.isascii() and value.isprintable()
 
 
 def _fit_for_a_header(secret: str, source: str) -> str:

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from trunkline_runtime.config.models import MIN_CONTEXT
+from trunkline_runtime.credentials import is_plain_header
 
 _Seconds = Annotated[float, msgspec.Meta(gt=0, le=86_400)]
 
@@ -14,7 +15,6 @@ _COPILOT_KEYS = ("github_url", "github_api_url", "client_id")
 _REFUSED_BY_COPILOT = frozenset(
     {"image_generation", "code_interpreter", "file_search", "mcp", "computer_use_preview", "local_shell"}
 )
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -42,7 +42,7 @@ class UpstreamConfig(msgspec.Struct, frozen=True):
         if self.api_key_env is not None and not _VARIABLE_NAME.fullmatch(self.api_key_env):
             raise ValueError("`api_key_env` must be the name of an environment variable, not the key itself.")
         for name, value in self.headers.items():
-            if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+            if not is_plain_header(name, value):
                 raise ValueError(f"the header {name!r} needs a plain name and one line of printable ASCII.")
         self._check_kind()
         if not self.models:

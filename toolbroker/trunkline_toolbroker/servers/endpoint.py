@@ -8,10 +8,10 @@ from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from trunkline_runtime.config.mcp_servers import ImportedServerConfig, McpServerConfig
+from trunkline_runtime.credentials import is_plain_header
 
 # What Codex passes on. Our keys and tokens are not among them.
 _INHERITED = ("HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER")
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _SECRET_NAME = re.compile("key|token|secret|pass|auth|credential", re.IGNORECASE)
 _KEY_IN_PATH = re.compile("[^/]{20,}")
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
@@ -76,7 +76,7 @@ class Endpoint:
         if self.config.bearer_token_env_var:
             headers["authorization"] = f"Bearer {required_variable(self.config.bearer_token_env_var)}"
         for name, value in headers.items():
-            if not (_HEADER_NAME.fullmatch(name) and value.isascii() and value.isprintable()):
+            if not is_plain_header(name, value):
                 raise ServerError(f"The header {name!r:.100} must be printable ASCII on one line.")
         return headers
 
