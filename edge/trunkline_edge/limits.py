@@ -16,7 +16,7 @@ MAX_PARTS = 100_000
 MAX_TOOLS = 2048
 # Low enough that an offer, which adds spellings and aliases, still fits one gRPC message.
 MAX_TOOL_BYTES = 16 * _MEGABYTE
-# The time to compile one grows faster than its length. That of Codex's patches has about 600.
+# A worker takes long to compile a large one. That of Codex's patches has about 600.
 MAX_GRAMMAR_CHARACTERS = 100_000
 MAX_MCP_SERVERS = 64
 MAX_STOPS = 64

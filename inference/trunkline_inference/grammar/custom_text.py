@@ -1,5 +1,6 @@
 """A custom tool's own grammar, as it applies to bare text or to the inside of a JSON string."""
 
+import functools
 import json
 import re
 
@@ -71,6 +72,8 @@ class _Rewriter:
         self._bytes = LLTokenizer("byte")
         # For each place that admits escapes, which. Lexemes cannot clash while all admit the same.
         self.escape_sets: set[str] = set()
+        # Each takes half a millisecond, and a string has one for every character.
+        self._known_atom = functools.cache(self._atom)
 
     def grammar(self, source: str) -> str:
         return _LARK_TOKEN.sub(self._token, source)
@@ -116,7 +119,7 @@ class _Rewriter:
                 dot_takes_newline.append(setting)
             elif token["operator"] == ")":
                 dot_takes_newline.pop()
-            parts.append(self._atom(token[0], dot_takes_newline[-1]) if token["atom"] else token[0])
+            parts.append(self._known_atom(token[0], dot_takes_newline[-1]) if token["atom"] else token[0])
         return f"/{''.join(parts)}/{flags}"
 
     def _atom(self, atom: str, dot_takes_newline: bool) -> str:
