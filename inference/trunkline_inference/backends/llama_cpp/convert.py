@@ -13,11 +13,11 @@ import numpy as np
 
 from trunkline_inference.backend import SamplingSettings
 from trunkline_inference.backends.llama_cpp.architecture import read_architecture
-from trunkline_inference.backends.llama_cpp.sizing import gigabytes
 from trunkline_inference.backends.llama_cpp.vocabulary import describe_vocabulary
 from trunkline_inference.backends.llama_cpp.weights import Tensor, plan_tensors
 from trunkline_inference.folder_tokenizer import load_tokenizer
 from trunkline_inference.model_folder import find_chat_template, read_json, read_sampling
+from trunkline_inference.models.sizes import format_size
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.locks import locked
 
@@ -83,10 +83,10 @@ def _convert(folder: Path, target: Path) -> None:
     needed, free = sum(tensor.num_bytes for tensor in tensors), shutil.disk_usage(target.parent).free
     if needed > free:
         raise StartupError(
-            f"The disk is full: quantizing this model takes {gigabytes(needed)} in {target.parent}, "
-            f"where {gigabytes(free)} are free."
+            f"The disk is full: quantizing this model takes {format_size(needed)} in {target.parent}, "
+            f"where {format_size(free)} are free."
         )
-    _log.info("Quantizing the model to Q8_0 (%s); this happens once.", gigabytes(needed))
+    _log.info("Quantizing the model to Q8_0 (%s); this happens once.", format_size(needed))
     draft = target.with_suffix(".partial")
     try:
         _write(writer, tensors, draft)

@@ -24,7 +24,6 @@ from trunkline_inference.backends.llama_cpp.sizing import (
     WORKING_BYTES,
     CachePlan,
     Footprint,
-    gigabytes,
     gpu_checkpoints,
     measure_footprint,
     plan_cache,
@@ -33,6 +32,7 @@ from trunkline_inference.backends.llama_cpp.sizing import (
 from trunkline_inference.backends.llama_cpp.tokenizer import GgufTokenizer
 from trunkline_inference.disk_cache import files_fingerprint
 from trunkline_inference.loaded_model import PROJECTOR_WORKING_BYTES, GgufOptions, LoadedModel
+from trunkline_inference.models.sizes import format_size
 from trunkline_runtime.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -115,8 +115,8 @@ def _load(gguf: Path, context: int | None, cache_bits: int, options: GgufOptions
 def _check_room(gguf: Path, weight_bytes: int, hardware: Hardware) -> None:
     if weight_bytes + WORKING_BYTES > hardware.free_bytes:
         raise StartupError(
-            f"{gguf.name} needs at least {gigabytes(weight_bytes + WORKING_BYTES)} of memory, and "
-            f"{gigabytes(hardware.free_bytes)} are free. Choose a smaller model or quantization."
+            f"{gguf.name} needs at least {format_size(weight_bytes + WORKING_BYTES)} of memory, and "
+            f"{format_size(max(hardware.free_bytes, 0))} are free. Choose a smaller model or quantization."
         )
 
 

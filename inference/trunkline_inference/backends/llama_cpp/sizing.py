@@ -7,6 +7,7 @@ from trunkline_inference.backends.llama_cpp.hardware import Hardware
 from trunkline_inference.backends.llama_cpp.head import open_context
 from trunkline_inference.backends.llama_cpp.model import Model
 from trunkline_inference.loaded_model import DEFAULT_CONTEXT
+from trunkline_inference.models.sizes import format_size
 from trunkline_runtime.errors import StartupError
 
 # For each slot: the fewest, and as many as spare memory is spent on.
@@ -92,9 +93,9 @@ def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, aske
     if fitting < least:
         advice = f"Set `context` to {fitting} or less" if fitting else "Free some memory"
         raise StartupError(
-            f"A context of {least:,} tokens needs {gigabytes(footprint.total(least, 1) + WORKING_BYTES)} "
-            f"beside the model's weights, which leave {gigabytes(free_bytes)}. {advice}, or choose a "
-            "smaller model."
+            f"A context of {least:,} tokens needs {format_size(footprint.total(least, 1) + WORKING_BYTES)} "
+            f"beside the model's weights, which leave {format_size(max(free_bytes, 0))}. {advice}, or "
+            "choose a smaller model."
         )
     # Unasked, it leaves a quarter to the agent's own compilers and tests.
     context = min(wanted, max(fitting * 3 // 4 // CELL_STEP * CELL_STEP, least))
@@ -153,7 +154,3 @@ def plan_rows(hardware: Hardware, num_weights: int, has_experts: bool) -> int:
     # Threads split a single tile badly, so a model that is quick enough gets several.
     affordable = int(_WORK_PER_THREAD * hardware.num_threads / num_weights) // TILE_ROWS
     return min(TILE_ROWS * max(tiles, affordable), MAX_ROWS)
-
-
-def gigabytes(num_bytes: int) -> str:
-    return f"{max(num_bytes, 0) / 1e9:.1f} GB"
