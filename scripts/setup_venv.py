@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 RECORD = VENV / "trunkline-setup.json"
+CUDA_BUILD = "trunkline_inference.backends.llama_cpp.cuda_build"
 
 
 def digest_inputs() -> str:
@@ -44,6 +45,8 @@ def install(extras: list[str], pins: list[str]) -> None:
     project = f".[{','.join(extras)}]" if extras else "."
     options = ["--disable-pip-version-check", "--prefer-binary", "--constraint", "constraints.txt"]
     run([PYTHON, "-I", "-m", "pip", "install", *options, *pins, "--editable", project], "Installing with pip")
+    if any(extra.startswith("exllama") for extra in extras) and shutil.which("nvidia-smi"):
+        run([PYTHON, "-I", "-m", CUDA_BUILD], "Installing llama.cpp's CUDA build")
 
 
 def run(command: list, step: str) -> None:

@@ -1,11 +1,14 @@
 """What is said and done about the makers' CUDA build, with small libraries that are linked as it is."""
 
+import runpy
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.llama_cpp.stand_in_gpu import stand_in_gpus
+from tests.models.fakes import write_nvidia_smi
 from trunkline_inference.backends.llama_cpp import cuda_build, prerequisites
 
 
@@ -53,3 +56,22 @@ def test_set_up_takes_the_cuda_build_and_keeps_pypis_where_that_fails(monkeypatc
         cuda_build, "_passes", lambda check: loads if installed[-1] == "CUDA" else check == "missing"
     )
     assert (cuda_build.install(), installed[-1]) == (left == "CUDA", left)
+
+
+@pytest.mark.parametrize(
+    ("extras", "has_gpu", "is_taken"),
+    [(["exllamav3"], True, True), (["exllamav3"], False, False), (["dev"], True, False)],
+)
+def test_set_up_asks_for_the_cuda_build_only_with_the_gpu_engines(
+    monkeypatch, tmp_path, extras, has_gpu, is_taken
+):
+    install, commands = (
+        runpy.run_path(str(Path(__file__).parents[2] / "scripts/setup_venv.py"))["install"],
+        [],
+    )
+    monkeypatch.setitem(install.__globals__, "run", lambda command, step: commands.append(command))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if has_gpu:
+        write_nvidia_smi(tmp_path, 24000)
+    install(extras, [])
+    assert (commands[-1][-1] == cuda_build.__name__) == is_taken
