@@ -99,7 +99,7 @@ class Keyring:
             self._demand_keys(os.urandom(32).hex())
 
     def _own_key(self) -> str:
-        if key := os.environ.get(API_KEY.variable):
+        if key := os.environ.get(API_KEY.variable, "").strip():
             logger.info("Clients need a key. The owner's is in %s.", API_KEY.variable)
             return key
         key = API_KEY.ensure(self._state_dir)

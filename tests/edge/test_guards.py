@@ -92,6 +92,11 @@ async def test_a_handshake_meets_both_guards(headers, first_message, config, mon
     assert (message["type"], message.get("status")) == first_message
 
 
+def test_a_line_break_after_the_owners_key_is_no_part_of_it(config, monkeypatch):
+    monkeypatch.setenv("TRUNKLINE_API_KEY", "sesame\n")
+    assert Keyring(config, "127.0.0.1").identify([b"sesame"]).tenant
+
+
 def test_off_loopback_a_key_is_made_and_only_its_place_is_logged(config, state, caplog):
     caplog.set_level(logging.INFO)
     assert not Keyring(config, "127.0.0.1").needs_key and not Keyring(config, "::1").needs_key
