@@ -21,7 +21,11 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8750
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
-_NAMED_TABLES = {"models": ModelConfig, "upstreams": UpstreamConfig, "mcp_servers": McpServerConfig}
+_NAMED_TABLES: dict[str, type[msgspec.Struct]] = {
+    "models": ModelConfig,
+    "upstreams": UpstreamConfig,
+    "mcp_servers": McpServerConfig,
+}
 
 
 class Config(msgspec.Struct, frozen=True):
