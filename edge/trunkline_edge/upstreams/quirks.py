@@ -5,13 +5,13 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from trunkline_edge.catalog import EFFORTS
 from trunkline_edge.upstreams.failures import Refusal
 from trunkline_edge.upstreams.listing import ModelFacts
 from trunkline_runtime.config import UpstreamConfig
 
 Endpoint = Literal["chat/completions", "responses"]
 
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # An answer is just as right without these fields.
 _HINTS = ("stream_options", "parallel_tool_calls", "prompt_cache_key", "verbosity", "summary", "include")
 
@@ -71,10 +71,10 @@ class Quirks:
 
 
 def _nearest(wanted: str, efforts: Container[str]) -> str | None:
-    if wanted not in _EFFORTS:
+    if wanted not in EFFORTS:
         return None
-    known = [effort for effort in reversed(_EFFORTS) if effort in efforts]
-    return min(known, key=lambda effort: abs(_EFFORTS.index(effort) - _EFFORTS.index(wanted)), default=None)
+    known = [effort for effort in reversed(EFFORTS) if effort in efforts]
+    return min(known, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)), default=None)
 
 
 def first_guess(config: UpstreamConfig, name: str, facts: ModelFacts) -> Quirks:
@@ -91,9 +91,9 @@ def adapted(quirks: Quirks, refusal: Refusal, sent: Container[str], effort: str 
     """What the refusal teaches, if anything. `sent` holds the request's field names, `effort` its effort."""
     if refusal.says(_WRONG_ENDPOINT):
         return replace(quirks, endpoint="chat/completions" if quirks.endpoint == "responses" else "responses")
-    if effort in _EFFORTS and refusal.says(_EFFORT):
+    if effort in EFFORTS and refusal.says(_EFFORT):
         named = set(re.findall(r"\w+", refusal.message)) - {effort}
-        if others := tuple(other for other in _EFFORTS if other in named):
+        if others := tuple(other for other in EFFORTS if other in named):
             return replace(quirks, efforts=others)
         return replace(quirks, refused_efforts=quirks.refused_efforts | {effort})
     if refusal.says(_COMPLETION_TOKENS) and refusal.says(_UNKNOWN_FIELD):
