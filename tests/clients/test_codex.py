@@ -19,7 +19,8 @@ def test_the_prewarm_is_the_first_turns_cache_and_each_turn_the_next_ones(stack,
     assert [item.get("aggregated_output", item.get("text")) for item in items] == ["", "21\n", "Done."]
     prewarm, first, *_ = turns = stack.turns()
     assert (len(turns), prewarm["output_tokens"]) == (4, 0)
-    assert prewarm["input_tokens"] > 0.75 * first["input_tokens"]
+    # The rest is the first message, which grows with the length of the project's path.
+    assert prewarm["input_tokens"] > 0.6 * first["input_tokens"]
     assert_each_reuses_the_last(turns)
 
 
