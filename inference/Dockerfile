@@ -18,6 +18,7 @@ ENV PATH=/opt/venv/bin:$PATH TORCH_EXTENSIONS_DIR=/var/cache/extensions
 RUN python3 -m venv /opt/venv && pip install --no-cache-dir torch==2.13.0
 RUN --mount=type=bind,target=/src \
     pip install --no-cache-dir --constraint /src/constraints.txt torch==2.13.0 "/src[exllamav2,exllamav3]"
+RUN PIP_NO_CACHE_DIR=1 python -m trunkline_inference.backends.llama_cpp.cuda_build --unchecked
 ARG TORCH_CUDA_ARCH_LIST="8.0;8.9;9.0;10.0;12.0"
 # The cache spares an upgrade the compiling, unless torch or an engine has changed.
 RUN --mount=type=cache,target=/var/cache/extensions \

@@ -23,7 +23,7 @@ def test_a_build_without_cuda_names_the_command_that_installs_one():
     with stand_in_gpus(2**30):
         assert prerequisites.missing_for_gpu() == []
     if obstacles := prerequisites.missing_for_gpu():  # unless this machine has both
-        assert f"--index-url {prerequisites.CUDA_INDEX}" in obstacles[0]
+        assert f"--index-url {prerequisites.cuda_index()}" in obstacles[0]
 
 
 @pytest.mark.skipif(not shutil.which("cc") or not shutil.which("ldd"), reason="needs a C compiler, on Linux")
@@ -46,7 +46,7 @@ def test_set_up_takes_the_cuda_build_and_keeps_pypis_where_that_fails(monkeypatc
     installed = ["PyPI"]
 
     def pip(*arguments):
-        is_cuda = prerequisites.CUDA_INDEX in arguments
+        is_cuda = prerequisites.cuda_index() in arguments
         if "--force-reinstall" in arguments and (has_index or not is_cuda):
             installed.append("CUDA" if is_cuda else "PyPI")
         return has_index or not is_cuda

@@ -10,15 +10,17 @@ def install() -> bool:
     """Whatever fails, the build that is left runs on the CPU. Says whether it has CUDA."""
     if _passes("missing_for_gpu"):
         return True
-    reinstall = prerequisites.reinstall_arguments()
-    if not (
-        _pip(*prerequisites.CUDA_LIBRARIES) and _pip(*reinstall, "--index-url", prerequisites.CUDA_INDEX)
-    ):
+    if not _replace():
         return False
     if _passes("missing"):
         return True
-    _pip(*reinstall)
+    _pip(*prerequisites.reinstall_arguments())
     return False
+
+
+def _replace() -> bool:
+    index = ["--index-url", prerequisites.cuda_index()]
+    return _pip(*prerequisites.CUDA_LIBRARIES) and _pip(*prerequisites.reinstall_arguments(), *index)
 
 
 def _passes(check: str) -> bool:
@@ -32,5 +34,6 @@ def _pip(*arguments: str) -> bool:
     return not subprocess.run(command).returncode
 
 
-if __name__ == "__main__" and not install():
+# An image is built where there is no driver, and so cannot load the build to check it.
+if __name__ == "__main__" and not (_replace() if "--unchecked" in sys.argv else install()):
     print("llama.cpp's CUDA build cannot be installed or loaded here, so GGUF models will run on the CPU.")

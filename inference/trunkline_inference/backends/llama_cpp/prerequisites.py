@@ -18,7 +18,7 @@ _CPU_INFO = Path("/proc/cpuinfo")
 _SPIN_COUNT = "1000"
 _DEVICE_GPU = 1
 # The makers' build for CUDA 12.8, which covers more GPUs and drivers than their other, and what it links to.
-CUDA_INDEX = ""
+_CUDA_INDEX = re.compile(r"--index-url (https://\S+/cu128)\s")
 CUDA_LIBRARIES = ("nvidia-cuda-runtime-cu12>=12.8", "nvidia-cublas-cu12>=12.8")
 _CUDA_LIBRARY = re.compile(r"\b(libcu\w+\.so[.\d]*): cannot open")
 
@@ -71,8 +71,14 @@ def missing_for_gpu() -> list[str]:
         ]
     return [
         "The installed llama.cpp has no CUDA. Its makers' build has: "
-        f"`{_pip(*CUDA_LIBRARIES)} && {_pip(*reinstall_arguments(), '--index-url', CUDA_INDEX)}`."
+        f"`{_pip(*CUDA_LIBRARIES)} && {_pip(*reinstall_arguments(), '--index-url', cuda_index())}`."
     ]
+
+
+def cuda_index() -> str:
+    """Where the makers keep that build, as the pinned package's own description says."""
+    [index] = _CUDA_INDEX.findall(importlib.metadata.metadata("xllamacpp")["Description"])
+    return str(index)
 
 
 def reinstall_arguments() -> list[str]:
