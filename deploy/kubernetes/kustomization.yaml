@@ -15,6 +15,6 @@ configMapGenerator:
   - name: config
     files: [trunkline.toml]
 images:
-  - { name: trunkline-edge, newName: registry.example/trunkline-edge, newTag: 0.1.0 }
-  - { name: trunkline-toolbroker, newName: registry.example/trunkline-toolbroker, newTag: 0.1.0 }
-  - { name: trunkline-inference, newName: registry.example/trunkline-inference, newTag: 0.1.0 }
+  - { name: trunkline-edge, newName: registry.example/trunkline-edge, newTag: 0.2.0 }
+  - { name: trunkline-toolbroker, newName: registry.example/trunkline-toolbroker, newTag: 0.2.0 }
+  - { name: trunkline-inference, newName: registry.example/trunkline-inference, newTag: 0.2.0 }

@@ -24,5 +24,9 @@ def _check_items(conversation: Conversation) -> None:
         raise TooLarge(f"The messages and results have more than {MAX_PARTS:,} parts together.")
     # Arguments came as strings, which the body's count passed over, but a worker decodes them.
     calls = (item.call for item in items if item.HasField("call") and item.call.kind != TOOL_KIND_CUSTOM)
-    if sum(count_values(call.arguments.encode()) for call in calls) > MAX_VALUES:
+    arguments = [call.arguments for call in calls]
+    if (
+        sum(map(len, arguments)) > MAX_VALUES
+        and sum(count_values(text.encode()) for text in arguments) > MAX_VALUES
+    ):
         raise TooLarge(f"The arguments of the calls have more than {MAX_VALUES:,} JSON values together.")

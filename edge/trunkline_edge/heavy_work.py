@@ -13,8 +13,8 @@ from trunkline_runtime.errors import Overloaded
 _A = TypeVar("_A")
 _T = TypeVar("_T")
 
-# Below these, work of the usual shape takes a millisecond or so, and a thread would only add to it.
-HEAVY_BYTES = 256 * 1024
+# Below these, work of the usual shape takes a few milliseconds, and a thread would only add to it.
+HEAVY_BYTES = 1024 * 1024
 HEAVY_ITEMS = 2000
 # More would not be faster, since threads take turns. With one, a key's costly request would stall its others.
 _THREADS_PER_KEY = 2

@@ -12,7 +12,7 @@ MAX_ARRIVAL_SECONDS = 300
 # Each JSON value costs time and memory, however few bytes it takes.
 MAX_VALUES = 1_000_000
 MAX_ITEMS = 100_000
-MAX_PARTS = 100_000
+MAX_PARTS = 250_000
 MAX_TOOLS = 2048
 # Low enough that an offer, which adds spellings and aliases, still fits one gRPC message.
 MAX_TOOL_BYTES = 16 * _MEGABYTE

@@ -13,6 +13,7 @@ from trunkline_edge.seams import Broker
 from trunkline_edge.turn_events import Repaired
 from trunkline_protos.conversation_pb2 import (
     TOOL_KIND_CUSTOM,
+    TOOL_KIND_SEARCH,
     Conversation,
     Tool,
     ToolCall,
@@ -46,6 +47,15 @@ class _Offer:
     response: OfferResponse
     aliases: dict[_Key, Alias]
     tools: dict[str, Tool]
+    # Of the names that a model sees otherwise than they are written.
+    renamings: dict[_Key, ToolName]
+
+    @classmethod
+    def of(cls, response: OfferResponse) -> "_Offer":
+        aliases = {_key(alias.name): alias for alias in response.aliases}
+        shown = {key: ToolName(name=alias.alias) for key, alias in aliases.items()}
+        renamings = {key: name for key, name in shown.items() if key != _key(name)}
+        return cls(response, aliases, {tool.name.name: tool for tool in response.tools}, renamings)
 
 
 def _room_for(offer: _Offer) -> int:
@@ -67,11 +77,7 @@ class Offers:
             raise TooLarge(f"The request's tools take more than {megabytes(MAX_TOOL_BYTES)}.")
         digest = hashlib.sha256(serialized).digest()
         if (offer := self._cache.get(digest)) is None:
-            response = await self._broker.offer(request)
-            aliases = {_key(alias.name): alias for alias in response.aliases}
-            offer = self._cache[digest] = _Offer(
-                response, aliases, {tool.name.name: tool for tool in response.tools}
-            )
+            offer = self._cache[digest] = _Offer.of(await self._broker.offer(request))
         return TurnTools(self._broker, request, offer, conversation)
 
 
@@ -136,10 +142,13 @@ class TurnTools:
             shown.tools.extend(offer.tools)
             request.spellings.extend(offer.spellings)
             shown.tool_choice.among.extend(ToolName(name=alias) for alias in self._chosen)
+        # Looking into every result of a long history costs more than the renaming.
+        has_search = any(tool.is_found for tool in offer.tools)
         for item in shown.items:
             if item.HasField("call"):
-                self._rename(item.call)
-            elif item.result.found:
+                self._rename(call := item.call)
+                has_search |= call.kind == TOOL_KIND_SEARCH
+            elif has_search and item.result.found:
                 self._describe_found(item.result)
         return request
 
@@ -152,8 +161,8 @@ class TurnTools:
 
     def _rename(self, call: ToolCall) -> None:
         name = call.name
-        name.name = self._offer.aliases[_key(name)].alias
-        name.namespace, name.server_side = "", False
+        if renamed := self._offer.renamings.get(_key(name)):
+            name.CopyFrom(renamed)
         if call.kind == TOOL_KIND_CUSTOM:
             wrapped = {self._offer.response.custom_input_key: call.arguments}
             call.arguments = json.dumps(wrapped, ensure_ascii=False)

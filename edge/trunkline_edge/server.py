@@ -18,6 +18,7 @@ from trunkline_edge.request_log import RequestLog
 from trunkline_edge.services import connected
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.memory import tune_for_requests
 from trunkline_runtime.rpc import STOP_GRACE_SECONDS, stop_signal
 
 # Longer than clients keep an idle connection, so that none sends a request into one that is closing.
@@ -33,7 +34,7 @@ async def serve(
     switchboard: str | None = None,
 ) -> None:
     """Serves until SIGINT or SIGTERM. The last three are gRPC addresses, up or not."""
-    _keep_freed_memory()
+    tune_for_requests()
     stop = stop_signal()
     async with running(config, host, port, toolbroker, workers, switchboard):
         await stop.wait()
@@ -68,14 +69,6 @@ async def running(
                 await services.drain.until_idle(STOP_GRACE_SECONDS)
                 server.should_exit = True
                 await serving
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns a request's buffers to the system, and faulting them in again is a fifth of its cost.
-
-    Once it has freed a block this large, it keeps up to twice as much: see M_MMAP_THRESHOLD in mallopt(3).
-    """
-    bytes(8 * 1024 * 1024)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -28,6 +28,7 @@ from trunkline_protos.inference_pb2 import (
 )
 from trunkline_runtime import rpc
 from trunkline_runtime.config.services import DEFAULT_SERVICES, ServicesConfig
+from trunkline_runtime.memory import tune_for_requests
 from trunkline_runtime.telemetry import Telemetry
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -129,6 +130,7 @@ async def serve(
 ) -> None:
     """Serves until SIGINT or SIGTERM. A failed engine ends the process, so that it is started afresh."""
     stop = rpc.stop_signal()
+    tune_for_requests()
     with contextlib.closing(model.backend):
         async with running(model, name, address, state_dir, limits, settings, telemetry) as scheduling:
             scheduling.add_done_callback(lambda _: stop.set())

@@ -88,7 +88,8 @@ def _add_call(conversation: Conversation, item: wire.Item) -> None:
     call = conversation.items.add().call
     call.call_id = item.call_id or item.id or ""
     call.name.name = item.name
-    call.name.namespace = item.namespace or ""
+    if item.namespace:
+        call.name.namespace = item.namespace
     if item.type == "custom_tool_call":
         call.kind = TOOL_KIND_CUSTOM
         call.arguments = item.input or ""
@@ -117,6 +118,9 @@ def _add_search(conversation: Conversation, item: wire.Item, left_out: set[str])
 def _add_result(conversation: Conversation, item: wire.Item, left_out: set[str]) -> None:
     result = conversation.items.add().result
     result.call_id = item.call_id or ""
+    if isinstance(item.output, str):
+        result.parts.add().text = item.output
+        return
     for part in _parts(item.output):
         if not _add_part(result.parts, part):
             left_out.add(part.type)
