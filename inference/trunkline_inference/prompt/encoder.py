@@ -95,7 +95,7 @@ class PromptEncoder:
         self._turn_end = re.compile(one_of(ends))
         self._lock = threading.Lock()
         self._texts = TokenCache()
-        # A conversation's last prompt up to its header. A known history is then not cut up again.
+        # A conversation's last prompt up to its last two turns: the next adds to it, or tries a turn again.
         self._histories: PrefixMemo[str, _Progress] = PrefixMemo()
         self._turns: cachetools.LRUCache[bytes, tuple[_Turn, ...]] = cachetools.LRUCache(
             MAX_CACHED_TOKENS, lambda turns: entry_size(sum(len(turn.tokens) for turn in turns))
@@ -112,13 +112,15 @@ class PromptEncoder:
         fresh = _Progress(hashlib.sha256(hashlib.sha256(tenant.encode()).digest()))
         conversation = fresh.digest_to(text, first_turn.start() if first_turn else 0)
         progress = (self._histories.find(conversation, text) or fresh).copy()
-        for header in re.compile(one_of(headers)).finditer(text, progress.encoded):
+        turn_starts = list(re.compile(one_of(headers)).finditer(text, progress.encoded))
+        resumable: list[tuple[str, _Progress]] = []
+        for header in turn_starts:
             if header.start() < progress.encoded:
                 continue
-            if header.end() == len(text) and (cut := self._marker.match(text, header.start())):
+            if header in turn_starts[-2:] and (cut := self._marker.match(text, header.start())):
                 self._advance(progress, tenant, text, cut.start(), images)
                 progress.digest_to(text, cut.start())
-                self._histories.keep(conversation, text[: cut.end()], progress.copy())
+                resumable.append((text[: cut.end()], progress.copy()))
             so_far = progress.digest_to(text, header.end())
             with self._lock:
                 turns = self._turns.get(so_far, ())
@@ -127,6 +129,9 @@ class PromptEncoder:
                 self._advance(progress, tenant, text, header.end(), images)
                 progress.tokens += turn.tokens
                 progress.encoded = end.start()
+        # The longer first, since it would take the other's place.
+        for prefix, kept in reversed(resumable):
+            self._histories.keep(conversation, prefix, kept)
         self._advance(progress, tenant, text, len(text), images)
         header_tokens = sum(map(len, self._pieces(tenant, self._marker.split(prompt.header), images)))
         return EncodedPrompt(
