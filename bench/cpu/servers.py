@@ -18,7 +18,10 @@ _START_SECONDS = 300
 def trunkline(gguf: Path, folder: Path) -> contextlib.AbstractContextManager[int]:
     """Gives the port."""
     port, config = free_port(), folder / "trunkline.toml"
-    config.write_text(f'state_dir = "state"\n[models.bench]\nsource = {json.dumps(str(gguf))}\n')
+    # With a disk cache, one part of the benchmark would start with the prompts of the part before.
+    config.write_text(
+        f'state_dir = "state"\ndisk_cache_gb = 0\n[models.bench]\nsource = {json.dumps(str(gguf))}\n'
+    )
     return _serving(["trunkline_cli", "serve", "--config", str(config), "--port", str(port)], port, folder)
 
 
