@@ -16,11 +16,11 @@ BENCHMARKS = {
     "parsing": "reading a long call in each syntax",
     "limits": "the costliest requests within the limits, and how long others wait for them",
     "cpu": "tool calls and plain text with a real model, against llama.cpp's server",
-    "gateway": "what the front costs per request and per token, against LiteLLM",
+    "gateway": "what the front costs per request and per token, against LiteLLM and SMG",
     "routing": "cache hits and balance against round robin, and where one edge runs out",
     "monitoring": "what ids, logs, metrics and traces cost the edge",
     "drafts": "what drafts gain on recorded runs, by the cost of a row",
-    "replay": "recorded agent runs, against stock ExLlamaV2 or counting passes",
+    "replay": "recorded agent runs, against a stock ExLlama or counting passes",
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from trunkline_inference.backend import Backend, SamplingSettings
 from trunkline_inference.tokenizer import Tokenizer
 
-# With no `context` set, a model gets this much, or less where its training or the memory allows no more.
+# With no `context` set, llama.cpp gives this much, or less where training or memory allows no more.
 DEFAULT_CONTEXT = 65536
 # A model goes over several GPUs, or leaves weights in RAM, where one GPU would give it less than this.
 AGENT_CONTEXT = 32768

@@ -25,6 +25,7 @@ _MAX_UINT32 = 2**32 - 1
 Share = Annotated[float, Meta(ge=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Meta(ge=0.01, le=10)]
 TopK = Annotated[int, Meta(ge=0, le=_MAX_UINT32)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 TokenLimit = Annotated[int, Meta(ge=1, le=_MAX_UINT32)]

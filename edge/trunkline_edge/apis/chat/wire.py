@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from trunkline_edge.apis.fields import CallLimit, Json, Penalty, Share, Temperature, TokenLimit, TopLogprobs
+from trunkline_edge.apis.fields import (
+    CallLimit,
+    Json,
+    Penalty,
+    RepetitionPenalty,
+    Share,
+    Temperature,
+    TokenLimit,
+    TopLogprobs,
+)
 from trunkline_edge.apis.responses.wire import Item
 
 
@@ -124,7 +133,7 @@ class Request(Struct):
     max_completion_tokens: TokenLimit | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(gt=0, le=10)] | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     # Read only to be refused when they are set.

@@ -83,6 +83,7 @@ def _sampling(request: wire.Request) -> Sampling:
         max_output_tokens=request.max_output_tokens,
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
+        repetition_penalty=request.repetition_penalty,
         stop=fields.stop_strings(request.stop),
         top_logprobs=request.top_logprobs or (0 if _LOGPROBS in (request.include or ()) else None),
     )

@@ -8,6 +8,7 @@ from trunkline_edge.apis.fields import (
     CallLimit,
     Json,
     Penalty,
+    RepetitionPenalty,
     Share,
     Temperature,
     TokenLimit,
@@ -131,6 +132,7 @@ class Request(Struct):
     stop: str | list[str] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     top_logprobs: TopLogprobs | None = None
     store: bool | None = None
     previous_response_id: str | None = None
