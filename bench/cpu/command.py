@@ -17,9 +17,9 @@ from bench.cpu.client import Answer, ask
 from bench.cpu.figures import DEFAULT, OURS, Answers, prefill_figures, prose_figures, tool_figures
 from bench.cpu.peer import Flags
 from bench.replay.materials import TEMPLATE
-from trunkline_inference.backends.llama_cpp.hardware import usable_cores
 from trunkline_inference.models import plans
 from trunkline_inference.models.hardware import detect_hardware
+from trunkline_inference.models.host import usable_cores
 from trunkline_inference.models.sources import parse_source
 from trunkline_runtime.errors import StartupError
 

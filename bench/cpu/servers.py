@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.cpu.peer import Flags
 from bench.ports import come_up, free_port
-from trunkline_inference.backends.llama_cpp.hardware import usable_cores
+from trunkline_inference.models.host import usable_cores
 from trunkline_runtime.errors import StartupError
 
 _START_SECONDS = 300

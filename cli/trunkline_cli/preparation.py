@@ -13,6 +13,7 @@ from trunkline_cli.wanted import Say, WantedModel
 from trunkline_inference.models import engines, placement, plans
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.hardware import Hardware, detect_hardware
+from trunkline_inference.models.host import free_host_bytes
 from trunkline_inference.models.needs import LEAST_CONTEXT, Needs
 from trunkline_inference.models.placement import Demand, Seat
 from trunkline_inference.models.settings import configured_instructions, configured_template
@@ -142,9 +143,7 @@ def _demand(needs: Needs, devices: Seat, settings: ModelConfig, workers: int, co
             needs, devices, workers, bool(settings.gpus), settings.places_weights
         )
     if needs.engine is Engine.LLAMA_CPP:
-        return placement.host_demand(
-            needs, devices[0], workers, engines.free_host_bytes(), config.memory_bytes
-        )
+        return placement.host_demand(needs, devices[0], workers, free_host_bytes(), config.memory_bytes)
     return placement.gpu_demand(needs, devices, workers, uses_all=bool(settings.gpus))
 
 

@@ -47,6 +47,14 @@ def test_it_builds_once_for_the_named_gpus_and_is_found_for_each(source, capsys,
     assert EXTENSION.find([(9, 0)]) is None
 
 
+def test_no_more_compilers_run_than_a_containers_memory_holds(monkeypatch):
+    os.environ.pop("MAX_JOBS", None)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(extension, "free_host_bytes", lambda: 16 << 30)
+    extension.Extension("ExLlamaV2", lambda folder: (folder / "exllamav2_ext.so").touch()).ensure([(9, 0)])
+    assert os.environ["MAX_JOBS"] == "5"
+
+
 def test_a_failed_build_keeps_its_output_and_is_never_found(source):
     source.write_text("#error no such luck")
     with pytest.raises(StartupError, match=r"did not compile.*build\.log"):

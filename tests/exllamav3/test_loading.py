@@ -134,3 +134,8 @@ def test_the_librarys_own_build_is_kept_and_a_failed_one_leaves_its_output(tmp_p
     with pytest.raises(StartupError, match="ExLlamaV3's kernels did not compile"):
         EXTENSION.ensure([(12, 0)])
     assert "no such luck" in EXTENSION.location([(12, 0)]).with_name("build.log").read_text()
+
+
+def test_snapshots_keep_within_a_containers_memory(monkeypatch):
+    monkeypatch.setattr(loading, "free_host_bytes", lambda: 6000)
+    assert loading.Limits().snapshot_bytes == 1000

@@ -150,17 +150,6 @@ def test_a_pass_is_short_on_few_cores_and_longer_for_small_models_experts_or_a_g
     assert not Model(write_tiny_gguf(tmp_path / "dense")).has_experts()
 
 
-def test_a_containers_limits_bound_cores_and_memory(tmp_path):
-    (tmp_path / "cpu.max").write_text("150000 100000\n")
-    (tmp_path / "memory.max").write_text("3000000\n")
-    (tmp_path / "memory.stat").write_text("anon 1000000\nfile 1500000\n")
-    assert (hardware.usable_cores(tmp_path), hardware.free_host_bytes(tmp_path)) == (1, 2_000_000)
-    (tmp_path / "cpu.max").write_text("max 100000\n")
-    (tmp_path / "memory.max").write_text("max\n")
-    assert hardware.usable_cores(tmp_path) == hardware.usable_cores(tmp_path / "absent")
-    assert hardware.free_host_bytes(tmp_path) > 3_000_000
-
-
 def test_the_prerequisites_are_met_here_and_checking_them_imports_nothing_heavy():
     script = (
         f"import sys, {prerequisites.__name__} as prerequisites;"

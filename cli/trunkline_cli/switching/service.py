@@ -14,7 +14,7 @@ from trunkline_cli.launches import PreparedModel
 from trunkline_cli.supervisor import Commands
 from trunkline_cli.switching.board import Board, Listening
 from trunkline_cli.switching.workers import Replicas, worker_services
-from trunkline_inference.models import engines
+from trunkline_inference.models.host import free_host_bytes
 from trunkline_inference.models.placement import Seat
 from trunkline_protos import switchboard_pb2, switchboard_pb2_grpc
 from trunkline_protos.switchboard_pb2 import (
@@ -83,7 +83,7 @@ def board_of_processes(models: Sequence[PreparedModel], commands: Commands, conf
         if not on_host:
             return 0
         # The system counts mapped weights as free memory already.
-        room = engines.free_host_bytes() + sum(m.demand.host_bytes - m.weight_bytes for m in on_host)
+        room = free_host_bytes() + sum(m.demand.host_bytes - m.weight_bytes for m in on_host)
         return min(room, config.memory_bytes or room)
 
     return Board(models, run, host_room, 60 * config.idle_minutes if config.idle_minutes else None)

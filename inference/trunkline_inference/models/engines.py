@@ -101,10 +101,3 @@ def load(
     own = {"options": options} if engine is Engine.LLAMA_CPP else {}
     model: LoadedModel = loading.load(path, context, cache_bits, **own)
     return model
-
-
-def free_host_bytes() -> int:
-    """As llama.cpp's engine counts them."""
-    from trunkline_inference.backends.llama_cpp import hardware
-
-    return hardware.free_host_bytes()

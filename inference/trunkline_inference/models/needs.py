@@ -6,7 +6,7 @@ from trunkline_inference.loaded_model import DEFAULT_CONTEXT, PROJECTOR_WORKING_
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.shapes import Shape
 
-# No engine chooses less than this unasked.
+# Less than this is no use to an agent, so no engine chooses it unasked.
 LEAST_CONTEXT = 4096
 _CONTEXT_STEP = 1024
 # Activations and logits; on a GPU also CUDA itself, its graphs and its kernels.

@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
+from trunkline_inference.models.host import free_host_bytes
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.locks import locked
 from trunkline_runtime.logs import configure_logging
@@ -87,7 +86,7 @@ class Extension:
     def _build(self, capabilities: Sequence[Capability], path: Path) -> None:
         # A small toolkit lacks the headers of cuBLAS and its kin, which torch's own wheels carry.
         headers = [str(each) for folder in package_folders("nvidia") for each in folder.glob("*/include")]
-        jobs = min(os.cpu_count() or 1, max(1, psutil.virtual_memory().available // _BYTES_PER_COMPILER))
+        jobs = min(os.cpu_count() or 1, max(1, free_host_bytes() // _BYTES_PER_COMPILER))
         os.environ.setdefault("MAX_JOBS", str(jobs))
         os.environ.setdefault("CPLUS_INCLUDE_PATH", os.pathsep.join(headers))
         os.environ.update(PATH=tool_path(), TORCH_CUDA_ARCH_LIST=_arch_list(capabilities, ";"))

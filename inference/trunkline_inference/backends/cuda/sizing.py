@@ -4,12 +4,11 @@ import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from trunkline_inference.models.needs import LEAST_CONTEXT
 from trunkline_inference.scheduler import MAX_RUNNING
 from trunkline_runtime.errors import StartupError
 
 CACHE_BITS = (16, 8, 4)
-# With room for less than this, a model does not fit in any useful sense.
-MIN_CONTEXT = 4096
 _MOST_PAGES = 1 << 40
 
 
@@ -66,8 +65,12 @@ class Wish:
         return self.context or self.trained_context
 
     @property
+    def shortest(self) -> int:
+        return self.context or min(LEAST_CONTEXT, self.trained_context)
+
+    @property
     def least_pages(self) -> int:
-        return -(-(self.context or min(MIN_CONTEXT, self.longest)) // self.page_size)
+        return -(-self.shortest // self.page_size)
 
     def grant(self, room_pages: int, hardware: str) -> tuple[int, int]:
         """The number of pages and the context, where there is room for that many pages."""
@@ -75,7 +78,7 @@ class Wish:
             settings = "`context` or `cache_bits`" if self.bits > min(CACHE_BITS) else "`context`"
             advice = f"Lower {settings}, or choose" if room_pages > 0 else "Choose"
             raise StartupError(
-                f"A context of {self.context or min(MIN_CONTEXT, self.longest)} does not fit: beside the "
+                f"A context of {self.shortest} does not fit: beside the "
                 f"model, the {hardware} has room for {max(0, room_pages) * self.page_size} tokens. "
                 f"{advice} a smaller model."
             )

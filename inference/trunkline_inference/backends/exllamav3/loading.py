@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from trunkline_inference.backends.cuda.folder import Folder, fitting, read_config
 from trunkline_inference.backends.cuda.gpu import Gpu, describe, visible_gpus
 from trunkline_inference.backends.cuda.page_store import PageStore
@@ -20,6 +18,7 @@ from trunkline_inference.backends.exllamav3.passes import PAGE_SIZE
 from trunkline_inference.backends.exllamav3.support import check_config
 from trunkline_inference.backends.exllamav3.weights import Weights, paged_layers, state_layers
 from trunkline_inference.loaded_model import LoadedModel
+from trunkline_inference.models.host import free_host_bytes
 
 ENGINE = "ExLlamaV3"
 # For graphs and their buffers, cuBLAS, the kernels' code and what the allocator cannot reuse.
@@ -31,7 +30,7 @@ _LANE_SHARE = 6
 
 
 def _default_snapshot_bytes() -> int:
-    return min(8 << 30, psutil.virtual_memory().available // 6)
+    return min(8 << 30, free_host_bytes() // 6)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,11 @@
-"""The cores and memory that this process may really use, also inside a container."""
+"""What llama.cpp computes on, and the memory that is free there."""
 
-import math
-import os
 import sys
 from dataclasses import dataclass
-from pathlib import Path
-
-import psutil
 
 from trunkline_inference.backends.llama_cpp.library import library
+from trunkline_inference.models.host import free_host_bytes, usable_cores
 
-_CGROUP = Path("/sys/fs/cgroup")
 _DEVICE_CPU, _DEVICE_GPU, _DEVICE_INTEGRATED_GPU = range(3)
 
 
@@ -41,26 +36,3 @@ def find_hardware(may_use_gpu: bool = True) -> Hardware:
         c.ggml_backend_dev_memory(gpu, free + index, total)
     names = ", ".join(library().text(c.ggml_backend_dev_description(gpu)) for gpu in gpus)
     return Hardware(names, num_threads, sum(free), True, bool(discrete) and sys.platform != "darwin")
-
-
-def usable_cores(cgroup: Path = _CGROUP) -> int:
-    """Physical cores only: threads meet after every operation, so the slowest sets the pace."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    match _words(cgroup / "cpu.max"):
-        case [quota, period] if quota.isdigit():
-            limits.append(math.floor(int(quota) / int(period)))
-    return max(min(limits), 1)
-
-
-def free_host_bytes(cgroup: Path = _CGROUP) -> int:
-    available: int = psutil.virtual_memory().available
-    match _words(cgroup / "memory.max"), _words(cgroup / "memory.stat"):
-        case [limit], ["anon", taken, *_] if limit.isdigit():
-            return min(available, int(limit) - int(taken))
-    return available
-
-
-def _words(path: Path) -> list[str]:
-    return path.read_text().split() if path.exists() else []

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from trunkline_inference.backends.llama_cpp.backend import LlamaCppBackend
-from trunkline_inference.backends.llama_cpp.hardware import Hardware, find_hardware, free_host_bytes
+from trunkline_inference.backends.llama_cpp.hardware import Hardware, find_hardware
 from trunkline_inference.backends.llama_cpp.head import has_draft_head, open_context
 from trunkline_inference.backends.llama_cpp.model import Model, Placement
 from trunkline_inference.backends.llama_cpp.offload import (
@@ -32,6 +32,7 @@ from trunkline_inference.backends.llama_cpp.sizing import (
 from trunkline_inference.backends.llama_cpp.tokenizer import GgufTokenizer
 from trunkline_inference.disk_cache import files_fingerprint
 from trunkline_inference.loaded_model import PROJECTOR_WORKING_BYTES, GgufOptions, LoadedModel
+from trunkline_inference.models.host import free_host_bytes
 from trunkline_inference.models.sizes import format_size
 from trunkline_runtime.errors import StartupError
 
@@ -84,7 +85,9 @@ def _load(gguf: Path, context: int | None, cache_bits: int, options: GgufOptions
         offload.placement if offload else configured_placement(options) if hardware.is_gpu else _ON_CPU
     )
     with contextlib.ExitStack() as on_failure:
-        model = on_failure.enter_context(contextlib.closing(Model(gguf, False, has_head, placement)))
+        model = on_failure.enter_context(
+            contextlib.closing(Model(gguf, has_head=has_head, placement=placement))
+        )
         chat_template, sampling = model.chat_template(), model.sampling()
         tokenizer = GgufTokenizer(model, chat_template)
         projector = None

@@ -14,7 +14,7 @@ from trunkline_inference.backends.llama_cpp.context import context_params
 from trunkline_inference.backends.llama_cpp.head import HEAD_DRAFT
 from trunkline_inference.backends.llama_cpp.library import LOG_LEVEL_ERROR, library
 from trunkline_inference.backends.llama_cpp.model import Model, Placement
-from trunkline_inference.backends.llama_cpp.sizing import CELL_STEP, check_trained, gpu_sequences
+from trunkline_inference.backends.llama_cpp.sizing import check_trained, gpu_sequences, rounded_cells
 from trunkline_inference.loaded_model import AGENT_CONTEXT, DEFAULT_CONTEXT, GgufOptions
 from trunkline_runtime.errors import StartupError
 
@@ -90,7 +90,7 @@ class _Fitter:
         self._reserved_bytes = reserved_bytes
 
     def offload(self, placement: Placement, context: int, cells: int) -> Offload:
-        num_cells = -(-cells // CELL_STEP) * CELL_STEP
+        num_cells = rounded_cells(cells)
         return Offload(placement, context, num_cells, gpu_sequences(self._model, num_cells))
 
     def fit(self, placement: Placement, context: int, cells: int) -> Placement | None:

@@ -7,6 +7,7 @@ from trunkline_inference.backends.llama_cpp.hardware import Hardware
 from trunkline_inference.backends.llama_cpp.head import open_context
 from trunkline_inference.backends.llama_cpp.model import Model
 from trunkline_inference.loaded_model import DEFAULT_CONTEXT
+from trunkline_inference.models.needs import LEAST_CONTEXT
 from trunkline_inference.models.sizes import format_size
 from trunkline_runtime.errors import StartupError
 
@@ -15,8 +16,6 @@ _MIN_CHECKPOINTS, _MAX_CHECKPOINTS = 3, 8
 CELL_STEP = 256  # llama.cpp rounds its cache up to this
 # Activations, logits and the vocabulary.
 WORKING_BYTES = 512 * 2**20
-# Less than this is no use to an agent, so it is never chosen unasked.
-_LEAST_DEFAULT_CONTEXT = 4096
 # The most that is spent on cells beyond one full context, which keep other conversations warm.
 _SPARE_CELL_BYTES = 512 * 2**20
 _THREADS_PER_TILE = 4
@@ -75,6 +74,10 @@ def measure_footprint(model: Model, num_threads: int, cache_bits: int = 16) -> F
     )
 
 
+def rounded_cells(num_cells: int) -> int:
+    return num_cells + -num_cells % CELL_STEP
+
+
 def check_trained(asked: int | None, trained_context: int) -> None:
     if asked is not None and asked > trained_context:
         raise StartupError(
@@ -89,7 +92,7 @@ def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, aske
     budget = free_bytes - WORKING_BYTES
     fitting = max(budget - footprint.total(0, 1), 0) // footprint.per_cell // CELL_STEP * CELL_STEP
     wanted = asked or min(trained_context, DEFAULT_CONTEXT)
-    least = asked or min(wanted, _LEAST_DEFAULT_CONTEXT)
+    least = asked or min(wanted, LEAST_CONTEXT)
     if fitting < least:
         advice = f"Set `context` to {fitting} or less" if fitting else "Free some memory"
         raise StartupError(
@@ -101,7 +104,7 @@ def plan_cache(footprint: Footprint, free_bytes: int, trained_context: int, aske
     context = min(wanted, max(fitting * 3 // 4 // CELL_STEP * CELL_STEP, least))
     spare_bytes = (budget - footprint.total(context, 1)) // 2
     spare_cells = min(context, min(spare_bytes // 2, _SPARE_CELL_BYTES) // footprint.per_cell)
-    num_cells = -(-(context + spare_cells) // CELL_STEP) * CELL_STEP
+    num_cells = rounded_cells(context + spare_cells)
     num_sequences = _num_sequences(footprint, num_cells, spare_bytes)
     affordable = (
         count
