@@ -98,3 +98,10 @@ def test_a_bare_key_may_be_quoted(family):
 def test_a_value_that_quotes_its_own_key_loses_nothing(family):
     call = ("sh", {"cmd": "a\n</parameter>\n<parameter=cmd>\nb"})
     assert family.parse(family.calls(call), TOOLS) == Read("", "", [call])
+
+
+@families("xml_elements")
+@pytest.mark.parametrize("command", ["get '/?a=1&region=eu&timestamp=2'", "f(&param, &notes)", "echo &copy;"])
+def test_an_ampersand_that_starts_no_entity_of_xml_stays(family, command):
+    output = family.calls(("sh", {"cmd": "TEXT"})).replace("TEXT", f"{command} &amp;&#38;&#x26;&lt;&quot;")
+    assert family.parse(output, TOOLS).calls == [("sh", {"cmd": f'{command} &&&<"'})]

@@ -16,6 +16,8 @@ CDATA_OPEN, _CDATA_CLOSE = "<![CDATA[", "]]>"
 _BRACKETS = {ord("{"): ord("}"), ord("["): ord("]"), ord("("): ord(")")}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U(00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4})|(.))")
+# Only XML's. HTML has many more, some without a semicolon, such as the start of `&param`.
+_ENTITY = re.compile(r"&(?:amp|lt|gt|quot|apos|#[0-9]{1,7}|#x[0-9a-fA-F]{1,6});")
 _ESCAPED = dict(zip("nrtbf\\/\"'", "\n\r\t\b\f\\/\"'", strict=True))
 
 
@@ -97,7 +99,7 @@ def unescaped(text: str, escapes: Escapes) -> str:
         return _ESCAPE.sub(_escaped, text).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if escapes is Escapes.CDATA and text.startswith(CDATA_OPEN) and text.endswith(_CDATA_CLOSE):
         return text[len(CDATA_OPEN) : -len(_CDATA_CLOSE)]
-    return html.unescape(text) if escapes is Escapes.ENTITIES else text
+    return _ENTITY.sub(lambda entity: html.unescape(entity[0]), text) if escapes is Escapes.ENTITIES else text
 
 
 def _escaped(escape: re.Match[str]) -> str:
