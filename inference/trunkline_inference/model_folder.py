@@ -61,8 +61,14 @@ def read_chat_template(folder: Path) -> str:
 
 
 def read_sampling(folder: Path) -> SamplingSettings:
-    config = read_json(folder / "generation_config.json")
-    given = {key: value for key, value in config.items() if value is not None}
+    path = folder / "generation_config.json"
+    try:
+        return _sampling({key: value for key, value in read_json(path).items() if value is not None})
+    except (TypeError, ValueError) as error:
+        raise StartupError(f"Cannot read {path}: a sampling setting is no number: {error}") from error
+
+
+def _sampling(given: Mapping[str, Any]) -> SamplingSettings:
     top_k = int(given.get("top_k", 0))
     return SamplingSettings(
         temperature=float(given.get("temperature", 1.0)) if given.get("do_sample", True) else 0.0,

@@ -9,12 +9,14 @@ from trunkline_inference.drafts.corpus import DraftCorpus
 from trunkline_inference.grammar.compiler import GrammarCompiler
 from trunkline_inference.grammar.guide import Guide
 from trunkline_inference.prompt.encoder import EncodedPrompt
+from trunkline_inference.prompt.landmarks import one_of
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt
 from trunkline_inference.reply import Caps, Reply, ReplyTokens
 from trunkline_inference.syntax.layout import Layout
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_inference.tokenizer import Tokenizer, Vocabulary
 from trunkline_protos.conversation_pb2 import Conversation
+from trunkline_runtime.errors import StartupError
 
 DEFAULT_CAPS = Caps()
 
@@ -49,13 +51,14 @@ def _end_tokens(vocabulary: Vocabulary, layout: Layout) -> frozenset[int]:
     """A model's files may leave out the marker that ends a turn of calls, or list one that ends none."""
     markers = vocabulary.markers
     ends = vocabulary.end_tokens | {markers[end] for end in layout.turn_ends if end in markers}
+    if not ends:
+        raise StartupError("Neither the model's files nor its chat template name a token that ends a turn.")
     return ends - {markers[end] for end in layout.inner_ends if end in markers} or ends
 
 
 def _encoded(text: str, tokenizer: Tokenizer) -> tuple[int, ...]:
     """With each marker as its own token."""
     markers = tokenizer.vocabulary.markers
-    present = sorted((marker for marker in markers if marker in text), key=len, reverse=True)
-    parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+    parts = re.split(f"({one_of(marker for marker in markers if marker in text)})", text)
     encoded = ([markers[part]] if part in markers else tokenizer.encode(part) for part in parts if part)
     return tuple(token for tokens in encoded for token in tokens)

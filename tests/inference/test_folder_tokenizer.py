@@ -187,3 +187,10 @@ def test_a_model_without_a_chat_template_is_refused(tmp_path):
 def test_sampling_defaults_are_the_makers(tmp_path, config, settings):
     write_json(tmp_path / "generation_config.json", config)
     assert read_sampling(tmp_path) == settings
+
+
+@pytest.mark.parametrize("config", [{"temperature": "warm"}, {"top_k": [20]}])
+def test_a_sampling_default_that_is_no_number_is_refused_with_its_file(tmp_path, config):
+    write_json(tmp_path / "generation_config.json", config)
+    with pytest.raises(StartupError, match=r"generation_config\.json: a sampling setting is no number"):
+        read_sampling(tmp_path)
