@@ -144,8 +144,8 @@ class PrefixCache:
 
     def save(self) -> None:
         """Moves all that is not busy to disk. The latest go first, in case the process is killed."""
-        for entry in sorted((*self.idle, *self.parked_bytes), key=lambda entry: -entry.used_at):
-            if self._disk:
+        if self._disk:
+            for entry in sorted((*self.idle, *self.parked_bytes), key=lambda entry: -entry.used_at):
                 self._disk.flush()
                 self._drop(entry)
 

@@ -20,7 +20,7 @@ class _TooComplex(Exception):
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """Schemas with no `$ref`, `allOf`, `anyOf`, `oneOf` or list of types, which together admit at least
-    what the given one does. One without `type`, `enum` or `const` admits anything.
+    what the given one does. A `const` becomes an `enum`. One without `type` or `enum` admits anything.
     """
     try:
         return _expand(schema, root, iter(range(_MAX_STEPS))) or [{}]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from trunkline_inference.prompt.environment import ChatMessage, ChatTool
-from trunkline_inference.prompt.messages import with_function
+from trunkline_inference.prompt.messages import result_as_text, with_function
 from trunkline_inference.prompt.quirks import AS_PART, AS_TAGS, AsideFrame, Quirks, TextBesideCall
 from trunkline_inference.prompt.splices import Splices
 
@@ -87,7 +87,7 @@ def _model_turn(message: ChatMessage, quirks: Quirks, splices: Splices) -> list[
     earlier = []
     if quirks.arguments_as_text:
         dumped = (json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls)
-        calls = [with_function(call, arguments=text) for call, text in zip(calls, dumped, strict=True)]
+        calls = [with_function(call, arguments=dump) for call, dump in zip(calls, dumped, strict=True)]
     if text and quirks.text_beside_call is not TextBesideCall.IN_PLACE:
         if quirks.text_beside_call is TextBesideCall.AS_REASONING:
             thought = f"{thought}\n\n{text}" if thought else text
@@ -158,7 +158,7 @@ def _with_roles(messages: Sequence[ChatMessage], quirks: Quirks) -> list[ChatMes
 
 
 def _result_from_user(message: ChatMessage) -> ChatMessage:
-    return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+    return {"role": "user", "content": result_as_text(message)}
 
 
 def _with_parts(message: ChatMessage) -> ChatMessage:

@@ -80,6 +80,11 @@ def with_instructions(messages: Sequence[ChatMessage], instructions: str) -> lis
     return [{"role": "system", "content": instructions}, *messages]
 
 
+def result_as_text(result: ChatMessage) -> str:
+    """For a template that has no role for results."""
+    return f"<tool_response>\n{result['content']}\n</tool_response>"
+
+
 def with_function(call: dict[str, Any], **fields: Any) -> dict[str, Any]:
     return call | {"function": call["function"] | fields}
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from trunkline_inference.prompt.environment import ChatMessage, ChatTool, Program
+from trunkline_inference.syntax.phrases import num_shared
 from trunkline_runtime.errors import InvalidRequest
 
 # No template says these by itself.
@@ -39,9 +40,9 @@ def in_order(text: str, *words: str) -> bool:
 
 
 def shared_start(first: str, second: str) -> str:
-    """It never ends inside a tag."""
-    length = next((n for n, pair in enumerate(zip(first, second)) if pair[0] != pair[1]), None)  # noqa: B905
-    return min(first, second, key=len) if length is None else re.sub(r"[<\[][^>\]\s]*$", "", first[:length])
+    """Where they part inside a tag, it ends before that tag."""
+    shared = first[: num_shared(first, second)]
+    return shared if shared in (first, second) else re.sub(r"[<\[][^>\]\s]*$", "", shared)
 
 
 @dataclasses.dataclass(frozen=True)

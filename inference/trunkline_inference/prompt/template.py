@@ -15,8 +15,6 @@ from trunkline_inference.prompt.schemas import Function, printable
 from trunkline_inference.prompt.thinking import find_keeping, find_thinking
 from trunkline_runtime.errors import InvalidRequest, StartupError
 
-__all__ = ["ChatMessage", "ChatTemplate"]
-
 NO_TEMPLATE = "The model has no chat template. Choose an instruct or chat model, or set `template_file`."
 
 

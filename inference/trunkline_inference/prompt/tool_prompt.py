@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from trunkline_inference.prompt import probes
 from trunkline_inference.prompt.environment import ChatMessage, ChatTool
-from trunkline_inference.prompt.messages import with_instructions
+from trunkline_inference.prompt.messages import result_as_text, with_instructions
 
 # It names no tag but the call's: a small model writes whichever it read last.
 _OWN_CALLS = """\
@@ -31,8 +31,7 @@ def with_tools_as_text(messages: Sequence[ChatMessage], tools: Sequence[ChatTool
     plain: list[ChatMessage] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{result['content']}\n</tool_response>" for result in run)
-            plain.append({"role": "user", "content": "\n".join(results)})
+            plain.append({"role": "user", "content": "\n".join(map(result_as_text, run))})
         else:
             plain += map(_with_calls_as_text, run)
     return with_instructions(plain, _listing(tools) + _OWN_CALLS) if tools else plain

@@ -14,11 +14,10 @@ from trunkline_inference.syntax.patterns import (
     exactly,
     run_without,
 )
-from trunkline_inference.syntax.phrases import VARIES, Phrase, is_enclosed, is_marker
+from trunkline_inference.syntax.phrases import NOT_IN_NAMES, VARIES, Phrase, is_enclosed, is_marker
 from trunkline_inference.syntax.strays import stray_openers
 
 MAX_NAME_CHARACTERS = 128
-NOT_IN_NAMES = " <>\"'`()[]{},;=|\\"
 # Prose is full of these, so they mark nothing.
 _COMMON_FENCES = ("```", "```json", "```python", "```py", "```xml")
 # Models that write a bare call may put a special token before it, which their templates leave out.

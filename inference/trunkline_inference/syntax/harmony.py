@@ -6,7 +6,7 @@ which a model puts before the channel or after it.
 
 import re
 
-from trunkline_inference.syntax.derived_layout import MAX_NAME_CHARACTERS, NOT_IN_NAMES
+from trunkline_inference.syntax.derived_layout import MAX_NAME_CHARACTERS
 from trunkline_inference.syntax.description import Enclosure
 from trunkline_inference.syntax.layout import CALL_START, CallPatterns, Layout, Opener, Phase, Switch, Trust
 from trunkline_inference.syntax.patterns import (
@@ -18,7 +18,7 @@ from trunkline_inference.syntax.patterns import (
     exactly,
     run_without,
 )
-from trunkline_inference.syntax.phrases import Phrase
+from trunkline_inference.syntax.phrases import NOT_IN_NAMES, Phrase
 
 _MARKER = r"<[^\s<>]+>"
 _WORD = run_without(NOT_IN_NAMES, 16, greed="+")

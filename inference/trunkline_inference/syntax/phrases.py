@@ -11,6 +11,7 @@ from trunkline_inference.syntax.patterns import GAP, Pattern, exactly, run_witho
 VARIES = "\0"
 # Stands for an argument's key, where a closing tag repeats it.
 KEY = "\1"
+NOT_IN_NAMES = " <>\"'`()[]{},;=|\\"
 
 _ENCLOSED = r"""<+[^\s<>\0\1]+>+ | <[\w /|]+> | \[\[/?\w[\w ]*\]\] | \[/?[A-Za-z_][\w ]*\]
     | [^\w\s\0-\x7f][/\w:|-]+[^\w\s\0-\x7f] | (?P<sign>[@%\#$~!*]+)[/\w:-]+(?P=sign)"""
@@ -21,7 +22,7 @@ _WORD = re.compile(
 )
 _IS_ENCLOSED = re.compile(_ENCLOSED, re.VERBOSE)
 _PLAIN = re.compile(r"""[\w"'.=-]+|[\0-\x7f]""")
-_VARYING_WORD = run_without(" <>\"'`()[]{},;=|\\", 64, greed="?")
+_VARYING_WORD = run_without(NOT_IN_NAMES, 64, greed="?")
 
 
 def is_enclosed(word: str) -> bool:
