@@ -8,8 +8,8 @@ from tests.edge.client import DEADLINE, body, function, namespace, outline
 from tests.edge.scripted_worker import ACCEPTED, call, reasoning, text
 from tests.server_tools.journal_server import PIXEL
 from tests.server_tools.requests import QUESTION, called, items_of, mcp, results
-from trunkline_edge.server_tools import loop, patience
-from trunkline_protos.conversation_pb2 import Finish, ToolChoice
+from trunkline_edge.server_tools import loop, patience, toolbox
+from trunkline_protos.conversation_pb2 import Conversation, Finish, ToolChoice
 from trunkline_runtime.config import McpServerConfig
 from trunkline_runtime.errors import Overloaded, Unavailable
 
@@ -148,6 +148,17 @@ async def test_no_more_than_max_tool_calls_run(edge, worker, ran):
     assert response["status"] == "completed"
     assert not worker.conversation.tools
     assert ran() == ["read", "read"]
+
+
+@pytest.mark.parametrize(
+    ("hosted", "mode"), [([], ToolChoice.MODE_NONE), (["web_search"], ToolChoice.MODE_AUTO)]
+)
+def test_withdrawing_the_server_tools_leaves_an_allowed_hosted_tool_allowed(hosted, mode):
+    choice = ToolChoice(mode=ToolChoice.MODE_AUTO, hosted_types=hosted)
+    choice.among.add(namespace="one", name="read", server_side=True)
+    conversation = Conversation(tool_choice=choice)
+    toolbox.withdraw_server_tools(conversation)
+    assert conversation.tool_choice == ToolChoice(mode=mode, hosted_types=hosted)
 
 
 async def test_a_choice_of_a_server_binds_the_first_round_only(edge, worker):

@@ -9,7 +9,7 @@ from trunkline_edge.offers import Offers
 from trunkline_edge.seams import Model, ToolServers
 from trunkline_edge.server_tools.entries import ServerToolsRequest
 from trunkline_edge.server_tools.patience import PatientModel
-from trunkline_edge.server_tools.toolbox import Toolbox
+from trunkline_edge.server_tools.toolbox import Toolbox, withdraw_server_tools
 from trunkline_edge.transcript import Transcript
 from trunkline_edge.turn import run_turn, spend_output, summed_usage
 from trunkline_edge.turn_events import Ending, Finished, ServerCall, TurnEvent
@@ -77,7 +77,7 @@ class ServerToolsTurn:
         written: list[ServerCall] = []
         has_client_call = False
         model = PatientModel(self._model) if self._rounds or self._approved else self._model
-        async with aclosing(run_turn(self._conversation, self._offers, model, True)) as batches:
+        async with aclosing(run_turn(self._conversation, self._offers, model, runs_tools=True)) as batches:
             async for events in batches:
                 written += [event for event in events if isinstance(event, ServerCall)]
                 self._rounds += [event for event in events if isinstance(event, Finished)]
@@ -130,7 +130,7 @@ class ServerToolsTurn:
         if not is_refused or self._toolbox.has_refused_for_the_limit or self._toolbox.has_refused_to_ask:
             self._lift_requirement()
         if self._toolbox.has_refused_for_the_limit:
-            _withdraw_server_tools(conversation)
+            withdraw_server_tools(conversation)
         conversation.hints.is_automatic = True
         return True
 
@@ -144,15 +144,3 @@ class ServerToolsTurn:
 def _approved_call(call: ToolCall) -> ServerCall:
     renamed = ToolCall(call_id=new_call_id("mcp"), name=call.name, arguments=call.arguments)
     return ServerCall(renamed, approval_id=call.call_id)
-
-
-def _withdraw_server_tools(conversation: Conversation) -> None:
-    own = [tool for tool in conversation.tools if not tool.name.server_side]
-    del conversation.tools[:]
-    conversation.tools.extend(own)
-    choice = conversation.tool_choice
-    among = [name for name in choice.among if not name.server_side]
-    if choice.among and not among:
-        choice.mode = ToolChoice.MODE_NONE
-    del choice.among[:]
-    choice.among.extend(among)

@@ -71,10 +71,7 @@ class Toolbox:
         conversation.tools.extend(declared)
         choice = conversation.tool_choice
         among = [name for chosen in choice.among for name in self._expanded(chosen, declared, choice)]
-        if choice.among and not among and not choice.hosted_types:
-            choice.mode = ToolChoice.MODE_NONE
-        del choice.among[:]
-        choice.among.extend(among)
+        _set_among(choice, among)
 
     def _expanded(self, chosen: ToolName, declared: Sequence[Tool], choice: ToolChoice) -> list[ToolName]:
         """A server's label with no name stands for all of its tools."""
@@ -172,3 +169,19 @@ class Toolbox:
             return Outcome.of(await self._servers.call(self._call_request(call)))
         except TrunklineError as error:
             return Outcome.error(f"{error} The call may have run.")
+
+
+def withdraw_server_tools(conversation: Conversation) -> None:
+    own = [tool for tool in conversation.tools if not tool.name.server_side]
+    del conversation.tools[:]
+    conversation.tools.extend(own)
+    choice = conversation.tool_choice
+    _set_among(choice, [name for name in choice.among if not name.server_side])
+
+
+def _set_among(choice: ToolChoice, among: Sequence[ToolName]) -> None:
+    """A choice that lists nothing allows every tool, so one that loses all that it listed must say none."""
+    if choice.among and not among and not choice.hosted_types:
+        choice.mode = ToolChoice.MODE_NONE
+    del choice.among[:]
+    choice.among.extend(among)
