@@ -115,6 +115,13 @@ async def test_what_cannot_be_honoured_is_refused_by_name(edge, fields):
     assert f"`{next(iter(fields))}`" in answer.json()["error"]["message"]
 
 
+async def test_a_grammar_that_is_not_where_this_api_has_it_is_refused_and_not_dropped(edge):
+    flat = {"type": "grammar", "syntax": "regex", "definition": "a+"}
+    answer = await post(edge, tools=[{"type": "custom", "custom": {"name": "patch", "format": flat}}])
+    assert answer.status_code == 400
+    assert "'patch' needs a `grammar`" in answer.json()["error"]["message"]
+
+
 async def test_a_cut_off_answer_says_so(edge, worker):
     worker.say(call("read"), reason=Finish.REASON_MAX_OUTPUT_TOKENS)
     assert (await post(edge, tools=[READ])).json()["choices"][0]["finish_reason"] == "length"

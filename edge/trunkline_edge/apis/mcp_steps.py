@@ -44,6 +44,7 @@ class McpSteps:
 
 def add_steps(conversation: Conversation, steps: Sequence[wire.Item]) -> None:
     """Puts the calls of a replayed message into history, with their results."""
+    # A message that was joined from a stream has each call twice. The later one has the result.
     calls = {step.id or index: step for index, step in enumerate(steps) if step.type == "mcp_call"}
     history = McpHistory(conversation, ())
     for call in calls.values():

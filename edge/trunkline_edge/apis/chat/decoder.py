@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from trunkline_edge.apis import fields
 from trunkline_edge.apis.chat import wire
 from trunkline_edge.apis.chat.history import add_messages
+from trunkline_edge.errors import quoted
 from trunkline_edge.json_body import WholeEntries, decode_body, json_text
 from trunkline_edge.server_tools.entries import ServerToolsRequest
 from trunkline_edge.turn_request import TurnRequest
@@ -105,8 +106,13 @@ def _add_tool(conversation: Conversation, tool: wire.Tool) -> None:
         added.parameters_json = fields.parameters_json(definition.name, definition.parameters)
         return
     added.kind = TOOL_KIND_CUSTOM
-    if definition.format and (grammar := definition.format.grammar):
-        setattr(added, grammar.syntax, grammar.definition)
+    declared = definition.format or wire.CustomFormat()
+    if declared.grammar:
+        setattr(added, declared.grammar.syntax, declared.grammar.definition)
+    elif declared.type == "grammar":
+        raise InvalidRequest(
+            f"The format of {quoted(definition.name)} needs a `grammar` with a `syntax` and a `definition`."
+        )
 
 
 def _set_tool_choice(choice: ToolChoice, request: wire.Request) -> None:

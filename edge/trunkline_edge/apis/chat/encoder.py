@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import msgspec
 
@@ -157,7 +156,7 @@ def _call(call: ToolCall) -> Json:
     return {"id": call.call_id, "type": kind, kind: {"name": call.name.name, key: call.arguments}}
 
 
-def _usage(usage: Usage) -> dict[str, Any]:
+def _usage(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.input_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},

@@ -64,6 +64,7 @@ class Grammar(Struct):
 
 
 class CustomFormat(Struct):
+    type: str = "text"
     grammar: Grammar | None = None
 
 

@@ -70,6 +70,7 @@ class ResponsesSocket:
         if decode_body(frame, _Frame).type != "response.create":
             raise InvalidRequest("A frame's `type` must be `response.create`.")
         creation = await create(self._services, frame, self._headers, self._memory)
+        # For its line in the log alone: a frame has no headers.
         self._notice.headers(creation.left_out)
         delivery = Delivery(creation.encoder, self._send)
         error = await delivery.run(creation.events, self._has_left.wait(), self._services.stopping)
