@@ -78,3 +78,10 @@ export function textOf(item) {
   const joined = (parts, separator) => (parts ?? []).map((part) => part.text ?? part.refusal).join(separator);
   return joined(item.content, "") || joined(item.summary, "\n\n");
 }
+
+export function answerText({ output }) {
+  return output
+    .filter((item) => item.type === "message")
+    .map(textOf)
+    .join("\n\n");
+}

@@ -6,7 +6,15 @@ import { MarkdownStream } from "../markdown/stream.js";
 import { copyButton, icon, iconButton, notice } from "../widgets.js";
 import { isOpen } from "./answer.js";
 import { approval, clientCall, otherItem, serverCall } from "./calls.js";
-import { approvalRequests, isClientCall, isQuestion, keptOutput, textOf, wasTooLong } from "./history.js";
+import {
+  answerText,
+  approvalRequests,
+  isClientCall,
+  isQuestion,
+  keptOutput,
+  textOf,
+  wasTooLong,
+} from "./history.js";
 
 // A rate over less time than this would measure how deltas are batched.
 const MIN_RATE_SECONDS = 0.2;
@@ -116,10 +124,7 @@ function ending(exchange) {
 
 function footer(exchange, next, chat) {
   if (approvalRequests(exchange).length && exchange.status === "completed") return null;
-  const text = exchange.output
-    .filter((item) => item.type === "message")
-    .map(textOf)
-    .join("\n\n");
+  const text = answerText(exchange);
   const tokens = exchange.usage?.output_tokens;
   const figures = [
     exchange.model,

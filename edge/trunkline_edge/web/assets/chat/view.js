@@ -4,7 +4,7 @@ import { byId, h, paced, patch } from "../dom.js";
 import { preferences } from "../preferences.js";
 import { isAlwaysAllowed, isOn, setOn, TONES } from "../servers/choices.js";
 import { announce, emptyState, icon, notice } from "../widgets.js";
-import { approvalRequests, textOf } from "./history.js";
+import { answerText, approvalRequests } from "./history.js";
 import { transcript } from "./transcript.js";
 
 const NEAR_END_PX = 48;
@@ -89,12 +89,16 @@ export class ChatView {
   #fitInput() {
     this.#input.style.height = "auto";
     if (this.#input.value) this.#input.style.height = `${this.#input.scrollHeight}px`;
-    byId("send").disabled = !this.#input.value.trim() || !this.#chat.model;
+    byId("send").disabled = !this.#canSend;
+  }
+
+  get #canSend() {
+    return Boolean(this.#input.value.trim() && this.#chat.model);
   }
 
   async #send() {
     const [text, draftKey] = [this.#input.value, this.#draftKey];
-    if (!text.trim() || !this.#chat.model || this.#chat.conversations.isBusy || this.#isSending) return;
+    if (!this.#canSend || this.#chat.conversations.isBusy || this.#isSending) return;
     this.#isSending = true;
     const wasSent = await this.#chat.ask(text).finally(() => (this.#isSending = false));
     if (!wasSent) return;
@@ -107,10 +111,7 @@ export class ChatView {
   #announce(exchange) {
     if (exchange.id !== this.#shownId || exchange.status !== "completed") return;
     const waiting = approvalRequests(exchange).map((request) => request.name);
-    const answer = exchange.output
-      .filter((item) => item.type === "message")
-      .map(textOf)
-      .join(" ");
+    const answer = answerText(exchange);
     announce(
       waiting.length ? `Approval needed for ${waiting.join(", ")}.` : answer.slice(0, ANNOUNCED_LENGTH),
     );
@@ -137,7 +138,7 @@ export class ChatView {
     patch(byId("model"), options.length ? options : h("option", { key: "none" }, "No model"));
     byId("stop").hidden = !isBusy;
     byId("send").hidden = isBusy;
-    byId("send").disabled = !this.#input.value.trim() || !chat.model;
+    byId("send").disabled = !this.#canSend;
     if (this.#followsEnd) this.#scrollToEnd();
   }
 }
