@@ -178,6 +178,8 @@ def test_tags_take_their_types_from_the_schema():
         ({"type": "number", "minimum": 0, "maximum": 1}, 1e-05),
         ({"anyOf": [{"not": {}}, STRING]}, "123"),
         ({"type": "integer", "minimum": 1}, 1e16),
+        ({"type": "number", "minimum": -1, "maximum": 1}, -1e-05),
+        ({"type": "integer", "maximum": -1}, -1e16),
         ({"type": "string", "format": "uri"}, "example.org"),
         ({"enum": ["", *(f"value {n}" for n in range(3000))]}, "value 77"),
         ({"enum": ["", "a", {"b": [1]}]}, ""),
@@ -186,7 +188,17 @@ def test_tags_take_their_types_from_the_schema():
             {"a": 1, "id": 2, "b": [], "c": {}},
         ),
     ],
-    ids=["exponent", "zod-optional", "whole-exponent", "format", "large-enum", "empty-choice", "open-object"],
+    ids=[
+        "exponent",
+        "zod-optional",
+        "whole-exponent",
+        "negative-exponent",
+        "negative-whole-exponent",
+        "format",
+        "large-enum",
+        "empty-choice",
+        "open-object",
+    ],
 )
 def test_odd_but_valid_values_pass(dialect, schema, value, caplog):
     worker = dialect.worker(

@@ -161,7 +161,7 @@ class JsonValues:
                 kept[keyword] = schema[keyword]
         if kept == {"type": "string"}:
             return self._rules.terminal(JSON_STRING)
-        return self._rules.rule(_scalar_json(kept), *_exponent_forms(kept))
+        return self._rules.rule(_scalar_json(kept), *map(self._rules.terminal, _exponent_forms(kept)))
 
     def _key(self, key: str) -> str:
         return literal(key) if self._notation.bare_keys else self._spellings(key)
@@ -195,8 +195,13 @@ def _exponent_forms(schema: Schema) -> list[str]:
         return []
     floor = max(schema.get(keyword, -math.inf) for keyword in ("minimum", "exclusiveMinimum"))
     ceiling = min(schema.get(keyword, math.inf) for keyword in ("maximum", "exclusiveMaximum"))
+    negative = [f'"-" {form}' for form in _positive_forms(schema["type"], -ceiling, -floor)]
+    return [*_positive_forms(schema["type"], floor, ceiling), *negative]
+
+
+def _positive_forms(kind: str, floor: float, ceiling: float) -> list[str]:
     forms = [_LARGE_INTEGER] if floor < 10 and ceiling == math.inf else []
-    return [*forms, _SMALL_FRACTION] if schema["type"] == "number" and floor <= 0 and ceiling >= 1 else forms
+    return [*forms, _SMALL_FRACTION] if kind == "number" and floor <= 0 and ceiling >= 1 else forms
 
 
 def _count(bound: Any) -> int | None:
