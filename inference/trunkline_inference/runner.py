@@ -12,11 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
-
 from trunkline_inference.backend import Backend, abilities_of
 from trunkline_inference.disk_cache import DiskCache
 from trunkline_inference.generation import Generation
+from trunkline_inference.models.host import free_host_bytes
 from trunkline_inference.scheduler import Scheduler
 from trunkline_inference.shares import Shares
 from trunkline_inference.turns import Turn, Turns
@@ -31,7 +30,7 @@ _Progress = list[Event] | TrunklineError
 
 
 def _default_parked_bytes() -> int:
-    return min(16 * 2**30, psutil.virtual_memory().available // 4)
+    return min(16 * 2**30, free_host_bytes() // 4)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import pytest
 from tests.edge.scripted_worker import ACCEPTED, MODEL, call, reasoning, text
 from tests.support import openai_schema
 from trunkline_edge import delivery
+from trunkline_edge.apis.chat.decoder import decode_request
 from trunkline_protos.conversation_pb2 import Event, Finish, ItemEnd, Logprobs, ToolChoice
 from trunkline_runtime.errors import ContextOverflow, Unavailable
 
@@ -142,3 +143,10 @@ async def test_silence_is_filled_and_a_broken_stream_never_looks_finished(edge, 
     assert any(event["choices"][0]["delta"] == {} for event in events)
     assert not any(event["choices"][0]["finish_reason"] for event in events)
     assert "Down." in last["error"]["message"]
+
+
+def test_search_options_become_the_hosted_tool_s():
+    location = {"type": "approximate", "approximate": {"city": "Oslo"}}
+    body = {"messages": [QUESTION], "web_search_options": {"user_location": location}}
+    [search] = decode_request(json.dumps(body).encode()).turn.conversation.hosted_tools
+    assert json.loads(search.json)["user_location"] == {"type": "approximate", "city": "Oslo"}

@@ -84,9 +84,12 @@ def _add_tools(turn: TurnRequest, request: wire.Request, whole: WholeEntries) ->
         else:
             turn.left_out.add(tool.type)
     if (options := request.web_search_options) is not None:
-        search = {"type": "web_search"} | {
-            key: options[key] for key in options.keys() & {"search_context_size"}
-        }
+        search = options | {"type": "web_search"}
+        # The Responses API writes a location's fields one level up.
+        if isinstance(location := options.get("user_location"), dict) and isinstance(
+            place := location.get("approximate"), dict
+        ):
+            search["user_location"] = {"type": "approximate"} | place
         turn.conversation.hosted_tools.add(type="web_search", json=json_text(search, "`web_search_options`"))
 
 

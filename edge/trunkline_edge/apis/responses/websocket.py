@@ -58,6 +58,7 @@ class ResponsesSocket:
         try:
             while (message := await self._socket.receive())["type"] == "websocket.receive":
                 if self._frames.qsize() >= MAX_WAITING_FRAMES:
+                    self._has_left.set()
                     await self._socket.close(1008, f"More than {MAX_WAITING_FRAMES} requests are waiting.")
                     return
                 self._frames.put_nowait(message.get("bytes") or (message.get("text") or "").encode())
