@@ -1,10 +1,10 @@
 """Reads one generation into turn events, and judges how it ended."""
 
-import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trunkline_edge.errors import FruitlessTurn
+from trunkline_edge.ids import new_call_id
 from trunkline_edge.offers import TurnTools
 from trunkline_edge.turn_events import (
     Accepted,
@@ -149,7 +149,3 @@ class Attempt:
         if self._needs_call:
             return _MISSING_CALL
         return None if self.has_output or finish.stop_sequence else _EMPTY
-
-
-def new_call_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"

@@ -1,8 +1,6 @@
 """Has the model summarize a conversation, in an item that any model can read later in its place."""
 
 import base64
-import secrets
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 import msgspec
@@ -10,10 +8,18 @@ import msgspec
 from trunkline_edge.errors import FruitlessTurn
 from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
 from trunkline_edge.history_pieces import HistoryPieces
+from trunkline_edge.ids import new_id
 from trunkline_edge.offers import Offers
 from trunkline_edge.seams import Model
 from trunkline_edge.turn import run_turn, summed_usage
-from trunkline_edge.turn_events import Accepted, Ending, Finished, HostedItem, TextDelta, TurnEvent
+from trunkline_edge.turn_events import (
+    Accepted,
+    Ending,
+    Finished,
+    HostedItem,
+    TextDelta,
+    TurnBatches,
+)
 from trunkline_protos.conversation_pb2 import (
     Conversation,
     Item,
@@ -35,10 +41,7 @@ _INTRODUCTION = "The earlier conversation was replaced by this summary of it. Go
 _PREFIX = "trunkline.summary.1."
 
 
-_Events = AsyncGenerator[list[TurnEvent], None]
-
-
-async def compact(conversation: Conversation, offers: Offers, model: Model) -> _Events:
+async def compact(conversation: Conversation, offers: Offers, model: Model) -> TurnBatches:
     conversation.ClearField("output_format")
     conversation.sampling.ClearField("stop")
     conversation.hints.is_automatic = True
@@ -59,7 +62,7 @@ class _Summarizer:
         self._offers = offers
         self._model = model
 
-    async def run(self, conversation: Conversation) -> _Events:
+    async def run(self, conversation: Conversation) -> TurnBatches:
         """Agents compact after an overflow, so the history may not fit. Then it is read piece by piece."""
         conversation.items.add(message=Message(parts=[Part(text=_REQUEST)]))
         pieces: HistoryPieces | None = None
@@ -90,7 +93,7 @@ class _Summarizer:
         asked.items.extend([*pieces.instructions, *earlier, *pieces.next_piece(), conversation.items[-1]])
         return asked
 
-    async def _summarize(self, conversation: Conversation) -> _Events:
+    async def _summarize(self, conversation: Conversation) -> TurnBatches:
         """The tools stay in the prompt, which is cached with them, unless the model calls one anyway."""
         for mode in (ToolChoice.MODE_AUTO, ToolChoice.MODE_NONE):
             conversation.tool_choice.CopyFrom(ToolChoice(mode=mode))
@@ -116,7 +119,7 @@ class _Summarizer:
 
 def _item(summary: str) -> HostedItem:
     content = _PREFIX + base64.urlsafe_b64encode(summary.encode()).decode()
-    item = {"id": f"cmp_{secrets.token_hex(16)}", "type": "compaction", "encrypted_content": content}
+    item = {"id": new_id("cmp"), "type": "compaction", "encrypted_content": content}
     return HostedItem(msgspec.json.encode(item).decode())
 
 

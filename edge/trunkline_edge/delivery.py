@@ -3,14 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import aclosing
 from typing import Any, Protocol
 
 from trunkline_edge.drain import SHUTTING_DOWN
 from trunkline_edge.errors import final, report_for
 from trunkline_edge.request_facts import note_error
-from trunkline_edge.turn_events import ServerCall, TurnEvent
+from trunkline_edge.turn_events import ServerCall, TurnBatches, TurnEvent
 from trunkline_runtime.errors import TrunklineError, Unavailable
 
 # Also the longest wait for a model to accept a request, during which an error still gets its own status.
@@ -49,7 +49,7 @@ class Delivery:
 
     async def run(
         self,
-        turn: AsyncGenerator[list[TurnEvent], None],
+        turn: TurnBatches,
         client_left: Coroutine[Any, Any, object],
         stopping: asyncio.Future[None],
     ) -> TrunklineError | None:
@@ -72,7 +72,7 @@ class Delivery:
         note_error(report.status, report.code)
         await self._write(self._opening() + self._encoder.fail(error))
 
-    async def _run(self, turn: AsyncGenerator[list[TurnEvent], None]) -> TrunklineError | None:
+    async def _run(self, turn: TurnBatches) -> TrunklineError | None:
         try:
             async with aclosing(turn):
                 async for events in turn:

@@ -1,6 +1,5 @@
 """From a decoded request of any API to its running turn, on the model that it names."""
 
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -15,7 +14,7 @@ from trunkline_edge.server_tools.loop import ServerToolsTurn
 from trunkline_edge.server_tools.toolbox import Toolbox
 from trunkline_edge.services import Services
 from trunkline_edge.turn import run_turn
-from trunkline_edge.turn_events import Accepted, Ending, Finished, TurnEvent
+from trunkline_edge.turn_events import Accepted, Ending, Finished, TurnBatches
 from trunkline_edge.turn_request import Purpose, TurnRequest
 from trunkline_protos.conversation_pb2 import Conversation, Usage
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -24,13 +23,11 @@ ESTIMATE_HEADER = "x-trunkline-estimate"
 _BYTES_PER_TOKEN = 4
 _TOKENS_PER_IMAGE = 1500
 
-_Events = AsyncGenerator[list[TurnEvent], None]
-
 
 @dataclass(frozen=True)
 class Turn:
     # Nothing runs until these are read.
-    events: _Events
+    events: TurnBatches
     # All the types that this model does not get.
     left_out: set[str]
 
@@ -101,7 +98,7 @@ async def _first_round(services: Services, request: TurnRequest) -> GenerateRequ
     return await off_loop_if(len(conversation.items) > HEAVY_ITEMS, tools.for_model, conversation)
 
 
-async def _prewarm(services: Services, request: TurnRequest, model: Model) -> _Events:
+async def _prewarm(services: Services, request: TurnRequest, model: Model) -> TurnBatches:
     """An upstream is not asked, since that would cost money or quota."""
     usage = Usage()
     if isinstance(model, LocalModel) and request.conversation.items:

@@ -1,6 +1,6 @@
 """Tools that only an upstream can run, and the items that they leave in history."""
 
-from collections.abc import Container, Set
+from collections.abc import Set
 
 import msgspec
 
@@ -17,11 +17,11 @@ def item_type(hosted_json: str) -> str:
     return msgspec.json.decode(hosted_json, type=_Typed).type
 
 
-def hosted_types(conversation: Conversation, accepted: Container[str] = ()) -> set[str]:
-    """The types of the conversation's hosted tools and items, but for the accepted ones."""
+def hosted_types(conversation: Conversation) -> set[str]:
+    """The types of the conversation's hosted tools and items."""
     types = {tool.type for tool in conversation.hosted_tools}
     types.update(item_type(item.hosted_json) for item in conversation.items if item.hosted_json)
-    return {kind for kind in types if kind not in accepted}
+    return types
 
 
 def leave_out(conversation: Conversation, types: Set[str]) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Set
+from collections.abc import Set
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
@@ -17,6 +17,7 @@ from trunkline_edge.turn_events import (
     ServerCall,
     TextDelta,
     ToolsListed,
+    TurnBatches,
     TurnEvent,
 )
 from trunkline_protos.conversation_pb2 import SummaryDelta, ToolCall
@@ -59,9 +60,7 @@ class Monitor:
         """Newest first."""
         return list(reversed(self._records.get(tenant, ())))
 
-    async def watch(
-        self, turn: AsyncGenerator[list[TurnEvent], None], *, model: str, left_out: Set[str], tenant: str
-    ) -> AsyncGenerator[list[TurnEvent], None]:
+    async def watch(self, turn: TurnBatches, *, model: str, left_out: Set[str], tenant: str) -> TurnBatches:
         """The same turn, recorded."""
         names = [name[:MAX_NAME_LENGTH] for name in sorted(left_out)[:MAX_NAMES]]
         records = self._records[tenant]

@@ -1,7 +1,7 @@
 """Delivers a turn over HTTP, as server-sent events or whole."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from trunkline_edge.delivery import Delivery, Encoder, Events
 from trunkline_edge.errors import needs_an_event
 from trunkline_edge.http_io import error_response, json_response
-from trunkline_edge.turn_events import TurnEvent
+from trunkline_edge.turn_events import TurnBatches
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -58,7 +58,7 @@ class TurnReply(Response):
 
     def __init__(
         self,
-        turn: AsyncGenerator[list[TurnEvent], None],
+        turn: TurnBatches,
         encoder: Encoder,
         dialect: Dialect,
         *,

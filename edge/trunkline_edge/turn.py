@@ -1,6 +1,6 @@
 """The turn loop, the same for every API and every model: offer the tools, generate, resolve the calls."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 
 from trunkline_edge.attempt import Attempt
@@ -8,7 +8,7 @@ from trunkline_edge.errors import BrokenTurn, FruitlessTurn
 from trunkline_edge.heavy_work import HEAVY_ITEMS, off_loop_if
 from trunkline_edge.offers import Offers
 from trunkline_edge.seams import Model
-from trunkline_edge.turn_events import Ending, Finished, TurnEvent
+from trunkline_edge.turn_events import Ending, Finished, TurnBatches
 from trunkline_protos.conversation_pb2 import ROLE_SYSTEM, Conversation, Finish, Part, Sampling, Usage
 
 MAX_CONTINUATIONS = 2
@@ -21,7 +21,7 @@ _ENDINGS = {
 
 async def run_turn(
     conversation: Conversation, offers: Offers, model: Model, runs_tools: bool = False
-) -> AsyncGenerator[list[TurnEvent], None]:
+) -> TurnBatches:
     """Yields the events that are ready together, and last Finished alone; or raises a TrunklineError."""
     tools = await offers.tools_for(conversation)
     request = await off_loop_if(len(conversation.items) > HEAVY_ITEMS, tools.for_model, conversation)

@@ -1,6 +1,6 @@
 """What the turn loop gives to an API's encoder. A turn that fails raises in place of Finished."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -123,3 +123,5 @@ TurnEvent = (
     | ApprovalRequest
     | Finished
 )
+# A running turn: each batch holds the events that were ready together.
+TurnBatches = AsyncGenerator[list[TurnEvent], None]

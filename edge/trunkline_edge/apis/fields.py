@@ -15,6 +15,7 @@ from trunkline_protos.conversation_pb2 import (
     ROLE_USER,
     Conversation,
     Logprobs,
+    Sampling,
     ToolChoice,
 )
 from trunkline_runtime.errors import InvalidRequest
@@ -55,8 +56,34 @@ def parameters_json(name: str, schema: Json | None) -> str:
     return _NO_PARAMETERS if schema is None else json_text(schema, f"The schema of {quoted(name)}")
 
 
-def seed_of(seed: int | None) -> int | None:
-    return None if seed is None else seed % 2**64
+class OpenAiSampling(msgspec.Struct, kw_only=True):
+    """The settings that both of OpenAI's APIs write alike."""
+
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+
+    def sampling(
+        self, top_k: int | None, max_output_tokens: int | None, top_logprobs: int | None
+    ) -> Sampling:
+        return Sampling(
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=top_k,
+            min_p=self.min_p,
+            seed=None if self.seed is None else self.seed % 2**64,
+            max_output_tokens=max_output_tokens,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            stop=stop_strings(self.stop),
+            top_logprobs=top_logprobs,
+        )
 
 
 def stop_strings(stop: str | Sequence[str] | None) -> list[str]:

@@ -1,6 +1,6 @@
 """The extension field `mcp`, in which APIs that have no items for server-side tools show them."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 
 from trunkline_edge.apis.fields import Json
@@ -8,11 +8,17 @@ from trunkline_edge.apis.responses import wire
 from trunkline_edge.apis.responses.mcp_history import McpHistory
 from trunkline_edge.apis.responses.mcp_output import McpEvent, McpOutput
 from trunkline_edge.apis.responses.output import Output
-from trunkline_edge.turn_events import Annotation, Finished, ReasoningDelta, ServerCall, TextDelta, TurnEvent
+from trunkline_edge.turn_events import (
+    Annotation,
+    Finished,
+    ReasoningDelta,
+    ServerCall,
+    TextDelta,
+    TurnBatches,
+    TurnEvent,
+)
 from trunkline_edge.turn_request import TurnRequest
 from trunkline_protos.conversation_pb2 import Conversation, Logprobs
-
-_Events = AsyncGenerator[list[TurnEvent], None]
 
 
 class McpSteps:
@@ -52,13 +58,13 @@ def add_steps(conversation: Conversation, steps: Sequence[wire.Item]) -> None:
     history.end_round()
 
 
-def keep_answer_parsable(request: TurnRequest, turn: _Events) -> _Events:
+def keep_answer_parsable(request: TurnRequest, turn: TurnBatches) -> TurnBatches:
     """All rounds make one message, whose text a client parses. So the last round's alone is the answer."""
     has_format = request.conversation.HasField("output_format")
     return _with_remarks_as_reasoning(turn) if has_format and request.server_tools.entries else turn
 
 
-async def _with_remarks_as_reasoning(turn: _Events) -> _Events:
+async def _with_remarks_as_reasoning(turn: TurnBatches) -> TurnBatches:
     # From a round's first text until it is known whether a server-side call follows.
     held: list[TurnEvent] = []
     async with aclosing(turn):

@@ -1,10 +1,10 @@
 """A turn in rounds: the model calls, the toolbroker runs, and the model goes on with the results."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 
-from trunkline_edge.attempt import new_call_id
 from trunkline_edge.errors import FruitlessTurn
+from trunkline_edge.ids import new_call_id
 from trunkline_edge.offers import Offers
 from trunkline_edge.seams import Model, ToolServers
 from trunkline_edge.server_tools.entries import ServerToolsRequest
@@ -12,14 +12,12 @@ from trunkline_edge.server_tools.patience import PatientModel
 from trunkline_edge.server_tools.toolbox import Toolbox, withdraw_server_tools
 from trunkline_edge.transcript import Transcript
 from trunkline_edge.turn import run_turn, spend_output, summed_usage
-from trunkline_edge.turn_events import Ending, Finished, ServerCall, TurnEvent
+from trunkline_edge.turn_events import Ending, Finished, ServerCall, TurnBatches
 from trunkline_protos.conversation_pb2 import Conversation, ToolCall, ToolChoice, ToolResult
 
 MAX_ROUNDS = 100
 # Rounds in a row in which every call was refused.
 MAX_REFUSED_ROUNDS = 4
-
-_Events = AsyncGenerator[list[TurnEvent], None]
 
 
 class ServerToolsTurn:
@@ -43,7 +41,7 @@ class ServerToolsTurn:
         self._num_refused_rounds = 0
         self._goes_on = True
 
-    async def run(self) -> _Events:
+    async def run(self) -> TurnBatches:
         """As `run_turn`."""
         step = self._begin
         while self._goes_on:
@@ -55,7 +53,7 @@ class ServerToolsTurn:
         usage = summed_usage([finished.usage for finished in self._rounds])
         yield [Finished(usage, last.ending, last.stop_sequence, self._rounds[0].cache_break)]
 
-    async def _begin(self) -> _Events:
+    async def _begin(self) -> TurnBatches:
         async with aclosing(self._toolbox.list_tools()) as listings:
             async for events in listings:
                 yield events
@@ -71,7 +69,7 @@ class ServerToolsTurn:
                 yield events
         self._lift_requirement()
 
-    async def _round(self) -> _Events:
+    async def _round(self) -> TurnBatches:
         transcript = Transcript()
         # They run only once the model has ended its turn well, so a turn that fails can be retried.
         written: list[ServerCall] = []
@@ -98,7 +96,7 @@ class ServerToolsTurn:
             yield [*approvals]
         self._goes_on = bool(calls) and not (approvals or has_client_call) and self._prepare_next(calls)
 
-    async def _run_calls(self, calls: Sequence[ServerCall], places: Sequence[ToolResult]) -> _Events:
+    async def _run_calls(self, calls: Sequence[ServerCall], places: Sequence[ToolResult]) -> TurnBatches:
         if not calls:
             return
         yield [*calls]

@@ -15,7 +15,7 @@ from trunkline_edge.turn_events import (
     ServerCall,
     ServerResult,
     ToolsListed,
-    TurnEvent,
+    TurnBatches,
 )
 from trunkline_protos.conversation_pb2 import Conversation, Tool, ToolCall, ToolChoice, ToolName
 from trunkline_protos.toolbroker_pb2 import CallRequest, ServerTool
@@ -44,7 +44,7 @@ class Toolbox:
         self._errors: dict[str, str] = {}
         self._num_calls = 0
 
-    async def list_tools(self) -> AsyncGenerator[list[TurnEvent], None]:
+    async def list_tools(self) -> TurnBatches:
         listings = [
             asyncio.create_task(self._servers.list_tools(choice)) for choice in self._choices.values()
         ]

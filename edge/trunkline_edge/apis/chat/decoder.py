@@ -59,17 +59,9 @@ def _refuse_unsupported(request: wire.Request) -> None:
 
 
 def _sampling(request: wire.Request) -> Sampling:
-    return Sampling(
-        temperature=request.temperature,
-        top_p=request.top_p,
+    return request.sampling(
         top_k=None if request.top_k is None else max(request.top_k, 0),
-        min_p=request.min_p,
-        seed=fields.seed_of(request.seed),
         max_output_tokens=request.max_completion_tokens or request.max_tokens,
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        repetition_penalty=request.repetition_penalty,
-        stop=fields.stop_strings(request.stop),
         top_logprobs=(request.top_logprobs or 0) if request.logprobs else None,
     )
 

@@ -10,8 +10,8 @@ from trunkline_edge.apis.chat.history import SEALED_REASONING
 from trunkline_edge.apis.fields import Json, token_logprobs
 from trunkline_edge.apis.mcp_steps import McpSteps
 from trunkline_edge.apis.responses.mcp_output import McpEvent
-from trunkline_edge.apis.responses.output import new_id
 from trunkline_edge.errors import report_for
+from trunkline_edge.ids import new_id
 from trunkline_edge.refusals import openai_error
 from trunkline_edge.turn_events import (
     Accepted,

@@ -7,10 +7,7 @@ from msgspec import Meta, Struct
 from trunkline_edge.apis.fields import (
     CallLimit,
     Json,
-    Penalty,
-    RepetitionPenalty,
-    Share,
-    Temperature,
+    OpenAiSampling,
     TokenLimit,
     TopLogprobs,
 )
@@ -109,7 +106,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Request(Struct):
+class Request(OpenAiSampling):
     messages: list[Message]
     model: str = ""
     stream: bool | None = None
@@ -123,18 +120,10 @@ class Request(Struct):
     reasoning_effort: str | None = None
     verbosity: str | None = None
     prompt_cache_key: str | None = None
-    temperature: Temperature | None = None
-    top_p: Share | None = None
     # Clients of other servers write -1 for no limit.
     top_k: Annotated[int, Meta(ge=-1, lt=2**32)] | None = None
-    min_p: Share | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: RepetitionPenalty | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     # Read only to be refused when they are set.

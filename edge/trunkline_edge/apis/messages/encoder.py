@@ -8,8 +8,8 @@ from trunkline_edge.apis.fields import Json, object_text
 from trunkline_edge.apis.mcp_steps import McpSteps
 from trunkline_edge.apis.messages.signatures import signature
 from trunkline_edge.apis.responses.mcp_output import McpEvent
-from trunkline_edge.apis.responses.output import new_id
 from trunkline_edge.errors import report_for
+from trunkline_edge.ids import new_id
 from trunkline_edge.refusals import anthropic_error
 from trunkline_edge.turn_events import (
     Accepted,

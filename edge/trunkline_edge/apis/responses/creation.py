@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
@@ -17,19 +17,17 @@ from trunkline_edge.heavy_work import HEAVY_BYTES, off_loop_if
 from trunkline_edge.http_io import admit_body
 from trunkline_edge.json_body import decode_body
 from trunkline_edge.services import Services
-from trunkline_edge.turn_events import Finished, ServerCall, TurnEvent
+from trunkline_edge.turn_events import Finished, ServerCall, TurnBatches
 from trunkline_protos.conversation_pb2 import Conversation
 from trunkline_runtime.errors import TrunklineError
 
 _OTHER_THAN_A_TURN = re.compile(r'"request_kind"\s*:\s*"(?!turn")')
 _SHOWN_AS_A_USER_MESSAGE = ("agent_message", "compaction")
 
-_Events = AsyncGenerator[list[TurnEvent], None]
-
 
 @dataclass(frozen=True)
 class Creation:
-    events: _Events
+    events: TurnBatches
     encoder: ResponseEncoder
     stream: bool
     left_out: set[str]
@@ -68,7 +66,9 @@ async def create(services: Services, body: bytes, headers: Mapping[str, str], me
     return Creation(events, encoder, request.stream, turn.left_out)
 
 
-async def _keeping(turn: _Events, encoder: ResponseEncoder, memory: Memory, recalled: Recalled) -> _Events:
+async def _keeping(
+    turn: TurnBatches, encoder: ResponseEncoder, memory: Memory, recalled: Recalled
+) -> TurnBatches:
     """The response is kept before the client hears that it has ended.
 
     One that fails is kept if it has called a tool, so that the client can go on without calling that again.

@@ -74,17 +74,9 @@ def _hints(request: wire.Request) -> Hints:
 
 
 def _sampling(request: wire.Request) -> Sampling:
-    return Sampling(
-        temperature=request.temperature,
-        top_p=request.top_p,
+    return request.sampling(
         top_k=request.top_k,
-        min_p=request.min_p,
-        seed=fields.seed_of(request.seed),
         max_output_tokens=request.max_output_tokens,
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        repetition_penalty=request.repetition_penalty,
-        stop=fields.stop_strings(request.stop),
         top_logprobs=request.top_logprobs or (0 if _LOGPROBS in (request.include or ()) else None),
     )
 

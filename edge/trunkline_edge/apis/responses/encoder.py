@@ -8,9 +8,10 @@ import msgspec
 
 from trunkline_edge.apis.fields import Json, object_text, token_logprobs
 from trunkline_edge.apis.responses.mcp_output import McpEvent, McpOutput
-from trunkline_edge.apis.responses.output import Output, new_id
+from trunkline_edge.apis.responses.output import Output
 from trunkline_edge.apis.responses.prose import OpenMessage, OpenReasoning
 from trunkline_edge.errors import report_for
+from trunkline_edge.ids import new_id
 from trunkline_edge.json_body import decode_body
 from trunkline_edge.turn_events import (
     Accepted,

@@ -5,7 +5,8 @@ from collections import deque
 import msgspec
 
 from trunkline_edge.apis.fields import Json
-from trunkline_edge.apis.responses.output import Output, new_id
+from trunkline_edge.apis.responses.output import Output
+from trunkline_edge.ids import new_id
 from trunkline_edge.server_tools.results import Outcome
 from trunkline_edge.turn_events import ApprovalRequest, ListingTools, ServerCall, ServerResult, ToolsListed
 from trunkline_protos.conversation_pb2 import ToolCall

@@ -1,12 +1,6 @@
 """A response's output items, and the numbered stream events that tell of them."""
 
-import secrets
-
 from trunkline_edge.apis.fields import Json
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"
 
 
 class Output:

@@ -7,10 +7,7 @@ from msgspec import Struct
 from trunkline_edge.apis.fields import (
     CallLimit,
     Json,
-    Penalty,
-    RepetitionPenalty,
-    Share,
-    Temperature,
+    OpenAiSampling,
     TokenLimit,
     TopK,
     TopLogprobs,
@@ -108,7 +105,7 @@ class CacheOptions(Struct):
     prewarm: bool | None = None
 
 
-class Request(Struct):
+class Request(OpenAiSampling):
     model: str = ""
     input: str | list[Item] | None = None
     instructions: str | None = None
@@ -118,21 +115,13 @@ class Request(Struct):
     parallel_tool_calls: bool | None = None
     text: Text | None = None
     reasoning: Reasoning | None = None
-    temperature: Temperature | None = None
-    top_p: Share | None = None
     top_k: TopK | None = None
-    min_p: Share | None = None
-    seed: int | None = None
     max_output_tokens: TokenLimit | None = None
     max_tool_calls: CallLimit | None = None
     metadata: dict[str, Any] | None = None
     prompt_cache_key: str | None = None
     prompt_cache_options: CacheOptions | None = None
     include: list[str] | None = None
-    stop: str | list[str] | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: RepetitionPenalty | None = None
     top_logprobs: TopLogprobs | None = None
     store: bool | None = None
     previous_response_id: str | None = None
