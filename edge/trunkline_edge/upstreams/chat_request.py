@@ -25,16 +25,6 @@ from trunkline_edge.upstreams.wire import (
 )
 from trunkline_protos.conversation_pb2 import ROLE_SYSTEM, Item, Message, Part, ToolChoice
 
-_OPENAI_SAMPLING = (
-    "temperature",
-    "top_p",
-    "seed",
-    "presence_penalty",
-    "frequency_penalty",
-    "stop",
-    "top_logprobs",
-)
-_ALL_SAMPLING = (*_OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
 _IMAGE_FOLLOWS = "[An image, which follows in the next user message.]"
 _PDF_FOLLOWS = "[A PDF, which follows in the next user message.]"
 # Google documents this value for calls that Gemini did not write.
@@ -63,7 +53,7 @@ def chat_request(spec: UpstreamRequestSpec) -> UpstreamRequest:
 
 
 def _sampling(spec: UpstreamRequestSpec) -> Json:
-    settings = spec.sampling(_OPENAI_SAMPLING if spec.is_copilot else _ALL_SAMPLING)
+    settings = spec.sampling(spec.vendor.chat_sampling)
     if spec.max_output_tokens is not None:
         settings["max_completion_tokens" if spec.quirks.completion_tokens else "max_tokens"] = (
             spec.max_output_tokens
@@ -72,19 +62,15 @@ def _sampling(spec: UpstreamRequestSpec) -> Json:
         settings["seed"] -= 2**64
     if "top_logprobs" in settings:
         settings["logprobs"] = True
-    if spec.facts.is_llama_cpp:
-        if "repetition_penalty" in settings:
-            settings["repeat_penalty"] = settings.pop("repetition_penalty")
-        if settings.get("top_logprobs") == 0:  # With 0, llama.cpp sends no logprobs.
-            settings["top_logprobs"] = 1
-    return settings
+        settings["top_logprobs"] = max(settings["top_logprobs"], spec.vendor.least_top_logprobs)
+    renamings = dict(spec.vendor.chat_renamings)
+    return {renamings.get(name, name): value for name, value in settings.items()}
 
 
 def _tools(spec: UpstreamRequestSpec) -> Json:
     choice = spec.conversation.tool_choice
-    # llama.cpp reads a named choice as "auto".
     is_named = (
-        choice.mode == ToolChoice.MODE_REQUIRED and len(choice.among) == 1 and not spec.facts.is_llama_cpp
+        choice.mode == ToolChoice.MODE_REQUIRED and len(choice.among) == 1 and spec.vendor.takes_named_choice
     )
     tools = [
         {"type": "function", "function": function_fields(tool) | ({"strict": True} if tool.strict else {})}
@@ -168,7 +154,7 @@ class _Messages:
                 "reasoning_details": state.details,
                 "extra_content": state.extra,
             }
-        elif not spec.is_copilot:
+        elif spec.vendor.takes_plain_reasoning:
             fields = {DEFAULT_FIELD: "".join(texts)}
         message.update({key: value for key, value in fields.items() if value})
         self.has_reasoning |= bool(state) or any(fields.values())

@@ -3,7 +3,6 @@
 import re
 from collections.abc import AsyncGenerator, Mapping, Sequence, Set
 from contextlib import aclosing
-from urllib.parse import urlsplit
 
 from trunkline_edge.core.errors import report_for
 from trunkline_edge.core.extra_fields import SHAPING_FIELDS, leave_out_fields
@@ -31,10 +30,7 @@ _MAX_NAME_LENGTH = 100
 
 
 def takes_pdfs(model: Model) -> bool:
-    """Whether the upstream's list says so. OpenAI's list says nothing, and its documentation does."""
-    if not isinstance(model, UpstreamModel):
-        return False
-    return model.facts.takes_pdfs or urlsplit(model.transport.config.base_url).hostname == "api.openai.com"
+    return isinstance(model, UpstreamModel) and (model.facts.takes_pdfs or model.vendor.takes_pdfs)
 
 
 class ModelWithExtras:

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit, urlunsplit
 from trunkline_edge.upstreams.access import Access, Authorization
 from trunkline_edge.upstreams.failures import BrokenAnswer, Unreachable, UpstreamError
 from trunkline_edge.upstreams.transport import Transport, joined_url
+from trunkline_edge.upstreams.vendors import Server
 from trunkline_runtime.errors import TrunklineError
 
 FRESH_SECONDS = 300
@@ -48,8 +49,7 @@ class ModelFacts:
     endpoints: tuple[str, ...] | None = None
     # This is False for an embedding model, or one that the user's plan has switched off.
     is_usable: bool = True
-    is_llama_cpp: bool = False
-    is_ollama: bool = False
+    server: Server = ""
 
 
 def server_root(base_url: str) -> str:
@@ -89,7 +89,7 @@ def _facts(entry: Any) -> ModelFacts:
         endpoints=_words(_at(entry, "supported_endpoints")) or None,
         is_usable=_at(entry, "capabilities.type") in (None, "chat")
         and _at(entry, "policy.state") != "disabled",
-        is_llama_cpp=_at(entry, "owned_by") == "llamacpp",
+        server="llama.cpp" if _at(entry, "owned_by") == "llamacpp" else "",
     )
 
 
@@ -116,14 +116,14 @@ class ModelList:
         if facts := self.models.get(name):
             return facts
         if self._is_ollama:
-            return self.models.get(f"{name}:latest", ModelFacts(is_ollama=True))
+            return self.models.get(f"{name}:latest", ModelFacts(server="ollama"))
         # llama.cpp answers to any name with its one model.
         only = next(iter(self.models.values())) if len(self.models) == 1 else None
-        return only if only and only.is_llama_cpp else ModelFacts()
+        return only if only and only.server == "llama.cpp" else ModelFacts()
 
     @property
     def _is_ollama(self) -> bool:
-        return next(iter(self.models.values()), ModelFacts()).is_ollama
+        return next(iter(self.models.values()), ModelFacts()).server == "ollama"
 
     async def update(self, *, insist: bool) -> None:
         """Refreshes a stale list, and waits briefly if there is none. `insist` retries a failure at once."""
@@ -179,7 +179,7 @@ class ModelList:
 
     async def _with_properties(self, authorization: Authorization, facts: ModelFacts) -> ModelFacts:
         """Adds llama.cpp's real context size and image support, which it reports at `/props`."""
-        if facts.is_llama_cpp:
+        if facts.server == "llama.cpp":
             with contextlib.suppress(UpstreamError, BrokenAnswer):
                 told = await self._get(authorization, server_root(authorization.base_url), "props")
                 context = _count(told, "default_generation_settings.n_ctx") or facts.context
@@ -200,7 +200,7 @@ class ModelList:
             return models
         contexts = {name: facts.context for name, facts in self.models.items()}
         contexts |= {str(_at(entry, "name")): _count(entry, "context_length") for entry in loaded}
-        return {name: ModelFacts(context=contexts.get(name), is_ollama=True) for name in models}
+        return {name: ModelFacts(context=contexts.get(name), server="ollama") for name in models}
 
     async def _get(self, authorization: Authorization, base_url: str, path: str) -> Any:
         return await self._transport.look_up(joined_url(base_url, path), authorization.headers, object)

@@ -24,6 +24,7 @@ from trunkline_edge.upstreams.reader import Reader
 from trunkline_edge.upstreams.responses_reader import ResponsesReader
 from trunkline_edge.upstreams.responses_request import responses_request
 from trunkline_edge.upstreams.transport import Transport, joined_url
+from trunkline_edge.upstreams.vendors import Vendor, vendor_of
 from trunkline_edge.upstreams.wire import UpstreamRequest, UpstreamRequestSpec
 from trunkline_protos.conversation_pb2 import Accepted, Conversation, Event, Finish, Item
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -99,6 +100,10 @@ class UpstreamModel:
     delta_interval_ms: float
 
     @property
+    def vendor(self) -> Vendor:
+        return vendor_of(self.transport.config, self.facts.server, self.name)
+
+    @property
     def endpoint(self) -> str:
         return self._quirks().endpoint
 
@@ -141,7 +146,9 @@ class UpstreamModel:
             raise error
 
     def _quirks(self) -> UpstreamQuirks:
-        return self.learned.quirks.get(self.name) or first_guess(self.transport.config, self.name, self.facts)
+        return self.learned.quirks.get(self.name) or first_guess(
+            self.transport.config, self.vendor, self.facts
+        )
 
     def _request_spec(self, conversation: Conversation) -> UpstreamRequestSpec:
         config, refused = self.transport.config, self.learned.refused_reasoning
@@ -149,7 +156,7 @@ class UpstreamModel:
         return UpstreamRequestSpec(
             upstream=self.transport.name,
             model=self.name,
-            is_copilot=config.kind == "copilot",
+            vendor=self.vendor,
             tool_types=config.accepted_tool_types,
             conversation=conversation,
             facts=self.facts,
@@ -173,7 +180,7 @@ class UpstreamModel:
         self, spec: UpstreamRequestSpec, sent: UpstreamRequest, body: bytes, authorization: Authorization
     ) -> AsyncGenerator[list[Event], None]:
         headers = {"accept": "text/event-stream", **authorization.headers}
-        if spec.is_copilot:
+        if spec.vendor.server == "copilot":
             headers |= copilot.turn_headers(spec.conversation, sent.has_images)
         endpoint = spec.quirks.endpoint
         _, reader_type = _FORMATS[endpoint]

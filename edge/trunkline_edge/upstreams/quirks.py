@@ -3,14 +3,12 @@
 import re
 from collections.abc import Container
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from trunkline_edge.core.model_catalog import EFFORTS
 from trunkline_edge.upstreams.failures import UpstreamError
 from trunkline_edge.upstreams.listing import ModelFacts
+from trunkline_edge.upstreams.vendors import Endpoint, Vendor
 from trunkline_runtime.config import UpstreamConfig
-
-Endpoint = Literal["chat/completions", "responses", "api/chat"]
 
 # These optional fields can be dropped without making the answer wrong.
 _HINTS = ("stream_options", "parallel_tool_calls", "prompt_cache_key", "verbosity", "summary", "include")
@@ -20,7 +18,6 @@ def _wording(pattern: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
 
 
-_NEWER_OPENAI_MODEL = _wording(r"gpt-[5-9]|o\d")
 _WRONG_ENDPOINT = _wording(r"unsupported_api_for_model")
 _EFFORT = _wording(r"reasoning[._ ]effort|does not support thinking")
 _COMPLETION_TOKENS = _wording(r"max_completion_tokens")
@@ -79,15 +76,15 @@ def _nearest(wanted: str, efforts: Container[str]) -> str | None:
     return min(known, key=lambda effort: abs(EFFORTS.index(effort) - EFFORTS.index(wanted)), default=None)
 
 
-def first_guess(config: UpstreamConfig, name: str, facts: ModelFacts) -> UpstreamQuirks:
+def first_guess(config: UpstreamConfig, vendor: Vendor, facts: ModelFacts) -> UpstreamQuirks:
     """Returns the quirks to assume before any request has failed."""
     is_listed = config.kind == "copilot" and "/responses" in (facts.endpoints or ())
     endpoint: Endpoint = "responses" if config.kind == "responses" or is_listed else "chat/completions"
     return UpstreamQuirks(
-        "api/chat" if facts.is_ollama else endpoint,
+        vendor.endpoint or endpoint,
         efforts=facts.efforts,
         text_only=facts.sees is False,
-        completion_tokens=bool(_NEWER_OPENAI_MODEL.match(name)),
+        completion_tokens=vendor.completion_tokens,
     )
 
 

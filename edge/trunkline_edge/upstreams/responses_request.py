@@ -149,7 +149,7 @@ class _Items:
     def _reasoning(self, item: Item) -> Json | None:
         state = item.reasoning_state
         sealed = "" if state.encrypted_content.startswith(OWN_PREFIX) else state.encrypted_content
-        text = "" if state.is_summary_only or self._spec.is_copilot else item.reasoning
+        text = item.reasoning if self._spec.vendor.takes_plain_reasoning and not state.is_summary_only else ""
         if not (sealed or text) or not self._spec.keeps(item):
             return None
         self.has_reasoning = True

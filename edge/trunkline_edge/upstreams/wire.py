@@ -10,6 +10,7 @@ import msgspec
 from trunkline_edge.upstreams.joined_arguments import is_json_object
 from trunkline_edge.upstreams.listing import ModelFacts
 from trunkline_edge.upstreams.quirks import UpstreamQuirks
+from trunkline_edge.upstreams.vendors import Vendor
 from trunkline_protos.conversation_pb2 import (
     Conversation,
     Item,
@@ -37,7 +38,7 @@ class UpstreamRequestSpec:
 
     upstream: str
     model: str
-    is_copilot: bool
+    vendor: Vendor
     tool_types: Container[str]
     conversation: Conversation
     facts: ModelFacts

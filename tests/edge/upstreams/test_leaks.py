@@ -10,6 +10,7 @@ from trunkline_edge.upstreams.chat_reader import ChatReader
 from trunkline_edge.upstreams.listing import ModelFacts
 from trunkline_edge.upstreams.quirks import UpstreamQuirks
 from trunkline_edge.upstreams.responses_reader import ResponsesReader
+from trunkline_edge.upstreams.vendors import Vendor
 from trunkline_edge.upstreams.wire import UpstreamRequestSpec
 from trunkline_protos.conversation_pb2 import Conversation, Finish, Tool, ToolChoice, ToolName
 
@@ -89,7 +90,9 @@ def reader_for(reader_type=ChatReader, **fields):
     conversation = Conversation(tools=tools, **fields)
     quirks = UpstreamQuirks("responses")
     return reader_type(
-        UpstreamRequestSpec("u", "m", False, (), conversation, ModelFacts(), quirks, None, lambda _item: True)
+        UpstreamRequestSpec(
+            "u", "m", Vendor(), (), conversation, ModelFacts(), quirks, None, lambda _item: True
+        )
     )
 
 

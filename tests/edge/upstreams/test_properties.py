@@ -16,6 +16,7 @@ from trunkline_edge.upstreams.listing import ModelFacts
 from trunkline_edge.upstreams.quirks import UpstreamQuirks
 from trunkline_edge.upstreams.responses_reader import ResponsesReader
 from trunkline_edge.upstreams.responses_request import responses_request
+from trunkline_edge.upstreams.vendors import Vendor
 from trunkline_edge.upstreams.wire import UpstreamRequestSpec
 from trunkline_protos.conversation_pb2 import (
     Conversation,
@@ -44,7 +45,15 @@ JUNK = st.sampled_from([None, True, -1, 2**70, 0.5, "", "\ud83d", [], [None], {}
 def order(items=()):
     conversation = Conversation(items=items)
     return UpstreamRequestSpec(
-        "u", "m", False, (), conversation, ModelFacts(), UpstreamQuirks("responses"), None, lambda _item: True
+        "u",
+        "m",
+        Vendor(),
+        (),
+        conversation,
+        ModelFacts(),
+        UpstreamQuirks("responses"),
+        None,
+        lambda _item: True,
     )
 
 

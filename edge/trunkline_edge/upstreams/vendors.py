@@ -1,0 +1,83 @@
+"""What is known of each vendor and its models, as one table. The rest is learned from lists and errors."""
+
+import fnmatch
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+from urllib.parse import urlsplit
+
+from trunkline_runtime.config import UpstreamConfig
+
+Endpoint = Literal["chat/completions", "responses", "api/chat"]
+# The servers that no host name gives away. Copilot is configured, and the others' model lists tell.
+Server = Literal["", "copilot", "llama.cpp", "ollama", "lm studio"]
+
+_OPENAI_SAMPLING = (
+    "temperature",
+    "top_p",
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "stop",
+    "top_logprobs",
+)
+
+
+@dataclass(frozen=True)
+class Vendor:
+    """A row of the table. It applies where its `server`, `hosts` and `models` all fit, if it has them."""
+
+    server: Server = ""
+    # These two hold patterns. Models are matched in lower case.
+    hosts: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+
+    # The endpoint that is used whatever the upstream's `kind`.
+    endpoint: Endpoint | None = None
+    # The sampling settings that its Chat Completions honours, and its own names for them.
+    chat_sampling: tuple[str, ...] = (*_OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
+    chat_renamings: tuple[tuple[str, str], ...] = ()
+    # It reads `max_completion_tokens` in place of `max_tokens`.
+    completion_tokens: bool = False
+    least_top_logprobs: int = 0
+    takes_named_choice: bool = True
+    takes_pdfs: bool = False
+    # It takes earlier reasoning as plain text, without the state that it sealed.
+    takes_plain_reasoning: bool = True
+
+
+# Every row that applies counts, and a later one wins.
+VENDORS = (
+    Vendor(models=("gpt-[5-9]*", "o[0-9]*"), completion_tokens=True),
+    Vendor(hosts=("api.openai.com",), takes_pdfs=True),
+    Vendor("copilot", chat_sampling=_OPENAI_SAMPLING, takes_plain_reasoning=False),
+    # It reads a named tool choice as "auto", and with `top_logprobs: 0` it sends no logprobs.
+    Vendor(
+        "llama.cpp",
+        chat_renamings=(("repetition_penalty", "repeat_penalty"),),
+        least_top_logprobs=1,
+        takes_named_choice=False,
+    ),
+    Vendor("ollama", endpoint="api/chat"),
+)
+
+
+def vendor_of(config: UpstreamConfig, listed_server: Server, model: str) -> Vendor:
+    """Merges the rows that apply to one model of an upstream."""
+    server: Server = "copilot" if config.kind == "copilot" else listed_server
+    return _merged(server, config.base_url or "", model.lower())
+
+
+@functools.lru_cache(1024)
+def _merged(server: Server, base_url: str, model: str) -> Vendor:
+    host, usual = urlsplit(base_url).hostname or "", vars(Vendor())
+    merged = Vendor(server)
+    for row in VENDORS:
+        if row.server in ("", server) and _fits(host, row.hosts) and _fits(model, row.models):
+            merged = replace(merged, **{key: own for key, own in vars(row).items() if own != usual[key]})
+    return merged
+
+
+def _fits(name: str, patterns: Sequence[str]) -> bool:
+    return not patterns or any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
