@@ -18,7 +18,7 @@ from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.hardware import Hardware, detect_hardware
 from trunkline_inference.models.sizes import format_size
 from trunkline_protos.toolbroker_pb2 import ServerStatus
-from trunkline_runtime.config import Config, load_config
+from trunkline_runtime.config import Config, find_config_file, load_config
 from trunkline_runtime.errors import StartupError, TrunklineError
 
 _WORKER_SECONDS = 3
@@ -53,7 +53,7 @@ class _Findings:
 def examine(config_file: Path | None, model: str | None) -> None:
     """Runs every check, and raises StartupError at the end if any found a fault."""
     findings = _Findings()
-    config = _check_config(findings, config_file)
+    config = _check_config(findings, find_config_file(config_file))
     hardware = _check_hardware(findings)
     if hardware:
         needed = _check_models(findings, config, model, hardware) if config else set()

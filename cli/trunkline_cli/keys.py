@@ -1,11 +1,11 @@
 """`trunkline keys`: named API keys. Running edges follow the file, so nothing is restarted."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from trunkline_cli.options import ConfigFile
 from trunkline_cli.printing import print_table
 from trunkline_runtime.allowed_urls import is_plain_url
 from trunkline_runtime.config import Config, load_config
@@ -16,9 +16,6 @@ from trunkline_runtime.key_file import Grant, KeyFile
 app = typer.Typer(help="Add, list and revoke API keys. A running edge follows at once.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="Whose key it is.")]
-ConfigFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", help="The edge's trunkline.toml, for `state_dir`.")
-]
 
 
 @app.command()

@@ -9,10 +9,10 @@ from typing import Annotated, cast
 import typer
 
 from trunkline_cli import keys
-from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, MIN_CONTEXT, load_config
+from trunkline_cli.options import ConfigFile, Context, Host, Model, Port, Url, chosen_url
+from trunkline_cli.serve import commands as serve_commands
+from trunkline_runtime.config import load_config
 from trunkline_runtime.errors import TrunklineError
-
-DEFAULT_URL = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 
 app = typer.Typer(
     help="Runs coding agents on your own GPUs, and delivers every tool call.",
@@ -22,21 +22,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-ConfigFile = Annotated[Path | None, typer.Option("--config", metavar="FILE", help="A trunkline.toml.")]
-Model = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SOURCE",
-        help="org/repo, org/repo:Q4_K_M, org/repo@branch, a path, or a name from the configuration. "
-        "By default the configuration's, or else one that suits the hardware.",
-    ),
-]
-Context = Annotated[
-    int | None, typer.Option(min=MIN_CONTEXT, metavar="TOKENS", help="The most that one conversation holds.")
-]
-Host = Annotated[str, typer.Option(metavar="ADDRESS", help="Off loopback, clients need the API key.")]
-Port = Annotated[int, typer.Option(min=1, max=65535, metavar="NUMBER", help="The HTTP port.")]
-Url = Annotated[str, typer.Option("--url", metavar="URL", help="The edge.")]
 FromServe = Annotated[str | None, typer.Option(hidden=True)]
 Listen = Annotated[str, typer.Option(metavar="ADDRESS", help="HOST:PORT or unix:PATH.")]
 MetricsPort = Annotated[
@@ -65,20 +50,7 @@ def _options(
     pass
 
 
-@app.command()
-def serve(
-    config: ConfigFile = None,
-    model: Model = None,
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
-    workers: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Workers for each model.")] = 1,
-    context: Context = None,
-) -> None:
-    """Start all services on this machine."""
-    from trunkline_cli.serve import stack
-
-    stack.serve(config, model, host, port, workers, context)
-
+app.add_typer(serve_commands.app)
 
 PrintConfig = Annotated[bool, typer.Option("--print-config", help="Show the settings, and run nothing.")]
 _PASSES_ARGUMENTS_ON = {"ignore_unknown_options": True, "allow_interspersed_args": False}
@@ -87,7 +59,7 @@ _PASSES_ARGUMENTS_ON = {"ignore_unknown_options": True, "allow_interspersed_args
 @app.command(context_settings=_PASSES_ARGUMENTS_ON)
 def codex(
     args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to Codex.")] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     tool_search: Annotated[
         bool, typer.Option("--tool-search", help="Keep MCP tools out of the prompt until the model looks.")
     ] = False,
@@ -97,24 +69,24 @@ def codex(
     from trunkline_cli.agents import codex
 
     if print_config:
-        codex.print_config(url, tool_search)
+        codex.print_config(chosen_url(url), tool_search)
     else:
-        codex.run(url, args or [], tool_search)
+        codex.run(chosen_url(url), args or [], tool_search)
 
 
 @app.command(context_settings=_PASSES_ARGUMENTS_ON)
 def claude(
     args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to Claude Code.")] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     print_config: PrintConfig = False,
 ) -> None:
     """Run Claude Code against the edge. Its own configuration stays untouched."""
     from trunkline_cli.agents import claude
 
     if print_config:
-        claude.print_config(url, args or [])
+        claude.print_config(chosen_url(url), args or [])
     else:
-        claude.run(url, args or [])
+        claude.run(chosen_url(url), args or [])
 
 
 @app.command()
@@ -148,23 +120,23 @@ def pull(
 
 
 @app.command()
-def models(url: Url = DEFAULT_URL, config: ConfigFile = None) -> None:
+def models(url: Url = None, config: ConfigFile = None) -> None:
     """Show which models are loaded, or with no server, which are on disk."""
     from trunkline_cli.models import model_commands
 
-    model_commands.show_models(load_config(config), url)
+    model_commands.show_models(load_config(config), chosen_url(url, config))
 
 
 @app.command()
 def unload(
     name: Annotated[str | None, typer.Argument(metavar="MODEL", help="By default all.")] = None,
-    url: Url = DEFAULT_URL,
+    url: Url = None,
     config: ConfigFile = None,
 ) -> None:
     """Free a model's memory, once its running turns have finished."""
     from trunkline_cli.models import model_commands
 
-    model_commands.unload(load_config(config), url, name)
+    model_commands.unload(load_config(config), chosen_url(url, config), name)
 
 
 @app.command()
@@ -252,15 +224,15 @@ def edge(
     worker: Annotated[
         list[str] | None, typer.Option(metavar="ADDRESS", help="Where a worker listens. Repeatable.")
     ] = None,
-    host: Host = DEFAULT_HOST,
-    port: Port = DEFAULT_PORT,
+    host: Host = None,
+    port: Port = None,
     config: ConfigFile = None,
     switchboard: FromServe = None,
 ) -> None:
     """Run the HTTP edge alone."""
     from trunkline_cli.serve import services
 
-    services.run_edge(load_config(config), host, port, toolbroker, worker or [], switchboard)
+    services.run_edge(load_config(config).listening_at(host, port), toolbroker, worker or [], switchboard)
 
 
 def main(args: list[str] | None = None) -> None:

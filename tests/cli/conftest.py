@@ -21,7 +21,9 @@ def programs(tmp_path):
 def env(tmp_path, hub, programs):
     """A new user's environment, with no GPU in sight and the fake hub."""
     inherited = {
-        name: value for name, value in os.environ.items() if not name.startswith(("HF_", "TRUNKLINE_"))
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("HF_", "TRUNKLINE_", "XDG_"))
     }
     return inherited | {
         "HOME": str(tmp_path),

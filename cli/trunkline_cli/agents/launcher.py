@@ -11,7 +11,7 @@ from urllib.parse import urlencode, urlsplit
 import msgspec
 
 from trunkline_cli import edge_client
-from trunkline_runtime.config import Config
+from trunkline_runtime.config import load_config
 from trunkline_runtime.errors import StartupError
 
 
@@ -33,11 +33,11 @@ class Edge:
     @classmethod
     def at(cls, url: str) -> "Edge":
         url = edge_client.edge_url(url)
-        return cls(url, edge_client.find_key(url, Config()))
+        return cls(url, edge_client.find_key(url, load_config(None)))
 
     def models(self, wanted: str | None) -> list[ServedModel]:
         """Lists the edge's models, including `wanted` if an upstream serves it without listing it."""
-        catalog = edge_client.call(self.url, catalog_path(wanted), _Catalog, Config())
+        catalog = edge_client.call(self.url, catalog_path(wanted), _Catalog, load_config(None))
         if catalog.models:
             return catalog.models
         if catalog.warnings:

@@ -120,10 +120,8 @@ def run_toolbroker(config: Config, address: str, metrics_host: str | None, metri
     uvloop.run(serve(config, address, service_telemetry("toolbroker", address, metrics_host, metrics_port)))
 
 
-def run_edge(
-    config: Config, host: str, port: int, toolbroker: str, workers: Sequence[str], switchboard: str | None
-) -> None:
+def run_edge(config: Config, toolbroker: str, workers: Sequence[str], switchboard: str | None) -> None:
     from trunkline_edge.server import serve
 
     configure_logging("edge")
-    uvloop.run(serve(config, host, port, toolbroker, workers, switchboard))
+    uvloop.run(serve(config, config.host, config.port, toolbroker, workers, switchboard))

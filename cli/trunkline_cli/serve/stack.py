@@ -23,7 +23,7 @@ from trunkline_cli.serve.switching import service as switchboard
 from trunkline_inference.kv_cache import disk_folder
 from trunkline_protos.switchboard_pb2 import LocalModel
 from trunkline_runtime.allowed_urls import is_loopback
-from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, Config, load_config
+from trunkline_runtime.config import Config, find_config_file, load_config
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.key_file import KeyFile
@@ -32,14 +32,20 @@ from trunkline_runtime.tasks import in_background
 
 # A socket's path may have 103 bytes on macOS, and gRPC reads it as part of a URI.
 _USABLE_TEMPORARY_FOLDER = re.compile(r"[\w./-]{1,64}", re.ASCII)
-_WILDCARD_HOSTS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def serve(
-    config_file: Path | None, model: str | None, host: str, port: int, workers: int, context: int | None
+    config_file: Path | None,
+    model: str | None,
+    host: str | None,
+    port: int | None,
+    workers: int,
+    context: int | None,
 ) -> None:
     configure_logging("serve")
-    config = load_config(config_file)
+    config_file = find_config_file(config_file)
+    config = load_config(config_file).listening_at(host, port)
+    host, port = config.host, config.port
     _check_port(host, port)
     if config_file is None and Path("trunkline.toml").exists():
         say("./trunkline.toml is not read unless you pass --config trunkline.toml.")
@@ -79,7 +85,7 @@ def _make_socket_folder() -> Path:
 async def _run(
     config: Config, commands: Commands, models: Sequence[PreparedModel], host: str, port: int
 ) -> None:
-    url, switcher = _url(host, port), switchboard.build_switcher(models, commands, config)
+    url, switcher = config.url, switchboard.build_switcher(models, commands, config)
     broker, switcher_address = commands.folder / "toolbroker.sock", f"unix:{commands.folder}/switchboard.sock"
     edge = ["edge", f"--host={host}", f"--port={port}", f"--toolbroker=unix:{broker}"]
     edge += [f"--switchboard={switcher_address}"] if models else []
@@ -132,11 +138,6 @@ def _is_healthy(url: str) -> bool:
     return True
 
 
-def _url(host: str, port: int) -> str:
-    host = _WILDCARD_HOSTS.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 def _key_advice(host: str, state_dir: Path) -> str | None:
     if os.environ.get(API_KEY.variable):
         return f"clients need {API_KEY.variable}, as it is set here"
@@ -148,7 +149,7 @@ def _key_advice(host: str, state_dir: Path) -> str | None:
 def _instructions(url: str, models: Sequence[LocalModel], config: Config, host: str) -> str:
     # scripts/run says how it was called, since `trunkline` is not on its users' PATH.
     program = shlex.quote(os.environ.get("TRUNKLINE_COMMAND", "trunkline"))
-    url_option = "" if url == _url(DEFAULT_HOST, DEFAULT_PORT) else f" --url {shlex.quote(url)}"
+    url_option = "" if url == Config().url else f" --url {shlex.quote(url)}"
     lines = [f"\nTrunkline is ready at {url}", f"  Codex:          {program} codex{url_option}"]
     lines.append(f"  Other clients:  {url}/v1")
     for model in models:

@@ -1,5 +1,6 @@
 """`trunkline.toml`: every key is optional, and an unknown one is an error that suggests the right one."""
 
+import os
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +21,7 @@ __all__ = ["MIN_CONTEXT", "Config", "McpServerConfig", "ModelConfig", "UpstreamC
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8750
 
+_WILDCARD_HOSTS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 _NAMED_TABLES: dict[str, type[msgspec.Struct]] = {
     "models": ModelConfig,
@@ -30,6 +32,9 @@ _NAMED_TABLES: dict[str, type[msgspec.Struct]] = {
 
 class Config(msgspec.Struct, frozen=True):
     state_dir: str = "~/.local/state/trunkline"
+    # Where the edge listens, and where the commands look for it.
+    host: Annotated[str, msgspec.Meta(min_length=1)] = DEFAULT_HOST
+    port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = DEFAULT_PORT
     # Besides loopback: the names that the edge answers to, and the web pages that may call it.
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
@@ -58,10 +63,38 @@ class Config(msgspec.Struct, frozen=True):
     def memory_bytes(self) -> int | None:
         return None if self.memory_gb is None else max(int(self.memory_gb * 1e9), 1)
 
+    @property
+    def url(self) -> str:
+        """The edge's address, for a client on this machine."""
+        host = _WILDCARD_HOSTS.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    def listening_at(self, host: str | None, port: int | None) -> "Config":
+        """This configuration with --host and --port, which win over its keys."""
+        return msgspec.structs.replace(self, host=host or self.host, port=port or self.port)
+
+
+def xdg_folder(variable: str, default: str) -> Path:
+    """One of the user's XDG base folders. By that specification, a relative path counts as unset."""
+    folder = Path(os.environ.get(variable, ""))
+    return folder if folder.is_absolute() else Path.home() / default
+
+
+def default_config_file() -> Path:
+    return xdg_folder("XDG_CONFIG_HOME", ".config") / "trunkline" / "trunkline.toml"
+
+
+def find_config_file(named: Path | None) -> Path | None:
+    """The named file, or else the user's if it exists.
+
+    The working directory's is never taken: it may be anyone's project, and a configuration runs commands.
+    """
+    return named or (default_config_file() if os.path.lexists(default_config_file()) else None)
+
 
 def load_config(path: Path | None) -> Config:
-    """Reads the file, or gives the defaults for None. A relative path in it starts at the file's folder."""
-    if path is None:
+    """Reads the file, or for None the user's. A relative path in it starts at the file's folder."""
+    if (path := find_config_file(path)) is None:
         return Config()
     try:
         return _complete(_convert(tomllib.loads(read_text(path))), path.resolve().parent)
