@@ -8,6 +8,7 @@ import contextlib
 import hmac
 import logging
 import os
+import re
 import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
@@ -51,6 +52,12 @@ _STATUSES: dict[type[errors.TrunklineError], grpc.StatusCode] = {
     errors.Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 _DRAINING = "it is shutting down"
+# gRPC's reports of a lost connection, in plain words. Others, as of a TLS handshake, name a cause to mend.
+_PLAIN_REASONS = {
+    "ping timeout": "it no longer answers",
+    "^failed to connect to all addresses.*(Connection refused|No such file)": "it is not running",
+    "^(Stream removed|Socket closed|recvmsg:|sendmsg:|Cancelling all calls)": "the connection to it was lost",
+}
 _ERRORS = {status: error for error, status in _STATUSES.items()}
 # A status travels in a header, and gRPC drops headers past 8 KB. Non-ASCII text takes up to 12 bytes each.
 _MAX_STATUS_CHARACTERS = 600
@@ -129,7 +136,10 @@ def errors_from_statuses(service: str) -> Iterator[None]:
             raise _overflow_from(failure) from failure
         if error := _ERRORS.get(failure.code()):
             raise error(failure.details()) from failure
-        reason = "it no longer answers" if "ping timeout" in str(failure.details()) else failure.details()
+        details = str(failure.details())
+        reason = next(
+            (plain for words, plain in _PLAIN_REASONS.items() if re.search(words, details)), details
+        )
         kind = errors.Draining if reason == _DRAINING else errors.Unavailable
         raise kind(f"The {service} failed: {reason}") from failure
 

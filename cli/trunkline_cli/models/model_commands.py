@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from trunkline_cli import edge_client
+from trunkline_cli.models.pull_progress import Progress
 from trunkline_cli.printing import print_table, say
 from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import StartupError
@@ -35,21 +36,24 @@ def pull(config: Config, names: Sequence[str]) -> None:
     from trunkline_cli.models.drafter_choice import check_drafter
     from trunkline_cli.models.engine_choice import settle_engine
     from trunkline_cli.models.wanted import wanted_models
-    from trunkline_inference.models import plans
+    from trunkline_inference.models import hub_cache, plans
     from trunkline_inference.models.hardware import detect_hardware
 
     configure_logging("pull")
     wanted = [model for name in names or [""] for model in wanted_models(config, name, None, say)]
     if not wanted:
         raise StartupError("The configuration has no model with a `source`. Name one: `pull org/repo`.")
-    hardware = detect_hardware()
+    hardware, progress = detect_hardware(), Progress()
     for model in wanted:
         with preparation.naming_failures(model.name):
             plan = plans.make_plan(model.source, hardware, model.settings.projector)
             plan = settle_engine(plan, hardware, say)
             plans.check_plan(plan, devices=())
             drafter = check_drafter(model, plan, hardware.gpus or (hardware.host,), 1, say)
-        say(f"{model.name} is ready in {preparation.fetch(model, plan, drafter, config, say).model}")
+        if not isinstance(plan.source, Path):
+            progress.expect(hub_cache.blob_folder(plan.source), plan.download_size)
+        fetched = preparation.fetch(model, plan, drafter, config, progress.say)
+        progress.say(f"{model.name} is ready in {fetched.model}")
 
 
 def unload(config: Config, url: str, name: str | None) -> None:

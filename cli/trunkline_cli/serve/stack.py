@@ -20,6 +20,7 @@ from trunkline_cli.printing import say
 from trunkline_cli.serve import lifecycle, systemd
 from trunkline_cli.serve.supervisor import POLL_SECONDS, Commands, Service, stop_by_force, supervise
 from trunkline_cli.serve.switching import service as switchboard
+from trunkline_cli.serve.switching.pulls import Puller
 from trunkline_inference.kv_cache import disk_folder
 from trunkline_protos.switchboard_pb2 import LocalModel
 from trunkline_runtime.allowed_urls import is_loopback
@@ -108,7 +109,7 @@ async def _run(
     disk_folder.expire_in_background(config.state_path / disk_folder.FOLDER_NAME)
     async with (
         in_background(systemd.send_heartbeats()),
-        switchboard.listening(switcher, switcher_address, config.state_path),
+        switchboard.listening(switcher, Puller(commands), switcher_address, config.state_path),
     ):
         await supervise(services, announce_when_healthy)
 

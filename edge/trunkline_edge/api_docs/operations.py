@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trunkline_edge.admin.local_models_route import Unload
+from trunkline_edge.admin.local_models_route import Load, Unload
 from trunkline_edge.admin.metrics_route import MetricsQuery
+from trunkline_edge.admin.pulls_route import Source
 from trunkline_edge.apis.chat import decoder as chat_decoder
 from trunkline_edge.apis.chat import wire as chat
 from trunkline_edge.apis.fields import Json
@@ -58,6 +59,9 @@ _RESPONSE = {
 _STREAMS = "With `stream`, the answer is server-sent events."
 _COUNTS = "Exact for a local model. For an upstream it is an estimate, marked by `x-trunkline-estimate`."
 _SERVERS = {"servers": list[Json]}
+_PULLS = {"pulls": list[Json]}
+_SOURCE = {"source": "ibm-granite/granite-4.0-350m"}
+_OWNERS = "Only the owner may, and only under `trunkline serve`."
 
 # By section, then by method and path.
 OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
@@ -141,8 +145,32 @@ OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
         ),
         "GET /v1/models/{name}": Operation("Get one model", answer={"id": str}, statuses=(404,)),
         "GET /local-models": Operation("Show which local models are loaded", answer={"models": list[Json]}),
+        "POST /local-models/load": Operation(
+            "Load a model",
+            f"It answers once the model is loaded, which may unload others. {_OWNERS}",
+            body=Load,
+            example={"model": EXAMPLE_MODEL},
+            answer={"loaded": str},
+        ),
         "POST /local-models/unload": Operation(
-            "Unload one model, or all", body=Unload, example={}, answer={"unloaded": list[str]}
+            "Unload a model",
+            f"Without `model`, it unloads all. {_OWNERS}",
+            body=Unload,
+            example={"model": EXAMPLE_MODEL},
+            answer={"unloaded": list[str]},
+        ),
+        "GET /local-models/pulls": Operation(
+            "List the running and recent downloads", _OWNERS, answer=_PULLS, statuses=(400,)
+        ),
+        "POST /local-models/pulls": Operation(
+            "Start to download a model", _OWNERS, body=Source, example=_SOURCE, answer=_PULLS
+        ),
+        "POST /local-models/pulls/cancel": Operation(
+            "Stop a download, or forget one that has ended",
+            _OWNERS,
+            body=Source,
+            example=_SOURCE,
+            answer=_PULLS,
         ),
     },
     "Server": {

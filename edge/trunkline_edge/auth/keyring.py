@@ -35,7 +35,7 @@ class Keyring:
         self._content: bytes | None = None
         self._problem: str | None = None
         self._named: dict[str, Caller] = {}
-        self._owner = Caller(_ANYONE, Grant(), self._aliases)
+        self._owner = Caller(_ANYONE, Grant(), self._aliases, is_owner=True)
         if os.environ.get(API_KEY.variable) or not ipaddress.ip_address(address).is_loopback:
             self._demand_keys(self._own_key())
         self.refresh()
@@ -109,7 +109,7 @@ class Keyring:
 
     def _demand_keys(self, own_key: str) -> None:
         self._owner.revoke()
-        self._owner = Caller(key_hash(os.fsencode(own_key)), Grant(), self._aliases)
+        self._owner = Caller(key_hash(os.fsencode(own_key)), Grant(), self._aliases, is_owner=True)
 
 
 @contextlib.asynccontextmanager

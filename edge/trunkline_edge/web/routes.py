@@ -105,6 +105,9 @@ def _servers_response(answer: ServersResponse, caller: Caller) -> Response:
             "name": server.label,
             "state": ServerStatus.State.Name(server.state).removeprefix("STATE_").lower(),
             "reason": server.reason,
+            "drops": server.drops,
+            # The rest is the server's own output, which may hold another key's arguments.
+            "drop_reason": server.drop_reason if caller.is_owner else server.drop_reason.partition(". ")[0],
             "transport": server.transport,
             "tools": [_tool(tool) for tool in server.tools],
         }
@@ -120,6 +123,7 @@ def _tool(tool: ServerTool) -> dict[str, Any]:
         "description": tool.description,
         "input_schema": msgspec.Raw(tool.input_schema_json or "{}"),
         "read_only": tool.read_only if tool.HasField("read_only") else None,
+        "needs_approval": tool.needs_approval,
     }
 
 

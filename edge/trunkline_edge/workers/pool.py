@@ -37,7 +37,7 @@ class WorkerPool:
     ) -> None:
         self._groups = groups
         self._router = Router()
-        self._switchboard = switchboard
+        self.switchboard = switchboard
         self._configured = configured
         self._aliases = {alias: name for name, model in configured.items() for alias in model.aliases}
         self._instructions = {
@@ -48,7 +48,7 @@ class WorkerPool:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._groups or self._switchboard)
+        return not (self._groups or self.switchboard)
 
     @property
     def _workers(self) -> list[Worker]:
@@ -66,11 +66,11 @@ class WorkerPool:
 
     @property
     def _switched(self) -> Mapping[str, LocalModel]:
-        return self._switchboard.models if self._switchboard else {}
+        return self.switchboard.models if self.switchboard else {}
 
     def problem(self) -> str | None:
         """Why no model can answer, or None if one can."""
-        problems = [self._switchboard.problem] if self._switchboard else []
+        problems = [self.switchboard.problem] if self.switchboard else []
         problems += [group.problem for group in self._groups]
         if not problems:
             return "No model is configured."
@@ -113,7 +113,7 @@ class WorkerPool:
         await self._router.follow(self._all_workers)
 
     def _all_workers(self) -> list[Worker]:
-        return [*(self._switchboard.workers() if self._switchboard else ()), *self._workers]
+        return [*(self.switchboard.workers() if self.switchboard else ()), *self._workers]
 
     def connections(self) -> dict[str, ServiceChannel]:
         """The channel to each worker, by its label."""
@@ -139,8 +139,8 @@ class WorkerPool:
 
     def model(self, name: str, affinity: str | None, may_use: MayUse = _any_model) -> Model:
         name = self._aliases.get(name, name)
-        if self._switchboard and name in self._switched:
-            return SwitchedModel(self._switchboard, self._router, name, affinity)
+        if self.switchboard and name in self._switched:
+            return SwitchedModel(self.switchboard, self._router, name, affinity)
         self._check_served(name, may_use)
 
         def workers() -> list[Worker]:
@@ -151,16 +151,29 @@ class WorkerPool:
 
         return ReplicatedModel(self._router, name, workers, affinity, is_restarting)
 
-    async def unload(self, name: str | None, may_use: MayUse = _any_model) -> Sequence[str]:
+    def loads_on_demand(self, name: str) -> bool:
+        return name in self._switched
+
+    async def load(self, name: str) -> str:
+        """Loads a model as a request for it would, and gives its own name."""
+        name = self._switched_name(name)
+        assert self.switchboard
+        async with self.switchboard.hold(name):
+            return name
+
+    async def unload(self, name: str | None) -> Sequence[str]:
         """Unloads one model, or all. Gives the names of those that were loaded."""
-        name = name and self._aliases.get(name, name)
-        if name is not None and name not in self._switched:
-            self._check_served(name, may_use)
+        names = list(self._switched) if name is None else [self._switched_name(name)]
+        return await self.switchboard.unload(names) if self.switchboard else []
+
+    def _switched_name(self, name: str) -> str:
+        name = self._aliases.get(name, name)
+        if name not in self._switched:
+            self._check_served(name, _any_model)
             raise InvalidRequest(
-                f"{quoted(name)} runs on workers that were started on their own. Stop those."
+                f"{quoted(name)} runs on workers that were started on their own. Start or stop those."
             )
-        names = list(self._switched) if name is None else [name]
-        return await self._switchboard.unload(names) if self._switchboard else []
+        return name
 
     def _described(self) -> dict[str, DescribeResponse]:
         models = {name: model.description for name, model in self._switched.items()}

@@ -21,9 +21,18 @@ from trunkline_inference.models.sources import HubSource
 from trunkline_runtime.errors import StartupError
 
 
+def _repo_folder(source: HubSource) -> Path:
+    return Path(constants.HF_HUB_CACHE, f"models--{source.repo.replace('/', '--')}")
+
+
+def blob_folder(source: HubSource) -> Path:
+    """Where the repository's files are, also while they arrive. A snapshot only links to them."""
+    return _repo_folder(source) / "blobs"
+
+
 def snapshot_folder(source: HubSource) -> Path:
     """The hub cache's folder for that revision, which may not exist."""
-    repo = Path(constants.HF_HUB_CACHE, f"models--{source.repo.replace('/', '--')}")
+    repo = _repo_folder(source)
     revision = source.revision or constants.DEFAULT_REVISION
     branch = repo / "refs" / revision
     return repo / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)

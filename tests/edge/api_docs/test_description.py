@@ -8,9 +8,10 @@ import jsonschema
 from fastapi.openapi.utils import get_openapi
 
 from tests.edge.api_docs.fuzzing import fuzz
+from tests.edge.client import error_of
 from tests.edge.scripted_worker import MODEL
 from trunkline_edge.api_docs.description import description
-from trunkline_edge.api_docs.operations import JSON
+from trunkline_edge.api_docs.operations import EXAMPLE_MODEL, JSON
 from trunkline_edge.app import create_app
 
 DOCUMENT = json.loads(description())
@@ -32,7 +33,11 @@ async def test_each_example_is_answered_as_described(edge):
     for path, operation in posts.items():
         body = operation["requestBody"]["content"][JSON]
         jsonschema.validate(body["example"], body["schema"] | {"components": DOCUMENT["components"]})
-        answer = await edge.http.post(path, json=body["example"] and body["example"] | {"model": MODEL})
+        example = json.dumps(body["example"]).replace(f'"{EXAMPLE_MODEL}"', f'"{MODEL}"')
+        answer = await edge.http.post(path, content=example)
+        if path.startswith("/local-models/"):  # the body is read, but only `serve` loads and pulls models
+            assert re.search("on their own|runs no models itself", error_of(answer, 400)["message"])
+            continue
         assert answer.status_code == 200, answer.text
         jsonschema.validate(answer.json(), operation["responses"]["200"]["content"][JSON]["schema"])
 

@@ -40,19 +40,20 @@ async def test_a_key_reaches_only_its_models_under_any_name(edge, key, worker):
         assert [each["id"] for each in listed["data"]] == [each["slug"] for each in listed["models"]] == names
         local = (await edge.http.get("/local-models", headers=headers)).json()["models"]
         assert [each["name"] for each in local] == names[:1]
-    for model in (None, "large", f"{MODEL}-too"):
-        error_of(await edge.http.post("/local-models/unload", json={"model": model}, headers=small), 403)
-    own = await edge.http.post("/local-models/unload", json={"model": MODEL}, headers=small)
-    assert "started on their own" in own.text
+
+
+async def test_only_the_owner_may_load_unload_or_pull(edge, key):
+    headers = key("unlimited")
+    answers = [await edge.http.get("/local-models/pulls", headers=headers)]
+    for route in ("load", "unload", "pulls", "pulls/cancel"):
+        answers.append(await edge.http.post(f"/local-models/{route}", json={"model": MODEL}, headers=headers))
+    assert all("Only the owner" in error_of(answer, 403)["message"] for answer in answers)
 
 
 async def test_an_error_names_only_the_models_that_the_key_may_use(edge, key):
     headers = key("small", models=(f"{MODEL}*",))
     request = {"model": f"{MODEL}-unknown", "input": "Hi.", "messages": [QUESTION]}
     answers = [await edge.http.post(route, json=request, headers=headers) for route in ROUTES]
-    answers.append(
-        await edge.http.post("/local-models/unload", json={"model": request["model"]}, headers=headers)
-    )
     async with socket_of(edge, headers) as socket:
         texts = [str(await ask(socket, model=request["model"])), *(answer.text for answer in answers)]
     assert all(f"The local models are: {MODEL}." in text and "large" not in text for text in texts)

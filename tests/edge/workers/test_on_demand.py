@@ -12,6 +12,8 @@ from tests.cli.serve.fake_workers import Machine
 from tests.edge.client import DEADLINE, Client, body, error_of, running_edge
 from tests.edge.scripted_worker import ACCEPTED, ScriptedWorker, text
 from tests.inference.models.fakes import FakeHub, running
+from trunkline_cli.serve.supervisor import Commands
+from trunkline_cli.serve.switching.pulls import Puller
 from trunkline_cli.serve.switching.service import listening
 from trunkline_edge import server
 from trunkline_edge.http import streaming
@@ -34,7 +36,8 @@ async def machine(state):
     machine = Machine(1, a=1, b=1)
     machine.address, machine.worker = f"unix:{state}/board", CountingWorker(f"unix:{state}/counter", state)
     machine.addresses = dict.fromkeys("ab", machine.worker.address)
-    async with machine.worker.running(), listening(machine.switcher, machine.address, state):
+    puller = Puller(Commands(state, None))
+    async with machine.worker.running(), listening(machine.switcher, puller, machine.address, state):
         yield machine
 
 

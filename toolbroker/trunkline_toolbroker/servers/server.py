@@ -48,6 +48,8 @@ class Server:
         self._ready: McpConnection | None = None
         self._failure: ServerError | None = None
         self._failed_at = 0.0
+        self._drops = 0
+        self._drop_reason = ""
         # This is clear during a start. A background retry leaves it set, so no request waits for one.
         self._settled = asyncio.Event()
         self._wake = asyncio.Event()
@@ -71,7 +73,12 @@ class Server:
         self._wake.set()
 
     def status(self) -> ServerStatus:
-        status = ServerStatus(label=self.endpoint.label, transport=self._transport)
+        status = ServerStatus(
+            label=self.endpoint.label,
+            transport=self._transport,
+            drops=self._drops,
+            drop_reason=self._drop_reason,
+        )
         if self._ready:
             status.state = ServerStatus.STATE_READY
             status.tools.extend(self._ready.tools.values())
@@ -163,6 +170,8 @@ class Server:
 
     def _ended(self, connection: "McpConnection", *, at_once: bool) -> None:
         failure = connection.ended.result()
+        if connection.was_ready:
+            self._drops, self._drop_reason = self._drops + 1, str(failure)
         if str(failure) != str(self._failure):
             # The rest is the server's own words, which after a call may hold its arguments.
             reason = str(failure).partition(". ")[0] if connection.was_ready else str(failure)

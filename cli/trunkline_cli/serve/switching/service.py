@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import itertools
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
@@ -12,11 +11,12 @@ import grpc
 
 from trunkline_cli.models.launches import PreparedModel
 from trunkline_cli.serve.supervisor import Commands
+from trunkline_cli.serve.switching.pulls import Puller
 from trunkline_cli.serve.switching.switcher import ModelSwitcher, ReadyWorkers
 from trunkline_cli.serve.switching.workers import ModelWorkers, worker_services
 from trunkline_inference.models.host import free_host_bytes
 from trunkline_inference.models.placement import DeviceSet
-from trunkline_protos import switchboard_pb2, switchboard_pb2_grpc
+from trunkline_protos import pulls_pb2_grpc, switchboard_pb2, switchboard_pb2_grpc
 from trunkline_protos.switchboard_pb2 import (
     HoldRequest,
     HoldResponse,
@@ -60,14 +60,20 @@ class _Servicer(switchboard_pb2_grpc.SwitchboardServicer):
 
 
 @contextlib.asynccontextmanager
-async def listening(switcher: ModelSwitcher, address: str, state_dir: Path) -> AsyncIterator[None]:
-    """Serves the switcher for the length of the block, and then stops all workers."""
-    register = functools.partial(switchboard_pb2_grpc.add_SwitchboardServicer_to_server, _Servicer(switcher))
+async def listening(
+    switcher: ModelSwitcher, puller: Puller, address: str, state_dir: Path
+) -> AsyncIterator[None]:
+    """Serves the switcher and the puller for the length of the block, and then stops all their processes."""
+
+    def register(server: grpc.aio.Server) -> None:
+        switchboard_pb2_grpc.add_SwitchboardServicer_to_server(_Servicer(switcher), server)
+        pulls_pb2_grpc.add_PullerServicer_to_server(puller, server)
+
     async with rpc.listening(address, state_dir, SERVICE_NAME, register):
         try:
             yield
         finally:
-            await switcher.close()
+            await asyncio.gather(switcher.close(), puller.close())
 
 
 def build_switcher(models: Sequence[PreparedModel], commands: Commands, config: Config) -> ModelSwitcher:

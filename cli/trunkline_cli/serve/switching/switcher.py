@@ -268,6 +268,8 @@ def _status(model: _Model) -> LocalModel:
         state=state,
         workers=load.ready if load and not load.is_stopping else (),
         failure=model.failure,
+        weight_bytes=model.prepared.weight_bytes,
+        host_bytes=model.prepared.demand.host_bytes,
         lacks_workers=bool(
             load and load.has_been_ready and not load.is_stopping and len(load.ready) < len(load.device_sets)
         ),
