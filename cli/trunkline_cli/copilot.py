@@ -2,12 +2,18 @@
 
 import asyncio
 import contextlib
+import os
+import subprocess
+import sys
 from collections.abc import AsyncIterator
+from urllib.parse import urlsplit
 
 import msgspec
 
+from trunkline_edge.upstreams.access import checked_secret
 from trunkline_edge.upstreams.copilot import CopilotAccess
-from trunkline_edge.upstreams.github import GitHubAccount
+from trunkline_edge.upstreams.github import GITHUB_URL, GitHubAccount
+from trunkline_edge.upstreams.listing import ModelList
 from trunkline_edge.upstreams.transport import Transport, open_transport
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError, TrunklineError
@@ -27,14 +33,35 @@ class _Plan(msgspec.Struct):
     quota_snapshots: dict[str, _Allowance | None] | None = None
 
 
-def login(config: Config, upstream_name: str | None) -> None:
+def login(config: Config, upstream_name: str | None, with_token: bool = False) -> None:
+    """Stores a token from stdin, from the device flow of `client_id`, or else from the GitHub CLI."""
     name = _chosen(config, upstream_name)
-    if not config.upstreams[name].client_id:
+    settings, token = config.upstreams[name], None
+    if with_token:
+        token = sys.stdin.readline().strip()
+    elif not settings.client_id:
+        token = _github_cli_token(urlsplit(settings.github_url or GITHUB_URL).netloc)
+    if token == "":
+        raise StartupError("The token is empty. `gh auth token` prints one after `gh auth login`.")
+    asyncio.run(_login(config, name, token))
+
+
+def _github_cli_token(host: str) -> str:
+    command = ["gh", "auth", "token", "--hostname", host]
+    # These would win over its own login, and mostly hold personal access tokens, which Copilot refuses.
+    overrides = ("GH_TOKEN", "GITHUB_TOKEN", "GH_ENTERPRISE_TOKEN", "GITHUB_ENTERPRISE_TOKEN")
+    environment = {name: value for name, value in os.environ.items() if name not in overrides}
+    try:
+        return subprocess.check_output(command, env=environment, text=True).strip()
+    except OSError as error:
         raise StartupError(
-            f"Set `client_id` in [upstreams.{name}] to that of a GitHub app with the device flow enabled. "
-            "Or skip the login: put a GitHub token in the variable that `api_key_env` names."
-        )
-    asyncio.run(_login(config, name))
+            f"The login takes the token of the GitHub CLI, `gh`, which cannot be run: {error.strerror}. "
+            "Install it and run `gh auth login`, or pipe a token to `trunkline login copilot --with-token`."
+        ) from error
+    except subprocess.CalledProcessError as error:
+        raise StartupError(
+            f"The GitHub CLI is not signed in. Run `gh auth login --hostname {host}`."
+        ) from error
 
 
 def show_quota(config: Config, upstream_name: str | None) -> None:
@@ -66,20 +93,27 @@ async def _connected(config: Config, name: str) -> AsyncIterator[tuple[Transport
         raise StartupError(str(error)) from error
 
 
-async def _login(config: Config, name: str) -> None:
+async def _login(config: Config, name: str, token: str | None) -> None:
     async with _connected(config, name) as (transport, account):
-        await account.sign_in(lambda page, code: _say(f"Open {page} and enter the code {code}"))
+        token = token or await account.device_token(lambda page, code: _say(f"Open {page} and enter {code}"))
+        # A token that Copilot refuses fails here, and does not replace one that works.
+        on_trial = GitHubAccount(transport, config.state_path, checked_secret(token, "The token"))
+        listed = ModelList(transport, CopilotAccess(transport, on_trial))
+        await listed.fetch()
+        if listed.error:
+            raise StartupError(f"The token was not stored. {listed.error}")
+        account.store(token)
         _say(f"Signed in. The token is in {account.token_path}.")
+        _say(f"Models: {', '.join(model for model, facts in listed.models.items() if facts.is_usable)}")
         if account.token_from_environment():
             _say(f"While {transport.config.api_key_env} is set, its token is used instead.")
-        else:
-            # An account with no plan should fail here, and not in the agent's first turn.
-            await CopilotAccess(transport, account).authorize()
 
 
 async def _plan(config: Config, name: str) -> _Plan:
     async with _connected(config, name) as (_, account):
-        return await account.ask("copilot_internal/user", _Plan, account.token())
+        if (plan := await account.ask("copilot_internal/user", _Plan, account.token())) is None:
+            raise StartupError("The account has no Copilot plan, or GitHub does not show it to this token.")
+        return plan
 
 
 def _left(allowance: _Allowance) -> str:

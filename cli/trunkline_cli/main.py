@@ -157,11 +157,15 @@ Upstream = Annotated[
 
 
 @login.command("copilot")
-def login_copilot(upstream: Upstream = None, config: ConfigFile = None) -> None:
-    """Sign in to GitHub, for upstreams of kind copilot."""
+def login_copilot(
+    upstream: Upstream = None,
+    with_token: Annotated[bool, typer.Option("--with-token", help="Read the token from stdin.")] = False,
+    config: ConfigFile = None,
+) -> None:
+    """Sign in to Copilot with the token of the GitHub CLI."""
     from trunkline_cli import copilot
 
-    copilot.login(load_config(config), upstream)
+    copilot.login(load_config(config), upstream, with_token)
 
 
 @login.command("mcp")

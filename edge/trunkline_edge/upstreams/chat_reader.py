@@ -25,6 +25,7 @@ _CUT_OFF = {
     "length": Finish.REASON_MAX_OUTPUT_TOKENS,
     "max_tokens": Finish.REASON_MAX_OUTPUT_TOKENS,
     "model_length": Finish.REASON_CONTEXT_FULL,  # Mistral
+    "model_context_window_exceeded": Finish.REASON_CONTEXT_FULL,  # z.ai
     "content_filter": Finish.REASON_CONTENT_FILTER,
 }
 _FAILED = ("error", "abort", "insufficient_system_resource")

@@ -1,4 +1,4 @@
-"""Copilot's short-lived tokens, and the headers that it reads."""
+"""Copilot's address and bearer token for a GitHub login, and the headers that it reads."""
 
 import asyncio
 import re
@@ -6,37 +6,46 @@ import time
 import uuid
 from collections.abc import Container
 from dataclasses import dataclass, field
+from math import inf
 
 import msgspec
 
 from trunkline_edge.upstreams.access import Authorization, checked_secret
 from trunkline_edge.upstreams.failures import not_set_up
-from trunkline_edge.upstreams.github import CLIENT_HEADERS, GitHubAccount
+from trunkline_edge.upstreams.github import CLIENT_HEADERS, GITHUB_API_URL, GitHubAccount
 from trunkline_edge.upstreams.transport import Transport
 from trunkline_protos.conversation_pb2 import ROLE_SYSTEM, ROLE_USER, Conversation
 from trunkline_runtime.config.upstreams import is_plain_url
 from trunkline_runtime.errors import TrunklineError
 
 COPILOT_URL = "https://api.githubcopilot.com"
-# After a failed token exchange, GitHub is not asked again for this long.
+# After a failure, GitHub is not asked again for this long.
 EXCHANGE_PAUSE_SECONDS = 5
 _REFRESH_AHEAD_SECONDS = 60
+_ADDRESS_SECONDS = 3600
+# There is no `Copilot-Integration-Id`, since the known values name other products.
+_HEADERS = CLIENT_HEADERS | {"x-github-api-version": "2026-06-01"}
+# GitHub exchanges only the tokens of GitHub Apps, and only of those that it has approved.
+_APP_TOKEN_PREFIX = "ghu_"
 
 
 class _Endpoints(msgspec.Struct):
-    api: str = COPILOT_URL
+    api: str = ""
 
 
-class _Exchanged(msgspec.Struct):
+class _User(msgspec.Struct):
+    endpoints: _Endpoints | None = None
+
+
+class _Grant(_User, kw_only=True):
     token: str
     expires_at: float | None = None
     refresh_in: float | None = None
-    endpoints: _Endpoints | None = None
 
 
 @dataclass
 class _Lease:
-    """One GitHub token's latest exchange. It uses wall-clock time, which advances while a laptop sleeps."""
+    """One GitHub token's latest grant. It uses wall-clock time, which advances while a laptop sleeps."""
 
     github_token: str = field(repr=False)
     authorization: Authorization | None = None
@@ -46,7 +55,7 @@ class _Lease:
 
 
 class CopilotAccess:
-    """Exchanges the user's GitHub token for Copilot tokens, and renews them before they expire."""
+    """Authorizes with the GitHub token itself, or with the short-lived token that GitHub gives for it."""
 
     def __init__(self, transport: Transport, account: GitHubAccount) -> None:
         self._transport = transport
@@ -76,20 +85,36 @@ class CopilotAccess:
         return True
 
     async def _renew(self, lease: _Lease) -> None:
-        answer = await self._account.ask("copilot_internal/v2/token", _Exchanged, lease.github_token)
+        answer = await self._grant(lease.github_token)
         self._transport.hide(checked_secret(answer.token, "Copilot's token"))
         now = time.time()
-        headers = {**CLIENT_HEADERS, "authorization": f"Bearer {answer.token}"}
+        headers = {**_HEADERS, "authorization": f"Bearer {answer.token}"}
         lease.authorization, lease.error = Authorization(self._base_url(answer), headers), None
         lease.expires_at = answer.expires_at or now + (answer.refresh_in or 0)
         # `refresh_in` comes first, as it does not depend on our clock being right.
         life = lease.expires_at - now if answer.refresh_in is None else answer.refresh_in
         lease.renew_at = now + max(life - _REFRESH_AHEAD_SECONDS, life / 2)
 
-    def _base_url(self, answer: _Exchanged) -> str:
+    async def _grant(self, github_token: str) -> _Grant:
+        ask = self._account.ask
+        is_of_an_app = github_token.startswith(_APP_TOKEN_PREFIX)
+        if is_of_an_app and (exchanged := await ask("copilot_internal/v2/token", _Grant, github_token)):
+            return exchanged
+        # Each plan has an address of its own.
+        has_address = self._transport.config.base_url
+        user = None if has_address else await ask("copilot_internal/user", _User, github_token)
+        return _Grant(
+            user and user.endpoints, token=github_token, expires_at=inf, refresh_in=_ADDRESS_SECONDS
+        )
+
+    def _base_url(self, answer: _Grant) -> str:
         if configured := self._transport.config.base_url:
             return configured
-        url = (answer.endpoints or _Endpoints()).api
+        if not (url := (answer.endpoints or _Endpoints()).api):
+            # Another GitHub's token must not go to github.com's Copilot.
+            if self._account.api_url != GITHUB_API_URL:
+                raise not_set_up("GitHub named no address for Copilot. Set `base_url`.")
+            return COPILOT_URL
         is_downgrade = self._account.api_url.startswith("https:") and not url.startswith("https:")
         if is_downgrade or not is_plain_url(url):
             raise not_set_up("GitHub named an address for Copilot that is not safe to use. Set `base_url`.")

@@ -5,7 +5,7 @@ import email.utils
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
@@ -28,23 +28,26 @@ _OVERFLOW = re.compile(
     r"|exceed_context_size|exceeds the available context|context size has been exceeded"  # llama.cpp
     r"|maximum context length|longer than the maximum model length|model's context length is only"  # vLLM
     r"|longer than the model's context length|model's maximum context limit"  # SGLang
-    r"|exceeds the context length|longer than the context length"  # Ollama
-    r"|prompt is too long|exceed context limit"  # Anthropic
+    r"|(exceeds|longer than|greater than) the context length"  # Ollama, LM Studio
+    r"|prompt (is )?too long|exceed context limit|prompt exceeds max length"  # Anthropic, Ollama, z.ai
+    r"|maximum prompt length is|reduce the length of the messages"  # xAI, Groq
+    r"|exceeded model token limit|context window exceeds limit|range of input length"  # Kimi, MiniMax, Qwen
+    r"|exceeds the maximum allowed input length"  # OpenRouter
     r"|exceeds the maximum number of tokens allowed"  # Gemini
     r"|`inputs` tokens \+ `max_new_tokens` must be|input is too long",  # TGI, Bedrock
     re.IGNORECASE,
 )
 # The words before each number in the overflow errors of known upstreams, another Trunkline included.
 _PROMPT_SIZE = re.compile(
-    r"(?:prompt has(?: at least)?|token count of|resulted in|you requested|request has|too long:"
-    r"|(?:request|input|token count|length) \()\s?(\d{1,12})\b"
+    r"(?:prompt has(?: at least)?|token count of|resulted in|you requested|request (?:has|contains)"
+    r"|too long:|requested:|(?:request|input|token count|length) \()\s?(\d{1,12})\b"
 )
 _CONTEXT_SIZE = re.compile(
     r"(?:context holds|limit of|context length is(?: only)?|model length of|tokens >"
-    r"|(?:context size|context length|allowed) \()\s?(\d{1,12})\b"
+    r"|prompt length is|token limit:|(?:context size|context length|allowed) \()\s?(\d{1,12})\b"
 )
 _QUOTA = re.compile(r"quota_exceeded|insufficient_quota|overage_limit_reached|billing_not_configured")
-_RATE_LIMIT = re.compile(r"rate_limit")
+_RATE_LIMIT = re.compile(r"rate_limit|tokens per minute")
 _BAD_REQUEST = re.compile(r"invalid|unsupported|content_filter|content_policy|not_found|bad_?request", re.I)
 _WAIT_IN_WORDS = re.compile(r"try again in (\d+(?:\.\d+)?) ?(ms|s)", re.IGNORECASE)
 _ADVICE = {
@@ -76,21 +79,33 @@ class UpstreamError(Exception):
     labels: str
     message: str
     wait_seconds: float | None = None
+    # What is known of its cause and cure, beyond its own words.
+    advice: str = ""
+
+    def find_cause(self, causes: Iterable[tuple[str, str]]) -> None:
+        words = f"{self.status} {self.labels} {self.message[:_MAX_MESSAGE_CHARACTERS]}"
+        found = (cause for pattern, cause in causes if re.search(pattern, words, re.IGNORECASE | re.DOTALL))
+        self.advice = self.advice or next(found, "")
 
     def says(self, pattern: re.Pattern[str]) -> bool:
         return bool(pattern.search(f"{self.labels} {self.message}"))
 
     @property
     def is_overflow(self) -> bool:
-        return self.status == 413 or (self.status != 429 and self.says(_OVERFLOW))
+        return not self.is_rate_limit and (self.status == 413 or self.says(_OVERFLOW))
+
+    @property
+    def is_rate_limit(self) -> bool:
+        """Groq answers 413 to a request that alone is beyond its tokens a minute."""
+        return self.status == 429 or (self.status == 413 and self.says(_RATE_LIMIT))
 
     @property
     def is_lasting_limit(self) -> bool:
         """Whether a quota or a rate limit will last too long for the client to wait."""
         is_long = (self.wait_seconds or 0) > MAX_CLIENT_WAIT_SECONDS
-        return (
-            self.status == 402 or bool(_QUOTA.search(self.labels)) or (is_long and self._has_transient_status)
-        )
+        is_spent = self.status == 402 or bool(_QUOTA.search(self.labels))
+        never_fits = self.status == 413 and self.is_rate_limit
+        return is_spent or never_fits or (is_long and self._has_transient_status)
 
     @property
     def is_transient(self) -> bool:
@@ -176,7 +191,7 @@ def client_error(failure: UpstreamError | BrokenAnswer, who: str, secrets: re.Pa
         if failure.status == 429:
             return Relayed(message, Report(429, "rate_limit_exceeded", "rate_limit_exceeded", wait))
         return Relayed(message, Report(502, "upstream_failed", "server_error", wait))
-    message = f"{message} {_ADVICE.get(failure.status, '')}".rstrip()
+    message = f"{message} {failure.advice or _ADVICE.get(failure.status, '')}".rstrip()
     if failure.status in (401, 403):
         return not_set_up(message)
     return Relayed(message, Report(400, "upstream_refused"))
@@ -184,7 +199,7 @@ def client_error(failure: UpstreamError | BrokenAnswer, who: str, secrets: re.Pa
 
 def _lasting_limit(refusal: UpstreamError, message: str) -> Relayed:
     headers = dict(_NO_RETRY)
-    if refusal.wait_seconds:
+    if refusal.wait_seconds and refusal.status != 413:
         reset = datetime.fromtimestamp(time.time() + refusal.wait_seconds, UTC)
         hours, minutes = divmod(math.ceil(refusal.wait_seconds / 60), 60)
         message += f" The limit resets at {reset:%Y-%m-%d %H:%M} UTC, in {hours} h {minutes} min."

@@ -1,4 +1,4 @@
-"""The user's GitHub account: the device-flow login, the stored token, and calls to GitHub's API."""
+"""The user's GitHub account: the stored token, the device flow, and calls to GitHub's API."""
 
 import asyncio
 import time
@@ -43,11 +43,13 @@ class _DeviceAnswer(msgspec.Struct):
 class GitHubAccount:
     """The GitHub login of one Copilot upstream. Its methods raise TrunklineError."""
 
-    def __init__(self, transport: Transport, state_dir: Path) -> None:
+    def __init__(self, transport: Transport, state_dir: Path, on_trial: str = "") -> None:
+        """`on_trial` is a token to use in place of the account's, before it is stored."""
+        self._on_trial = on_trial
         self.token_path = state_dir / "copilot" / f"{quote(transport.name, safe='')}.token"
         self._transport = transport
         self._config = transport.config
-        self._how_to_sign_in = f"Run `trunkline login copilot {transport.name}` with the same --config"
+        self._how_to_sign_in = f"Run `trunkline login copilot {transport.name}`"
 
     @property
     def api_url(self) -> str:
@@ -58,11 +60,11 @@ class GitHubAccount:
 
     def token(self) -> str:
         """Returns the GitHub token. It is read each time, so that a new login takes effect at once."""
-        if not (token := self.token_from_environment() or self._stored_token()):
+        if not (token := self._on_trial or self.token_from_environment() or self._stored_token()):
             variable = self._config.api_key_env or "the variable that its `api_key_env` names"
             raise not_set_up(
                 f"The upstream `{self._transport.name}` is not signed in. "
-                f"{self._how_to_sign_in}, or put a GitHub token in {variable}."
+                f"{self._how_to_sign_in}, or put the output of `gh auth token` in {variable}."
             )
         self._transport.hide(token)
         return token
@@ -75,21 +77,23 @@ class GitHubAccount:
         except OSError as error:
             raise not_set_up(f"The stored GitHub token cannot be read: {error.strerror}.") from error
 
-    async def ask(self, path: str, shape: type[_T], token: str) -> _T:
+    async def ask(self, path: str, shape: type[_T], token: str) -> _T | None:
+        """Asks GitHub's API. Returns None if the path is closed to this token."""
         headers = {**CLIENT_HEADERS, "authorization": f"token {token}"}
         try:
             return await self._transport.look_up(joined_url(self.api_url, path), headers, shape)
         except (UpstreamError, BrokenAnswer) as failure:
             error = self._transport.explain(failure, f"For the upstream `{self._transport.name}`, GitHub")
             status = failure.status if isinstance(failure, UpstreamError) else None
+            is_rate_limit = "rate limit" in str(error)
         if status == 401:
             raise not_set_up(f"{error} {self._how_to_sign_in}, or renew the token in its `api_key_env`.")
-        if status in (403, 404):
-            raise not_set_up(f"{error} The account has no Copilot plan, or this token may not use it.")
+        if status in (403, 404) and not is_rate_limit:
+            return None
         raise error
 
-    async def sign_in(self, show_code: Callable[[str, str], None]) -> None:
-        """Runs the device flow. `show_code` gets the page to open and the code to type there."""
+    async def device_token(self, show_code: Callable[[str, str], None]) -> str:
+        """Runs the device flow for `client_id`. `show_code` gets the page to open and the code to type."""
         code = await self._device_step("login/device/code", scope="read:user")
         if not code.device_code:
             raise not_set_up(f"GitHub refused to start a login: {code.error_description or code.error!r}.")
@@ -102,7 +106,7 @@ class GitHubAccount:
                 "login/oauth/access_token", device_code=code.device_code, grant_type=_DEVICE_GRANT
             )
             if answer.access_token:
-                return self._store(answer.access_token)
+                return answer.access_token
             if answer.error == "slow_down":
                 interval += SLOW_DOWN_SECONDS
             elif answer.error == "expired_token":
@@ -122,7 +126,7 @@ class GitHubAccount:
                 return _DeviceAnswer()
             raise self._transport.explain(failure, "GitHub") from None
 
-    def _store(self, token: str) -> None:
+    def store(self, token: str) -> None:
         folder = self.token_path.parent
         try:
             folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -24,6 +24,7 @@ from trunkline_edge.upstreams.failures import (
     error_from_response,
 )
 from trunkline_edge.upstreams.sse import MAX_EVENT_BYTES, EventSplitter, LineSplitter
+from trunkline_edge.upstreams.vendors import vendor_of
 from trunkline_runtime.allowed_urls import is_loopback
 from trunkline_runtime.config import UpstreamConfig
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
@@ -93,6 +94,9 @@ class Transport:
             self._tokens.append(token)
 
     def explain(self, failure: UpstreamError | BrokenAnswer, who: str = "") -> TrunklineError:
+        """Converts a failure for the client. `who` names its source, if that is not the upstream."""
+        if isinstance(failure, UpstreamError) and not who:
+            failure.find_cause(vendor_of(self.config, "", "").causes)
         secrets = [re.escape(text) for text in (*self._header_secrets, *self._tokens)]
         hidden = sorted((text for text in secrets if len(text) >= _MIN_SECRET_CHARACTERS), key=len)[::-1]
         # The last alternative matches a proxy's user and password.

@@ -45,13 +45,27 @@ class Vendor:
     takes_pdfs: bool = False
     # It takes earlier reasoning as plain text, without the state that it sealed.
     takes_plain_reasoning: bool = True
+    # Patterns for a refusal's status and words, each with the cause that it points to. The first fit counts.
+    causes: tuple[tuple[str, str], ...] = ()
 
+
+_SIGN_IN = "Run `gh auth login`, then `trunkline login copilot`."
+_COPILOT_CAUSES = (
+    (r"personal access token", f"Copilot takes no personal access token. {_SIGN_IN}"),
+    (r"^401", f"The token is expired or revoked. {_SIGN_IN}"),
+    (r"^40[03].*not licensed", "The token's account has no Copilot plan."),
+    (
+        r"^400.*(integrat(or|ion)|model_not_supported)|^403",
+        "GitHub decides which models each plan, organisation and app may use, and keeps some for its own "
+        "products. Trunkline does not pose as one. `trunkline login copilot` lists this token's models.",
+    ),
+)
 
 # Every row that applies counts, and a later one wins.
 VENDORS = (
     Vendor(models=("gpt-[5-9]*", "o[0-9]*"), completion_tokens=True),
     Vendor(hosts=("api.openai.com",), takes_pdfs=True),
-    Vendor("copilot", chat_sampling=_OPENAI_SAMPLING, takes_plain_reasoning=False),
+    Vendor("copilot", chat_sampling=_OPENAI_SAMPLING, takes_plain_reasoning=False, causes=_COPILOT_CAUSES),
     # It reads a named tool choice as "auto", and with `top_logprobs: 0` it sends no logprobs.
     Vendor(
         "llama.cpp",

@@ -8,11 +8,17 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
-from tests.edge.upstreams.replies import CUT, HANG, Turn, error, whole
+from tests.edge.upstreams.replies import CUT, HANG, Raw, Turn, error, whole
 from tests.edge.upstreams.strictness import Refused, check_chat, check_responses
 
 KEY = "sk-upstream-key"
+# An OAuth app's token, as `gh auth token` prints. Copilot takes it, and GitHub does not exchange it.
 GITHUB_TOKEN = "gho_the_users_token"
+APPROVED_APP_TOKEN, OWN_APP_TOKEN, PERSONAL_TOKEN = (
+    "ghu_approved_app",
+    "ghu_own_app",
+    "github_pat_fine_grained",
+)
 CHAT, RESPONSES = "/chat/completions", "/responses"
 
 
@@ -108,7 +114,9 @@ class MockUpstream:
         if root in ("login", "copilot_internal"):
             return await self._github(request)
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
-        if token not in (self.valid_tokens if root == "copilot" else {KEY}):
+        if root == "copilot" and token == PERSONAL_TOKEN:
+            return Raw([b"bad request: Personal Access Tokens are not supported for this endpoint"], 400, {})
+        if token not in ({GITHUB_TOKEN, OWN_APP_TOKEN, *self.valid_tokens} if root == "copilot" else {KEY}):
             return error(401, f"Incorrect API key provided: {token}", "invalid_api_key")
         if path == "models":
             return whole({"data": list(COPILOT_MODELS.values()) if root == "copilot" else self.models})
@@ -147,18 +155,23 @@ class MockUpstream:
                 return whole(code | {"verification_uri": f"{self.url}/device"})
             assert body["device_code"] == "device-1" and body["grant_type"].endswith(":device_code")
             return self.polls.pop(0)
-        if request.headers.get("authorization") != f"token {GITHUB_TOKEN}":
+        token = request.headers.get("authorization", "").removeprefix("token ")
+        if token not in (GITHUB_TOKEN, APPROVED_APP_TOKEN, OWN_APP_TOKEN, PERSONAL_TOKEN):
             return whole({"message": "Bad credentials"}, 401)
+        address = {"endpoints": {"api": f"{self.url}/copilot"}}
         if request.path == "/copilot_internal/user":
             premium = {"entitlement": 300, "remaining": 120, "percent_remaining": 40.0}
             snapshots = {"chat": {"unlimited": True}, "premium_interactions": premium}
-            return whole(
-                {"copilot_plan": "individual", "quota_reset_date": "2027-02-01", "quota_snapshots": snapshots}
-            )
+            plan = {"copilot_plan": "individual", "quota_reset_date": "2027-02-01"}
+            return whole({**plan, "quota_snapshots": snapshots, **address})
+        if token == GITHUB_TOKEN:
+            return whole({"message": "Not Found"}, 404)
+        if token != APPROVED_APP_TOKEN:
+            return whole({"message": "Resource not accessible by integration"}, 403)
         self.num_exchanges += 1
         self.valid_tokens.add(token := f"tid={self.num_exchanges};copilot-secret")
         times = {"expires_at": int(time.time()) + 1800, "refresh_in": self.refresh_in}
-        return whole({"token": token, **times, "endpoints": {"api": f"{self.url}/copilot"}})
+        return whole({"token": token, **times, **address})
 
 
 def _check_copilot(seen):

@@ -21,6 +21,15 @@ OVERFLOWS = [
     whole({"object": "error", "message": "This model's maximum context length is 6048 tokens."}, 400),
     error(400, "The input (9000 tokens) is longer than the model's context length (8192 tokens)."),
     error(400, "prompt is too long: 210000 tokens > 200000 maximum"),
+    error(400, "This model's maximum prompt length is 131072 but the request contains 537812 tokens."),
+    error(400, "The number of tokens to keep from the initial prompt is greater than the context length"),
+    error(400, "Your request exceeded model token limit: 262144 (requested: 291351)"),
+    error(400, "invalid params, context window exceeds limit"),
+    error(400, "Prompt too long", "1261"),
+    error(400, "Prompt exceeds max length", "1261"),
+    error(400, "Range of input length should be [1, 98304]", "invalid_parameter_error"),
+    error(400, "Please reduce the length of the messages or completion."),
+    Raw([chunk("model_context_window_exceeded")]),
     Raw([b"Request Entity Too Large"], 413, {}),
     Raw([{"error": {"code": 500, "message": "Context size has been exceeded."}}]),
     Raw(
@@ -42,6 +51,8 @@ async def test_each_servers_overflow_makes_the_agent_compact(edge, mock):
     "cause",
     [
         "The prompt has 9000 tokens, and the model's context holds 8192, the answer included.",
+        "This model's maximum prompt length is 8192 but the request contains 9000 tokens.",
+        "Your request exceeded model token limit: 8192 (requested: 9000)",
         "prompt token count of 9000 exceeds the limit of 8192.",
         "This model's maximum context length is 8192 tokens. However, your messages resulted in 9000 tokens.",
         "request (9000 tokens) exceeds the available context size (8192 tokens), try increasing it",
@@ -74,6 +85,14 @@ async def test_a_lasting_limit_fails_at_once_with_its_reason_and_reset_time(edge
         answer = await edge.post(model="co-chat")
         assert (answer.status_code, answer.headers["x-should-retry"]) == (429, "false")
     assert len(mock.requests) == 4
+
+
+async def test_a_request_beyond_the_tokens_a_minute_is_neither_an_overflow_nor_retried(edge, mock):
+    words = "Request too large for model `m` on tokens per minute (TPM): Limit 8000, Requested 12328"
+    mock.will(error(413, words, "rate_limit_exceeded", retry_after="1"))
+    answer = await edge.post(model="chat-1")
+    assert (answer.status_code, answer.headers["x-should-retry"], len(mock.requests)) == (429, "false", 1)
+    assert "Limit 8000" in answer.text and "resets" not in answer.text
 
 
 async def test_a_spent_quota_with_no_wait_names_its_reset_date(edge, mock):
