@@ -119,6 +119,7 @@ def _total(finishes: Sequence[Finish]) -> Usage:
     return Usage(
         input_tokens=finishes[0].usage.input_tokens,
         cached_tokens=finishes[0].usage.cached_tokens,
+        cache_write_tokens=finishes[0].usage.cache_write_tokens,
         output_tokens=sum(finish.usage.output_tokens for finish in finishes),
         reasoning_tokens=sum(finish.usage.reasoning_tokens for finish in finishes),
     )

@@ -159,7 +159,10 @@ def _call(call: ToolCall) -> Json:
 def _usage(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.input_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "prompt_tokens_details": {
+            "cached_tokens": usage.cached_tokens,
+            "cache_write_tokens": usage.cache_write_tokens,
+        },
         "completion_tokens": usage.output_tokens,
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         "total_tokens": usage.input_tokens + usage.output_tokens,

@@ -159,10 +159,10 @@ class MessageEncoder:
 
 
 def _usage(usage: Usage) -> Json:
-    """Converts usage to Anthropic's form, in which `input_tokens` excludes cached tokens."""
+    """Converts usage to Anthropic's form, in which `input_tokens` excludes the cache's reads and writes."""
     return {
-        "input_tokens": max(usage.input_tokens - usage.cached_tokens, 0),
+        "input_tokens": max(usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens, 0),
         "cache_read_input_tokens": usage.cached_tokens,
-        "cache_creation_input_tokens": 0,
+        "cache_creation_input_tokens": usage.cache_write_tokens,
         "output_tokens": usage.output_tokens,
     }
