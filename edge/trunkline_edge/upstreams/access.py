@@ -8,6 +8,8 @@ from typing import Protocol
 from trunkline_edge.upstreams.failures import not_set_up
 from trunkline_edge.upstreams.transport import Transport
 
+ANTHROPIC_VERSION = {"anthropic-version": "2023-06-01"}
+
 
 @dataclass(frozen=True)
 class Authorization:
@@ -53,6 +55,8 @@ class KeyAccess:
                 )
             self._transport.hide(key)
             headers["authorization"] = f"Bearer {key}"
+            if config.kind == "messages":  # Anthropic reads this header, and some other servers the first.
+                headers |= {"x-api-key": key, **ANTHROPIC_VERSION}
         return Authorization(config.base_url or "", headers)
 
     def revoke(self, authorization: Authorization) -> bool:

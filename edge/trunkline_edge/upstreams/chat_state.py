@@ -1,7 +1,7 @@
-"""Packs the reasoning state that a Chat Completions server wants back into `encrypted_content`."""
+"""Packs the reasoning state that a Chat Completions or Messages server wants back into `encrypted_content`."""
 
 import base64
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -27,6 +27,8 @@ class ChatState(msgspec.Struct, omit_defaults=True):
     # Gemini's thought signatures: the `extra_content` of the message, and of each call by its position.
     extra: dict[str, Any] | None = None
     call_extras: dict[int, dict[str, Any]] = {}
+    # From Messages: a thinking block's `thinking` and `signature`, or a redacted one's `data`.
+    block: dict[Literal["thinking", "signature", "data"], str] = {}
 
     def packed(self) -> str:
         """Returns the state as text, which is empty if there is nothing to keep."""

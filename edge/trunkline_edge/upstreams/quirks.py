@@ -19,11 +19,25 @@ def _wording(pattern: str) -> re.Pattern[str]:
 
 
 _WRONG_ENDPOINT = _wording(r"unsupported_api_for_model")
-_EFFORT = _wording(r"reasoning[._ ]effort|does not support thinking")
+_EFFORT = _wording(r"reasoning[._ ]effort|support effort level|does not support thinking")
 _COMPLETION_TOKENS = _wording(r"max_completion_tokens")
 _UNKNOWN_FIELD = _wording(
     r"unsupported|not supported|unknown|unrecogni[sz]ed|not permitted|unexpected|instead"
 )
+_MOST_OUTPUT = _wording(r"max_tokens: \d+ > ([1-9]\d{0,8}), which is the maximum")
+# The optional features of Messages and of Claude, each with the words that refuse it.
+_FEATURES = {
+    "sampling_with_thinking": _wording(r"(temperature|top_[pk])\b.{0,80}when thinking is enabled"),
+    "adaptive_thinking": _wording(r"adaptive thinking is not|(type|tag).{1,3}adaptive.{1,3}(is not|found)"),
+    "thinking_budget": _wording(r"type.enabled.{1,3}is not|not support (extended )?thinking"),
+    "disabled_thinking": _wording(r"type.disabled|thinking.{0,20}(cannot|can't) be disabled"),
+    "interleaved_thinking": _wording(r"interleaved-thinking|anthropic-beta|invalid beta"),
+    "display": _wording(r"thinking\S*\.display"),
+    "output_effort": _wording(r"effort parameter|output_config(\.effort)?: extra inputs"),
+    "forced_choice": _wording(r"tool_choice.{0,60}(not supported|forces tool use)"),
+    "strict_tools": _wording(r"tools\.\d+\S*: for '|\bstrict\b|too complex|compiled grammar"),
+    "cache_marks": _wording(r"cache_control"),
+}
 _SWITCHES = {
     "text_only": _wording(
         r"image(s| inputs?|_url)? (is |are )?(not |only )supported|not a multi-?modal"
@@ -59,6 +73,9 @@ class UpstreamQuirks:
     short_ids: bool = False
     # Gemini refuses calls that another model wrote, unless they carry a placeholder signature.
     needs_signatures: bool = False
+    # The highest output limit that the model takes, if a refusal has told it.
+    max_output_tokens: int | None = None
+    # The optional fields and features that are left out.
     refused_hints: frozenset[str] = frozenset()
     # The efforts that were refused with no alternative named. A request for one is sent without it.
     refused_efforts: frozenset[str] = frozenset()
@@ -93,7 +110,13 @@ def adapted(
 ) -> UpstreamQuirks:
     """Returns the quirks updated from an error. `sent` and `effort` are the request's fields and effort."""
     if refusal.says(_WRONG_ENDPOINT):
-        return replace(quirks, endpoint="chat/completions" if quirks.endpoint == "responses" else "responses")
+        return replace(
+            quirks, endpoint="responses" if quirks.endpoint == "chat/completions" else "chat/completions"
+        )
+    if features := {name for name, words in _FEATURES.items() if name in sent and refusal.says(words)}:
+        return replace(quirks, refused_hints=quirks.refused_hints | features)
+    if most := _MOST_OUTPUT.search(refusal.message):
+        return replace(quirks, max_output_tokens=int(most[1]))
     if effort in EFFORTS and refusal.says(_EFFORT):
         named = set(re.findall(r"\w+", refusal.message)) - {effort}
         if others := tuple(other for other in EFFORTS if other in named):

@@ -61,6 +61,7 @@ class _Item(_Kind):
 
 class _Details(msgspec.Struct):
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
     reason: str | None = None
 
@@ -260,9 +261,10 @@ class ResponsesReader(Reader):
             )
         self._finish_the_rest(response.output or [])
         if usage := response.usage:
-            cached = (usage.input_tokens_details or _Details()).cached_tokens
+            cache = usage.input_tokens_details or _Details()
             reasoned = (usage.output_tokens_details or _Details()).reasoning_tokens
-            self._finish.usage.CopyFrom(usage_of(usage.input_tokens, cached, usage.output_tokens, reasoned))
+            counts = (usage.input_tokens, cache.cached_tokens, usage.output_tokens, reasoned)
+            self._finish.usage.CopyFrom(usage_of(*counts, cache.cache_write_tokens))
         self.has_stopped = self.has_ended = True
 
     def _finish_the_rest(self, output: list[msgspec.Raw]) -> None:

@@ -1,8 +1,8 @@
-"""What the Chat Completions and Responses upstreams share: the request spec, and parts of both formats."""
+"""What the upstreams' formats share: the request spec, and parts of requests and answers."""
 
 import json
-from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -90,6 +90,9 @@ class UpstreamRequest:
     body: Json
     has_images: bool
     has_reasoning: bool
+    # The optional features that it uses, by their names in quirks.py.
+    features: Collection[str] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
 
 
 def function_fields(tool: Tool) -> Json:
@@ -133,6 +136,6 @@ class TokenLogprob(msgspec.Struct):
 
 
 def usage_of(*counts: int | None) -> Usage:
-    """Builds a Usage from the counts of input, cached, output and reasoning tokens, in that order."""
-    read, cached, written, reasoned = (min(max(count or 0, 0), 2**31) for count in counts)
-    return Usage(input_tokens=read, cached_tokens=cached, output_tokens=written, reasoning_tokens=reasoned)
+    """Builds a Usage from the counts of input, cached, output, reasoning and cache-write tokens, in order."""
+    names = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens", "cache_write_tokens")
+    return Usage(**{name: min(max(n or 0, 0), 2**31) for name, n in zip(names, counts, strict=False)})
