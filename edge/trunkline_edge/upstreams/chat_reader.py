@@ -82,6 +82,7 @@ class _Choice(msgspec.Struct, gc=False):
 
 class _Details(msgspec.Struct):
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
@@ -272,9 +273,11 @@ class ChatReader(Reader):
             self._finish.stop_sequence = matched if matched in self._spec.conversation.sampling.stop else ""
 
     def _count(self, usage: _Usage) -> None:
-        cached = (usage.prompt_tokens_details or _Details()).cached_tokens or usage.prompt_cache_hit_tokens
+        cache = usage.prompt_tokens_details or _Details()
+        cached = cache.cached_tokens or usage.prompt_cache_hit_tokens
         reasoned = (usage.completion_tokens_details or _Details()).reasoning_tokens or usage.reasoning_tokens
-        self._finish.usage.CopyFrom(usage_of(usage.prompt_tokens, cached, usage.completion_tokens, reasoned))
+        counts = (usage.prompt_tokens, cached, usage.completion_tokens, reasoned, cache.cache_write_tokens)
+        self._finish.usage.CopyFrom(usage_of(*counts))
 
     def _release(self) -> None:
         self._state.call_extras = {n: call.extra for n, call in enumerate(self._calls) if call.extra}

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from trunkline_edge.upstreams.cache_marks import CACHE_MARKS, mark_chat_request, reminder, takes_chat_marks
 from trunkline_edge.upstreams.chat_state import DEFAULT_FIELD, ChatState, unpacked
 from trunkline_edge.upstreams.history import (
     Exchange,
@@ -49,7 +50,9 @@ def chat_request(spec: UpstreamRequestSpec) -> UpstreamRequest:
         body["response_format"] = (
             {"type": "json_schema", "json_schema": schema} if schema else {"type": "json_object"}
         )
-    return UpstreamRequest(body, messages.has_images, messages.has_reasoning)
+    if has_marks := takes_chat_marks(spec):
+        mark_chat_request(body["messages"], spec.vendor.chat_cache_mark)
+    return UpstreamRequest(body, messages.has_images, messages.has_reasoning, [CACHE_MARKS] * has_marks)
 
 
 def _sampling(spec: UpstreamRequestSpec) -> Json:
@@ -108,6 +111,8 @@ class _Messages:
     def _add_message(self, message: Message) -> None:
         content = self._content(message.parts)
         is_system = message.role == ROLE_SYSTEM and not self._quirks.system_first and isinstance(content, str)
+        if is_system and takes_chat_marks(self._spec):
+            is_system, content = False, reminder(str(content))
         self._messages.append({"role": "system" if is_system else "user", "content": content})
 
     def _content(self, parts: Sequence[Part]) -> str | list[Json]:

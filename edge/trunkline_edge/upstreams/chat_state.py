@@ -1,4 +1,4 @@
-"""Packs the reasoning state that a Chat Completions or Messages server wants back into `encrypted_content`."""
+"""Packs the reasoning state that a Chat or Messages server wants back into `encrypted_content`."""
 
 import base64
 from typing import Any, Literal

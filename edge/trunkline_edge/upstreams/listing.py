@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit, urlunsplit
 
+from trunkline_edge.core.model_catalog import EFFORTS
 from trunkline_edge.upstreams.access import Access, Authorization
 from trunkline_edge.upstreams.failures import BrokenAnswer, Unreachable, UpstreamError
 from trunkline_edge.upstreams.transport import Transport, joined_url
@@ -23,15 +25,25 @@ WAIT_SECONDS = 3
 _CONTEXT_PATHS = (
     "capabilities.limits.max_prompt_tokens",  # Copilot, which refuses a prompt long before the window is full
     "capabilities.limits.max_context_window_tokens",
+    "max_input_tokens",  # Anthropic
     "max_model_len",  # vLLM, SGLang
     "context_length",  # OpenRouter, Together
     "context_window",  # Groq
     "max_context_length",  # Mistral
     "meta.n_ctx",  # llama.cpp
 )
+_DATE = re.compile(r"-\d{8}$")
 _PDF_MARKS = {
     "architecture.input_modalities": "file",  # OpenRouter
     "capabilities.limits.vision.supported_media_types": "application/pdf",  # Copilot
+}
+# Where among its `capabilities` Anthropic states each optional feature.
+_ANTHROPIC_FEATURES = {
+    "adaptive_thinking": "thinking.types.adaptive",
+    "thinking_budget": "thinking.types.enabled",
+    "disabled_thinking": "thinking.types.disabled",
+    "output_effort": "effort",
+    "strict_tools": "structured_outputs",
 }
 
 logger = logging.getLogger(__name__)
@@ -47,6 +59,8 @@ class ModelFacts:
     takes_pdfs: bool = False
     efforts: tuple[str, ...] | None = None
     endpoints: tuple[str, ...] | None = None
+    # The optional features that it does not have, by their names in quirks.py.
+    lacks: frozenset[str] = frozenset()
     # This is False for an embedding model, or one that the user's plan has switched off.
     is_usable: bool = True
     server: Server = ""
@@ -72,7 +86,26 @@ def _words(value: Any) -> tuple[str, ...] | None:
     return tuple(word for word in value if isinstance(word, str)) if isinstance(value, list) else None
 
 
+def _anthropic_facts(entry: Any) -> ModelFacts:
+    def has(path: str) -> Any:
+        return _at(entry, f"capabilities.{path}.supported")
+
+    efforts = tuple(effort for effort in EFFORTS if has(f"effort.{effort}"))
+    return ModelFacts(
+        context=_count(entry, *_CONTEXT_PATHS),
+        max_output_tokens=_count(entry, "max_tokens"),
+        sees=has("image_input") is not False,
+        takes_pdfs=has("pdf_input") is True,
+        # A model that thinks and takes no effort is given a budget for any.
+        efforts=efforts or (None if has("thinking") else ()),
+        lacks=frozenset(name for name, path in _ANTHROPIC_FEATURES.items() if has(path) is False),
+        is_usable=_at(entry, "lifecycle") != "retired",
+    )
+
+
 def _facts(entry: Any) -> ModelFacts:
+    if isinstance(_at(entry, "capabilities.thinking"), dict):
+        return _anthropic_facts(entry)
     sees, efforts = None, None
     if isinstance(supports := _at(entry, "capabilities.supports"), dict):
         sees, efforts = bool(supports.get("vision")), _words(supports.get("reasoning_effort")) or ()
@@ -113,7 +146,9 @@ class ModelList:
         self._was_unreachable = False
 
     def facts(self, name: str) -> ModelFacts:
-        if facts := self.models.get(name):
+        # Anthropic lists some models only with their date, and also answers to the name without it.
+        dated = (facts for each, facts in self.models.items() if _DATE.sub("", each) == name)
+        if facts := self.models.get(name) or next(dated, None):
             return facts
         if self._is_ollama:
             return self.models.get(f"{name}:latest", ModelFacts(server="ollama"))
@@ -161,12 +196,12 @@ class ModelList:
     async def _read(self) -> dict[str, ModelFacts]:
         authorization = await self._access.authorize()
         try:
-            listed = await self._get(authorization, authorization.base_url, "models")
+            listed = await self._get_list(authorization)
         except UpstreamError as refusal:
             if refusal.status != 401 or not self._access.revoke(authorization):
                 raise
             authorization = await self._access.authorize()
-            listed = await self._get(authorization, authorization.base_url, "models")
+            listed = await self._get_list(authorization)
         entries = listed if isinstance(listed, list) else _at(listed, "data")
         if not isinstance(entries, list):
             raise BrokenAnswer("answered /models with no list")
@@ -201,6 +236,14 @@ class ModelList:
         contexts = {name: facts.context for name, facts in self.models.items()}
         contexts |= {str(_at(entry, "name")): _count(entry, "context_length") for entry in loaded}
         return {name: ModelFacts(context=contexts.get(name), server="ollama") for name in models}
+
+    async def _get_list(self, authorization: Authorization) -> Any:
+        if self._transport.config.kind != "messages":
+            return await self._get(authorization, authorization.base_url, "models")
+        # Such a `base_url` may lack its /v1, and Anthropic lists only 20 models unless asked for more.
+        parts = urlsplit(server_root(authorization.base_url))
+        root = urlunsplit(parts._replace(query=f"{parts.query}&limit=1000".lstrip("&")))
+        return await self._get(authorization, root, "v1/models")
 
     async def _get(self, authorization: Authorization, base_url: str, path: str) -> Any:
         return await self._transport.look_up(joined_url(base_url, path), authorization.headers, object)

@@ -18,6 +18,8 @@ from trunkline_edge.upstreams.chat_reader import ChatReader
 from trunkline_edge.upstreams.chat_request import chat_request
 from trunkline_edge.upstreams.failures import BrokenAnswer, Stalled, Unreachable, UpstreamError
 from trunkline_edge.upstreams.listing import ModelFacts, server_root
+from trunkline_edge.upstreams.messages_reader import MessagesReader
+from trunkline_edge.upstreams.messages_request import LEAST_BUDGET, messages_request
 from trunkline_edge.upstreams.ollama import OllamaReader, ollama_request
 from trunkline_edge.upstreams.quirks import UpstreamQuirks, adapted, first_guess
 from trunkline_edge.upstreams.reader import Reader
@@ -48,6 +50,7 @@ _LEAST_OUTPUT = re.compile(r"max_output_tokens.{0,80}>= (\d\d?)\b")
 _FORMATS: dict[str, tuple[Callable[[UpstreamRequestSpec], UpstreamRequest], type[Reader]]] = {
     "chat/completions": (chat_request, ChatReader),
     "responses": (responses_request, ResponsesReader),
+    "v1/messages": (messages_request, MessagesReader),
     "api/chat": (ollama_request, OllamaReader),
 }
 
@@ -179,14 +182,15 @@ class UpstreamModel:
     async def _exchange(
         self, spec: UpstreamRequestSpec, sent: UpstreamRequest, body: bytes, authorization: Authorization
     ) -> AsyncGenerator[list[Event], None]:
-        headers = {"accept": "text/event-stream", **authorization.headers}
+        headers = {"accept": "text/event-stream", **authorization.headers, **sent.headers}
         if spec.vendor.server == "copilot":
             headers |= copilot.turn_headers(spec.conversation, sent.has_images)
         endpoint = spec.quirks.endpoint
         _, reader_type = _FORMATS[endpoint]
         reader = reader_type(spec, merges_deltas=self.delta_interval_ms > 0)
         is_ollama = endpoint == "api/chat"
-        base_url = server_root(authorization.base_url) if is_ollama else authorization.base_url
+        is_from_root = is_ollama or endpoint == "v1/messages"
+        base_url = server_root(authorization.base_url) if is_from_root else authorization.base_url
         try:
             async with (
                 self.transport.post(joined_url(base_url, endpoint), headers, body) as answer,
@@ -230,7 +234,7 @@ class _RetryPolicy:
         if isinstance(failure, BrokenAnswer):
             return isinstance(failure, Unreachable) and await self._wait(0)
         if failure.is_overflow:
-            return self._lift_limit(failure)
+            return self._lift_limit(failure, sent)
         if self._raise_limit(failure):
             return True
         # llama.cpp answers 500 for what its template refuses, and OpenRouter 404 for an image.
@@ -248,8 +252,11 @@ class _RetryPolicy:
         await asyncio.sleep(max(self._delays.pop(0), asked_seconds))
         return True
 
-    def _lift_limit(self, refusal: UpstreamError) -> bool:
+    def _lift_limit(self, refusal: UpstreamError, sent: UpstreamRequest) -> bool:
         """Drops an output limit beyond the context, which vLLM refuses. The context then limits it."""
+        if self.spec.quirks.endpoint == "v1/messages":  # It needs a limit, so that is halved instead.
+            self.spec = replace(self.spec, max_output_tokens=(half := sent.body["max_tokens"] // 2))
+            return half >= LEAST_BUDGET and refusal.says(_OUTPUT_LIMIT)
         if self.spec.max_output_tokens is None or not refusal.says(_OUTPUT_LIMIT):
             return False
         self.spec = replace(self.spec, max_output_tokens=None)
@@ -265,7 +272,7 @@ class _RetryPolicy:
 
     def _adapt(self, refusal: UpstreamError, sent: UpstreamRequest) -> bool:
         body = sent.body
-        fields = {*body, *body.get("reasoning", ()), *body.get("text", ())}
+        fields = {*body, *sent.features, *body.get("reasoning", ()), *body.get("text", ())}
         quirks = adapted(self.spec.quirks, refusal, fields, self.spec.effort)
         if quirks in self._tried or len(self._tried) > _MAX_ADAPTATIONS:
             return False

@@ -10,6 +10,13 @@ from trunkline_edge.upstreams.listing import ModelFacts
 from trunkline_edge.upstreams.vendors import Endpoint, Vendor
 from trunkline_runtime.config import UpstreamConfig
 
+# A model of Copilot's is asked at the first of these that its entry lists.
+COPILOT_ENDPOINTS: tuple[Endpoint, ...] = ("responses", "v1/messages", "chat/completions")
+_ENDPOINTS: dict[str, Endpoint] = {
+    "chat": "chat/completions",
+    "responses": "responses",
+    "messages": "v1/messages",
+}
 # These optional fields can be dropped without making the answer wrong.
 _HINTS = ("stream_options", "parallel_tool_calls", "prompt_cache_key", "verbosity", "summary", "include")
 
@@ -95,11 +102,12 @@ def _nearest(wanted: str, efforts: Container[str]) -> str | None:
 
 def first_guess(config: UpstreamConfig, vendor: Vendor, facts: ModelFacts) -> UpstreamQuirks:
     """Returns the quirks to assume before any request has failed."""
-    is_listed = config.kind == "copilot" and "/responses" in (facts.endpoints or ())
-    endpoint: Endpoint = "responses" if config.kind == "responses" or is_listed else "chat/completions"
+    listed = (each for each in COPILOT_ENDPOINTS if f"/{each}" in (facts.endpoints or ()))
+    endpoint = _ENDPOINTS.get(config.kind) or next(listed, "chat/completions")
     return UpstreamQuirks(
         vendor.endpoint or endpoint,
         efforts=facts.efforts,
+        refused_hints=facts.lacks,
         text_only=facts.sees is False,
         completion_tokens=vendor.completion_tokens,
     )

@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 
 from trunkline_runtime.config import UpstreamConfig
 
-Endpoint = Literal["chat/completions", "responses", "api/chat"]
+Endpoint = Literal["chat/completions", "responses", "v1/messages", "api/chat"]
 # The servers that no host name gives away. Copilot is configured, and the others' model lists tell.
 Server = Literal["", "copilot", "llama.cpp", "ollama", "lm studio"]
 
+_CLAUDE = ("claude-*", "*[./]claude-*")
 _OPENAI_SAMPLING = (
     "temperature",
     "top_p",
@@ -45,6 +46,10 @@ class Vendor:
     takes_pdfs: bool = False
     # It takes earlier reasoning as plain text, without the state that it sealed.
     takes_plain_reasoning: bool = True
+    # The thinking that its Messages shows is a summary.
+    summarizes_reasoning: bool = False
+    # The field of its cache marks on Chat Completions, if it caches only at marks.
+    chat_cache_mark: str = ""
     # Patterns for a refusal's status and words, each with the cause that it points to. The first fit counts.
     causes: tuple[tuple[str, str], ...] = ()
 
@@ -64,6 +69,8 @@ _COPILOT_CAUSES = (
 # Every row that applies counts, and a later one wins.
 VENDORS = (
     Vendor(models=("gpt-[5-9]*", "o[0-9]*"), completion_tokens=True),
+    Vendor(models=_CLAUDE, summarizes_reasoning=True, chat_cache_mark="cache_control"),
+    Vendor("copilot", models=_CLAUDE, chat_cache_mark="copilot_cache_control"),
     Vendor(hosts=("api.openai.com",), takes_pdfs=True),
     Vendor("copilot", chat_sampling=_OPENAI_SAMPLING, takes_plain_reasoning=False, causes=_COPILOT_CAUSES),
     # It reads a named tool choice as "auto", and with `top_logprobs: 0` it sends no logprobs.
