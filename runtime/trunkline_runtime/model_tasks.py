@@ -13,9 +13,8 @@ def task_of(conversation: Conversation) -> "Task.ValueType":
     return TASK_COMPLETION if conversation.HasField("completion") else TASK_CHAT
 
 
-def tasks_of(*, embeds: bool, has_template: bool) -> "list[Task.ValueType]":
-    if embeds:
-        return [TASK_EMBEDDING]
+def text_tasks(has_template: bool) -> "list[Task.ValueType]":
+    """The tasks of a model that writes text."""
     return [TASK_CHAT, TASK_COMPLETION] if has_template else [TASK_COMPLETION]
 
 

@@ -19,6 +19,7 @@ class Launch(msgspec.Struct, frozen=True):
     settings: ModelConfig
     projector: str | None = None
     drafter: str | None = None  # its folder or GGUF
+    embeds: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,11 @@ from trunkline_inference.models.placement import Demand, DeviceSet
 from trunkline_inference.models.settings import configured_instructions, configured_template
 from trunkline_inference.models.shapes import ModelShape, read_shape, shows_images
 from trunkline_inference.models.sizes import format_size
-from trunkline_inference.prompt.template import NO_TEMPLATE, ChatTemplate
-from trunkline_protos.inference_pb2 import DescribeResponse
+from trunkline_inference.prompt.template import ChatTemplate
+from trunkline_protos.inference_pb2 import TASK_CHAT, TASK_EMBEDDING, DescribeResponse
 from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import StartupError
+from trunkline_runtime.model_tasks import NO_CHAT, text_tasks
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class CheckedModel:
     plan: plans.ModelPlan
     devices: DeviceSet  # every device that the model could use
     drafter: CheckedDrafter | None
+    # The host, if llama.cpp could run the model there and the GPUs are too few for every model to have one.
+    refuge: Device | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ def prepare(
     failures: dict[Engine, str] = {}
     while True:
         checked = [check(model, hardware, workers, config, say, failures, installs=True) for model in wanted]
+        if 0 < len(hardware.gpus) < len(wanted) * workers:
+            checked = [_with_refuge(model, hardware.host) for model in checked]
         try:
             paths = _set_up_and_fetch(checked, config, say)
             return [assess(*each, workers, config, say) for each in zip(checked, paths, strict=True)]
@@ -66,6 +71,11 @@ def prepare(
                     raise StartupError(f"Cannot run {model.wanted.name}. {obstacles}") from error
             failures[error.engine] = str(error)
             wanted = [_reconsidered(model, hardware.best, say, failures) for model in wanted]
+
+
+def _with_refuge(model: CheckedModel, host: Device) -> CheckedModel:
+    is_movable = model.plan.engine is Engine.LLAMA_CPP and host not in model.devices
+    return replace(model, refuge=host) if is_movable else model
 
 
 def _reconsidered(model: WantedModel, device: Device, say: Say, failures: Failures) -> WantedModel:
@@ -168,21 +178,27 @@ def assess(model: CheckedModel, paths: Fetched, workers: int, config: Config, sa
     except StartupError as error:
         # The engine may still load it, and a damaged file must not keep the other models from serving.
         say(f"{name} may not load. {error}")
-        shape, template = ModelShape(LEAST_CONTEXT, 0), None
+        shape, template, tasks = ModelShape(LEAST_CONTEXT, 0), None, text_tasks(has_template=True)
     else:
-        if not template:
-            say(f"{name} will not load. {NO_TEMPLATE}")
+        tasks = [TASK_EMBEDDING] if shape.embeds else text_tasks(has_template=bool(template))
+        if not (template or shape.embeds):
+            say(f"{name} {NO_CHAT}")
         # A config.json may stretch its context in ways that only its engine reads.
         if path.is_file() and (settings.context or 0) > (trained := shape.trained_context):
             say(f"{name} will not load. Lower `context` to the {trained:,} tokens that it was trained for.")
+    devices = model.devices
+    is_placed = settings.gpus or settings.places_weights
+    if model.refuge and TASK_CHAT not in tasks and not is_placed:
+        say(f"{name} runs on the CPU, so that it evicts no model from a GPU. Set `gpus` to give it one.")
+        devices, settings = (model.refuge,), msgspec.structs.replace(settings, gpu_layers=0)
     with naming_failures(name):
         needs = MemoryEstimate(
             plan.engine, plan.loaded_size, shape, settings.cache_bits, settings.context, plan.projector_size
         )
         if model.drafter and paths.drafter:
             needs = replace(needs, drafter=model.drafter.checked_shape(paths.drafter, path))
-        demand = _demand(needs, model.devices, settings, workers, config)
-    if config.memory_bytes and not model.devices[0].cuda_id:  # the engine knows nothing of that cap
+        demand = _demand(needs, devices, settings, workers, config)
+    if config.memory_bytes and not devices[0].cuda_id:  # the engine knows nothing of that cap
         settings = msgspec.structs.replace(settings, context=demand.context)
     projector = plan.projector_path(path)
     has_tower = shape.tensors.has_tower and engines.takes_images(plan.engine, plan.config or {})
@@ -195,6 +211,7 @@ def assess(model: CheckedModel, paths: Fetched, workers: int, config: Config, sa
         engine=plan.engine.value,
         device=", ".join(device.name for device in demand.device_sets[0]),
         instructions=configured_instructions(settings),
+        tasks=tasks,
     )
     launch = Launch(
         name,
@@ -202,6 +219,7 @@ def assess(model: CheckedModel, paths: Fetched, workers: int, config: Config, sa
         plan.engine,
         settings,
         *(str(each) if each else None for each in (projector, paths.drafter)),
+        embeds=shape.embeds,
     )
     return PreparedModel(launch, demand, plan.loaded_size, expected_description)
 

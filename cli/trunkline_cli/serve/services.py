@@ -19,6 +19,8 @@ from trunkline_runtime.watchdog import heartbeats
 if TYPE_CHECKING:
     from trunkline_cli.models.launches import Launch
     from trunkline_cli.models.wanted import WantedModel
+    from trunkline_inference.core.embedder import Embedder
+    from trunkline_inference.core.loaded_model import LoadedModel
     from trunkline_inference.models.hardware import Hardware
     from trunkline_runtime.telemetry import Telemetry
 
@@ -79,35 +81,35 @@ def run_launch(config: Config, launch: str, address: str) -> None:
 
 
 def _run_worker(config: Config, launch: "Launch", address: str, telemetry: "Telemetry | None" = None) -> None:
-    from trunkline_inference.core.loaded_model import DrafterOptions
-    from trunkline_inference.models import engines
-    from trunkline_inference.models.settings import configured, gguf_options
-
-    settings = launch.settings
-    options = gguf_options(settings, launch.projector)
-    drafter = DrafterOptions(Path(launch.drafter), bool(settings.draft)) if launch.drafter else None
     with heartbeats.loading(config.services):
-        model = engines.load(
-            launch.engine,
-            Path(launch.path),
-            settings.context,
-            settings.cache_bits,
-            options,
-            drafter,
-            settings.projector,
-        )
-    context = f"{model.backend.context:,}"
-    logger.info(
-        "%s is loaded: %s on %s, with a context of %s.", launch.name, model.engine, model.device, context
-    )
+        model, context = _load(launch)
+    where = f"{model.engine} on {model.device}"
+    logger.info("%s is loaded: %s, with a context of %s.", launch.name, where, f"{context:,}")
 
     from trunkline_inference.server.grpc_service import serve
     from trunkline_inference.server.scheduler_thread import WorkerLimits
 
     sizes = {"max_swapped_bytes": config.parked_gb, "max_disk_bytes": config.disk_cache_gb}
     limits = WorkerLimits(**{key: int(gb * 1e9) for key, gb in sizes.items() if gb is not None})
-    model = configured(model, settings)
     uvloop.run(serve(model, launch.name, address, config.state_path, limits, config.services, telemetry))
+
+
+def _load(launch: "Launch") -> tuple["LoadedModel | Embedder", int]:
+    """Returns the model and its context."""
+    from trunkline_inference.core.loaded_model import DrafterOptions
+    from trunkline_inference.models import engines
+    from trunkline_inference.models.settings import configured, gguf_options
+
+    settings, path = launch.settings, Path(launch.path)
+    if launch.embeds:
+        embedder = engines.load_embedder(path, settings.context, settings.gpu_layers)
+        return embedder, embedder.context
+    options = gguf_options(settings, launch.projector)
+    drafter = DrafterOptions(Path(launch.drafter), bool(settings.draft)) if launch.drafter else None
+    model = engines.load(
+        launch.engine, path, settings.context, settings.cache_bits, options, drafter, settings.projector
+    )
+    return configured(model, settings), model.backend.context
 
 
 def run_toolbroker(config: Config, address: str, metrics_host: str | None, metrics_port: int | None) -> None:

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from trunkline_inference.core.backend import Logits, SampleRequest, SamplingSettings, Tile, TokenMask
 from trunkline_inference.core.penalties import Penalties, penalties_in
-from trunkline_protos.conversation_pb2 import Finish
+from trunkline_protos.conversation_pb2 import Finish, Usage
 from trunkline_runtime.errors import TrunklineError
 
 
@@ -79,6 +79,9 @@ class SequenceState:
     records: list[TokenRecord] = field(default_factory=list)
     opening_length: int = 0  # the tokens before the model's first turn
     tiles: Sequence[PlacedTile] = ()  # in order
+    max_chunk: int | None = None  # the longest prefill chunk, if shorter than the backend's
+    # False if no later prompt is likely to share anything past `stable_length`, so its slot may be taken over.
+    keeps_tail: bool = True
     num_prompt_tokens: int = field(init=False)
     num_cached_tokens: int | None = None  # set when it is first admitted
     diverged_at: int | None = None  # token index at which the prompt left a longer cached sequence
@@ -97,6 +100,15 @@ class SequenceState:
     @property
     def num_output_tokens(self) -> int:
         return len(self.tokens) - self.num_prompt_tokens
+
+    def usage(self, num_reasoning_tokens: int = 0) -> Usage:
+        return Usage(
+            input_tokens=self.num_input_tokens,
+            # A resumed turn may find its own output cached too.
+            cached_tokens=min(self.num_cached_tokens or 0, self.num_input_tokens),
+            output_tokens=self.num_output_tokens,
+            reasoning_tokens=num_reasoning_tokens,
+        )
 
     def num_tokens_left(self, context: int) -> int:
         """How many more tokens may be generated, within the context and the output limit."""

@@ -33,6 +33,7 @@ class CacheEntry(Prefix):
     slot: int
     used_at: float = field(default_factory=time.time)
     origin: SavedFile | None = None  # the file that it was loaded from
+    keeps_tail: bool = True  # see SequenceState
 
     @classmethod
     def of(
@@ -48,6 +49,7 @@ class CacheEntry(Prefix):
             user_starts=sequence.checkpoint_positions,
             stable_length=sequence.stable_length,
             opening_length=sequence.opening_length,
+            keeps_tail=sequence.keeps_tail,
         )
 
 
@@ -195,7 +197,8 @@ class PrefixCache:
         A side branch, such as a sub-agent that shares only the system prompt, never truncates a long
         conversation that could be kept on the device, in host memory or on disk.
         """
-        num_tail_tokens = source.length - length
+        kept_length = source.length if source.keeps_tail else min(source.length, source.stable_length)
+        num_tail_tokens = kept_length - length
         is_side_branch = num_tail_tokens > max(length, MIN_WORTHWHILE_TOKENS)
         if source in self.swapped_bytes:
             try:

@@ -18,6 +18,7 @@ from trunkline_runtime.errors import StartupError
 
 if TYPE_CHECKING:
     from trunkline_inference.backends.cuda.extension import Capability, Extension
+    from trunkline_inference.core.embedder import Embedder
     from trunkline_inference.core.loaded_model import DrafterOptions, GgufOptions, LoadedModel
 
 # The first driver that runs CUDA 12, which llama.cpp's CUDA build needs.
@@ -133,6 +134,12 @@ def quantize(folder: Path, state_dir: Path) -> Path:
     except OSError as error:
         raise StartupError(f"Cannot make the state folder {state_dir}: {error.strerror}.") from error
     return convert.quantized(folder, state_dir / "quantized")
+
+
+def load_embedder(gguf: Path, context: int | None, gpu_layers: int | None) -> "Embedder":
+    from trunkline_inference.backends.llama_cpp.embedder import GgufEmbedder
+
+    return GgufEmbedder(gguf, context, gpu_layers)
 
 
 def load(

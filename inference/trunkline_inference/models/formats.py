@@ -13,9 +13,14 @@ DEFAULT_QUANTIZATION = "Q4_K_M"
 # ExLlamaV3 reads this table's rows from the disk as it needs them.
 NGRAM_FILE = "ngram_embedding.safetensors"
 
+# These say how a sentence-transformers model makes its embeddings.
+MODULES_FILE, POOLING_FILE = "modules.json", "1_Pooling/config.json"
+
 _MODELOPT_FILE = "hf_quant_config.json"
 _SIDE_FILES = (
     CONFIG_FILE,
+    MODULES_FILE,
+    POOLING_FILE,
     "added_tokens.json",
     "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",

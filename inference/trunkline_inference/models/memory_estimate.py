@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from trunkline_inference.core.embedder import DEFAULT_EMBEDDING_CONTEXT
 from trunkline_inference.core.loaded_model import (
     DEFAULT_CONTEXT,
     DRAFTER_WORKING_BYTES,
@@ -112,6 +113,8 @@ class MemoryEstimate:
         """The context lengths that the model may get, the longest first."""
         if self.context:
             return [self.context]
+        if self.shape.embeds:
+            return [min(self.shape.trained_context, DEFAULT_EMBEDDING_CONTEXT)]
         longest = min(self.shape.trained_context, DEFAULT_CONTEXT)
         shorter = range(LEAST_CONTEXT, longest, _CONTEXT_STEP)
         return [longest, *reversed(shorter)]

@@ -16,6 +16,8 @@ _STATE_SIZES = ("linear_num_value_heads", "linear_key_head_dim", "linear_value_h
 # On ExLlamaV3 these keep their sliding windows in a lane (a recurrent state slot), and not in pages.
 WINDOWS_IN_LANES = ("Afmoe", "Gemma4", "GptOss", "Laguna", "Step3p5")
 _MAX_LAYERS = 4096
+# GGUF's numbers for mean, CLS and last-token pooling. A reranker has another.
+_POOLING_TYPES = (1, 2, 3)
 _RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")
 
 
@@ -46,6 +48,7 @@ class ModelShape:
     has_window_lanes: bool = False  # on ExLlamaV3
     widths: Widths = field(default_factory=Widths)
     tensors: Tensors = field(default_factory=Tensors)
+    embeds: bool = False  # it is an embedding model
 
 
 def read_shape(path: Path) -> ModelShape:
@@ -62,6 +65,10 @@ def read_shape(path: Path) -> ModelShape:
     tensors = read_tensors(path)
     # Many files declare an MTP head and omit its weights.
     return replace(shape, tensors=tensors, draft_values=shape.draft_values * tensors.has_draft_head)
+
+
+def is_embedding_model(metadata: Mapping[str, Any]) -> bool:
+    return metadata.get(f"{metadata.get('general.architecture')}.pooling_type") in _POOLING_TYPES
 
 
 def shows_images(projector: Path) -> bool:
@@ -127,4 +134,5 @@ def _gguf_shape(metadata: Mapping[str, Any]) -> ModelShape:
     )
     context, window = int(given["context_length"]), given.get("sliding_window", 0)
     widths = Widths(hidden=given["embedding_length"])
-    return ModelShape(context, full, sliding, window, template, state, draft, widths=widths)
+    embeds = is_embedding_model(metadata)
+    return ModelShape(context, full, sliding, window, template, state, draft, widths=widths, embeds=embeds)

@@ -19,8 +19,6 @@ from trunkline_inference.prompt.schemas import Function, printable
 from trunkline_inference.prompt.thinking import find_reasoning_retention, find_thinking
 from trunkline_runtime.errors import InvalidRequest, StartupError
 
-NO_TEMPLATE = "The model has no chat template. Choose an instruct or chat model, or set `template_file`."
-
 _TOOLS_NAME = re.compile("tool|function")
 
 
@@ -31,7 +29,7 @@ class ChatTemplate:
         self, source: str, bos_text: str = "", eos_text: str = "", variables: Mapping[str, Any] | None = None
     ) -> None:
         if not source:
-            raise StartupError(NO_TEMPLATE)
+            raise StartupError("The chat template is empty.")
         program = compile_template(source)
         names, chosen = list(program.names), dict(variables or {})
         tokens = {"bos_token": bos_text, "eos_token": eos_text, "strftime_now": date.today().strftime}

@@ -45,7 +45,8 @@ class RunningSequence:
         """The longest next prefill chunk. It stops at a pending checkpoint or an image."""
         ahead = (at - self.entry.length for at in self.pending_checkpoints if at > self.entry.length)
         before_tile = [tile.start - self.entry.length] if (tile := self._next_tile()) else []
-        return min([self.num_uncomputed - self.sequence.prefill_only, *ahead, *before_tile])
+        remaining = self.num_uncomputed - self.sequence.prefill_only
+        return min([remaining, self.sequence.max_chunk or remaining, *ahead, *before_tile])
 
     @property
     def tile(self) -> PlacedTile | None:

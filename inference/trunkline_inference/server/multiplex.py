@@ -72,7 +72,8 @@ class Feeds:
     ) -> None:
         """Writes a turn's events to its own call, and moves them to its feed as soon as that is open."""
         async for events in batches:
-            feed = self._open.get(request.feed_id)
+            # A turn that is over by now would only cost the feed a message.
+            feed = None if events[-1].HasField("finish") else self._open.get(request.feed_id)
             await write(GenerateResponse(events=events, moves_to_feed=feed is not None))
             if feed:
                 return await feed.carry(request.turn_number, batches)

@@ -18,7 +18,7 @@ from trunkline_inference.kv_cache.disk_cache import DiskCache
 from trunkline_inference.models.host import free_host_bytes
 from trunkline_inference.scheduler.scheduler import Scheduler
 from trunkline_inference.server.tenant_quotas import TenantQuotas
-from trunkline_inference.turn.processor import PreparedTurn, TurnProcessor
+from trunkline_inference.turn.processor import Prepared, TurnProcessor
 from trunkline_inference.turn.resuming import ResumePoints
 from trunkline_protos.conversation_pb2 import Accepted, Event, ResumePoint
 from trunkline_protos.inference_pb2 import GenerateRequest, StatsResponse
@@ -99,7 +99,7 @@ class SchedulerThread:
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         # Only the scheduler's thread changes these.
         self._scheduler = Scheduler(backend, limits.max_swapped_bytes, self._disk)
-        self._active: dict[SequenceState, tuple[PreparedTurn, _Stream]] = {}
+        self._active: dict[SequenceState, tuple[Prepared, _Stream]] = {}
         self._unreported: dict[SequenceState, None] = {}
         self._before_first_event: set[SequenceState] = set()  # the sequences that have had no event yet
         self._last_report = 0.0
@@ -144,8 +144,10 @@ class SchedulerThread:
                 self._commands.put(None)
                 await running
 
-    def _prepare(self, request: GenerateRequest) -> PreparedTurn:
+    def _prepare(self, request: GenerateRequest) -> Prepared:
         self._refresh_disk_index(request)
+        if request.conversation.HasField("completion"):
+            return self._processor.completions.prepare(request.conversation)
         return self._processor.prepare(request)
 
     def _refresh_disk_index(self, request: GenerateRequest) -> None:
@@ -185,7 +187,7 @@ class SchedulerThread:
                 command()
         return True
 
-    def _submit(self, turn: PreparedTurn, stream: _Stream) -> None:
+    def _submit(self, turn: Prepared, stream: _Stream) -> None:
         try:
             if stream.points:
                 stream.points.replay(self._backend.context)

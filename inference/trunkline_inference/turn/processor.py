@@ -13,10 +13,12 @@ from trunkline_inference.prompt.encoder import EncodedPrompt, PromptEncoder
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_inference.syntax.tool_lookup import ToolLookup
+from trunkline_inference.turn.completions import CompletionProcessor, PreparedCompletion
 from trunkline_inference.turn.images import Images, ResolvedConversation
 from trunkline_inference.turn.logprobs import LogprobRecorder
 from trunkline_inference.turn.output_factory import OutputFactory
 from trunkline_inference.turn.output_state import TurnOutput
+from trunkline_inference.turn.prompt_limit import PromptLimit
 from trunkline_inference.turn.sampling_settings import SamplingResolver
 from trunkline_inference.turn.token_records import TokenRecords
 from trunkline_protos.conversation_pb2 import (
@@ -28,12 +30,14 @@ from trunkline_protos.conversation_pb2 import (
     Message,
     Part,
     Role,
-    Usage,
 )
 from trunkline_protos.inference_pb2 import GenerateRequest
-from trunkline_runtime.errors import ContextOverflow, TrunklineError
+from trunkline_runtime.errors import TrunklineError
 
 log = logging.getLogger(__name__)
+
+# A base model has no chat template. It serves only plain completions, which render none.
+_UNUSED_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +50,19 @@ class PreparedTurn:
     take_events: Callable[[], list[Event]]
 
 
+Prepared = PreparedTurn | PreparedCompletion
+
+
 class TurnProcessor:
     """The input and output processing for one model."""
 
     def __init__(self, model: LoadedModel) -> None:
-        self._model = model
         self._vocabulary = vocabulary = model.tokenizer.vocabulary
         template = ChatTemplate(
-            model.chat_template, vocabulary.bos_text, vocabulary.eos_text, model.template_variables
+            model.chat_template or _UNUSED_TEMPLATE,
+            vocabulary.bos_text,
+            vocabulary.eos_text,
+            model.template_variables,
         )
         self.format = ChatFormat(template, vocabulary.markers)
         self._encoder = PromptEncoder(model.tokenizer, self.format)
@@ -64,7 +73,8 @@ class TurnProcessor:
         self._images = Images(vision) if vision else None
         self.sees = vision is not None
         self.vocabulary_size = len(vocabulary.pieces)
-        self._longest_piece = max(map(len, vocabulary.pieces))
+        self._limit = PromptLimit(model.backend.context, vocabulary.pieces)
+        self.completions = CompletionProcessor(model, self._sampling, self._limit)
         log.info("Call syntax: %s.", self.format.description)
 
     def count_tokens(self, request: GenerateRequest) -> int:
@@ -118,7 +128,7 @@ class TurnProcessor:
             logprobs.take_events if logprobs else output_state.parser.take_events,
         )
 
-    def progress(self, turn: PreparedTurn) -> list[Event] | TrunklineError:
+    def progress(self, turn: Prepared) -> list[Event] | TrunklineError:
         """Returns the turn's new events, or its error. Call it between the scheduler's steps."""
         sequence = turn.sequence
         reason = sequence.outcome
@@ -126,21 +136,16 @@ class TurnProcessor:
             return turn.take_events()
         if isinstance(reason, TrunklineError):
             return reason
+        if isinstance(turn, PreparedCompletion):
+            return turn.last_events(reason)
         if not sequence.prefill_only:
             reason = turn.output_state.parser.end(reason)
             if reason == Finish.REASON_STOP:
                 self._remember(turn)
-        usage = Usage(
-            input_tokens=sequence.num_input_tokens,
-            # A resumed turn may find its own output cached too.
-            cached_tokens=min(sequence.num_cached_tokens or 0, sequence.num_input_tokens),
-            output_tokens=sequence.num_output_tokens,
-            reasoning_tokens=turn.output_state.num_reasoning_tokens,
-        )
         cache_break = "" if sequence.diverged_at is None else turn.prompt.locate(sequence.diverged_at)
         finish = Finish(
             reason=reason,
-            usage=usage,
+            usage=sequence.usage(turn.output_state.num_reasoning_tokens),
             stop_sequence=turn.output_state.stop_sequence,
             cache_break=cache_break,
             repairs=turn.output_state.parser.repairs,
@@ -193,18 +198,7 @@ class TurnProcessor:
         )
 
     def _encode(self, resolved: ResolvedConversation, prompt: Prompt, tools: ToolLookup) -> EncodedPrompt:
-        context = self._model.backend.context
-        # Tokenizing is slow, so a prompt that is too long under any tokenization is refused without it.
-        size, qualifier = len(prompt.text) // self._longest_piece, "at least "
-        if size < context:
-            encoded = self._encoder.encode(resolved.conversation.tenant, prompt, tools, resolved.tokens)
-            if len(encoded.tokens) < context:
-                return encoded
-            size, qualifier = len(encoded.tokens), ""
-        raise ContextOverflow(
-            f"The prompt has {qualifier}{size} tokens, and the model's context holds {context}, "
-            "the answer included.",
-            prompt_tokens=size,
-            context=context,
-            is_lower_bound=bool(qualifier),
-        )
+        self._limit.check_characters(len(prompt.text))
+        encoded = self._encoder.encode(resolved.conversation.tenant, prompt, tools, resolved.tokens)
+        self._limit.check_tokens(len(encoded.tokens))
+        return encoded

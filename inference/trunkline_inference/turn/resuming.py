@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable
 
-from trunkline_inference.turn.processor import PreparedTurn
+from trunkline_inference.turn.processor import Prepared
 from trunkline_protos.conversation_pb2 import Event, ResumePoint
 from trunkline_runtime.errors import Unavailable
 
@@ -11,7 +11,7 @@ from trunkline_runtime.errors import Unavailable
 class ResumePoints:
     """Follows one turn's events, and marks the points from which it can be resumed."""
 
-    def __init__(self, turn: PreparedTurn, start: ResumePoint, vocabulary_size: int) -> None:
+    def __init__(self, turn: Prepared, start: ResumePoint, vocabulary_size: int) -> None:
         self._vocabulary_size = vocabulary_size
         self._turn = turn
         self._start = start

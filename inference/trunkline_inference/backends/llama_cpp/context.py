@@ -26,7 +26,7 @@ Hidden = NDArray[np.float32]
 
 _CACHE_TYPES = {16: 1, 8: 8, 4: 2}  # ggml's numbers for F16, Q8_0 and Q4_0
 _CONTEXT_TYPE_HEAD = 1
-_PROCESS_DECODE = 1
+PROCESS_DECODE = 1
 _TO_THE_END = -1
 
 
@@ -155,7 +155,7 @@ class Context:
 
     def _run(self) -> None:
         c = self._library.c
-        if status := c.llama_process(self._pointer, _PROCESS_DECODE, self._batch):
+        if status := c.llama_process(self._pointer, PROCESS_DECODE, self._batch):
             raise RuntimeError(f"The forward pass failed with status {status}: {self._library.failure()}.")
         c.llama_synchronize(self._pointer)
 

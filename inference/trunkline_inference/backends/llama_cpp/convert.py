@@ -13,10 +13,12 @@ import gguf
 import numpy as np
 
 from trunkline_inference.backends.llama_cpp.architecture import read_architecture
+from trunkline_inference.backends.llama_cpp.bert import describe_bert, is_bert, read_bert_config
 from trunkline_inference.backends.llama_cpp.vocabulary import describe_vocabulary
 from trunkline_inference.backends.llama_cpp.weights import Tensor, plan_tensors
 from trunkline_inference.core.backend import SamplingSettings
 from trunkline_inference.models.folder import find_chat_template, read_json, read_sampling
+from trunkline_inference.models.formats import POOLING_FILE
 from trunkline_inference.models.hf_tokenizer import load_tokenizer
 from trunkline_inference.models.sizes import format_size
 from trunkline_runtime.errors import StartupError
@@ -24,14 +26,14 @@ from trunkline_runtime.locks import locked
 
 # Increase this whenever the same folder would convert to a different file.
 _CONVERTER_VERSION = 3
-_SOURCE_PATTERNS = ("*.json", "*.safetensors", "*.jinja", "*/*.jinja")
+_SOURCE_PATTERNS = ("*.json", "*.safetensors", "*.jinja", "*/*.jinja", POOLING_FILE)
 
 _log = logging.getLogger(__name__)
 
 
 def check_config(config: dict[str, Any]) -> None:
     """Raises StartupError, naming the cause, where config.json alone shows that conversion would fail."""
-    read_architecture(config)
+    (read_bert_config if is_bert(config) else read_architecture)(config)
 
 
 def quantized(folder: Path, cache_dir: Path) -> Path:
@@ -91,20 +93,10 @@ def _digest(text: str) -> str:
 
 
 def _convert(folder: Path, target: Path) -> None:
-    architecture = read_architecture(read_json(folder / "config.json"))
-    tensors = plan_tensors(folder, architecture)
-    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture.kind])
+    config = read_json(folder / "config.json")
+    writer, tensors = (describe_bert if is_bert(config) else _describe_decoder)(folder, config)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    architecture.describe(writer)
-    vocabulary = load_tokenizer(folder).vocabulary
-    describe_vocabulary(
-        writer, read_json(folder / "tokenizer.json"), vocabulary, architecture.sizes.vocab_size
-    )
-    if template := find_chat_template(folder):
-        writer.add_chat_template(template)
-    _describe_sampling(writer, read_sampling(folder))
-
     needed, free = sum(tensor.num_bytes for tensor in tensors), shutil.disk_usage(target.parent).free
     if needed > free:
         raise StartupError(
@@ -113,6 +105,21 @@ def _convert(folder: Path, target: Path) -> None:
         )
     _log.info("Quantizing the model to Q8_0 (%s); this happens once.", format_size(needed))
     _write(writer, tensors, target)
+
+
+def _describe_decoder(folder: Path, config: dict[str, Any]) -> tuple[gguf.GGUFWriter, list[Tensor]]:
+    architecture = read_architecture(config)
+    tensors = plan_tensors(folder, architecture)
+    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture.kind])
+    architecture.describe(writer)
+    vocabulary = load_tokenizer(folder).vocabulary
+    describe_vocabulary(
+        writer, read_json(folder / "tokenizer.json"), vocabulary, architecture.sizes.vocab_size
+    )
+    if template := find_chat_template(folder):
+        writer.add_chat_template(template)
+    _describe_sampling(writer, read_sampling(folder))
+    return writer, tensors
 
 
 def _describe_sampling(writer: gguf.GGUFWriter, sampling: SamplingSettings) -> None:

@@ -118,10 +118,12 @@ int32_t llama_batch_ext_add_embd(void *batch, int32_t sequence, struct embedding
 bool llama_batch_ext_set_pos(void *batch, int32_t row, const int32_t *position);
 bool llama_batch_ext_set_embd_state(void *batch, int32_t row, struct embedding state);
 bool llama_batch_ext_set_output_logits(void *batch, int32_t row, bool wanted);
+bool llama_batch_ext_set_output_embd(void *batch, int32_t row, bool wanted);
 int32_t llama_process(void *context, int type, void *batch);
 void llama_set_causal_attn(void *context, bool is_causal);
 void llama_synchronize(void *context);
 float *llama_get_logits_ith(void *context, int32_t row);
+float *llama_get_embeddings_seq(void *context, int32_t sequence);
 // These four are exported only under their C++ names.
 void _Z30llama_set_embeddings_layer_inpP13llama_contextjb(void *context, uint32_t layer, bool wanted);
 float *_Z30llama_get_embeddings_layer_inpP13llama_contextj(void *context, uint32_t layer);
@@ -129,6 +131,7 @@ void _Z26llama_set_embeddings_nextnP13llama_contextbb(void *context, bool wanted
 float *_Z30llama_get_embeddings_nextn_ithP13llama_contexti(void *context, int32_t row);
 
 void *llama_get_memory(void *context);
+void llama_memory_clear(void *memory, bool with_data);
 bool llama_memory_seq_rm(void *memory, int32_t sequence, int32_t start, int32_t end);
 void llama_memory_seq_cp(void *memory, int32_t source, int32_t target, int32_t start, int32_t end);
 int32_t llama_memory_seq_pos_max(void *memory, int32_t sequence);

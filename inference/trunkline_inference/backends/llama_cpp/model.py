@@ -133,6 +133,14 @@ class GgufModel:
         """The approximate fraction of a token's arithmetic that the LM head takes."""
         return int(self._library.c.llama_model_n_embd(self.pointer)) * self.num_tokens / self.num_weights
 
+    @property
+    def pooling_type(self) -> int:
+        return int(self._number(f"{self._metadata('general.architecture')}.pooling_type") or 0)
+
+    @property
+    def is_causal(self) -> bool:
+        return self._metadata(f"{self._metadata('general.architecture')}.attention.causal") != "false"
+
     def has_experts(self) -> bool:
         return bool(self._number(f"{self._metadata('general.architecture')}.expert_count"))
 

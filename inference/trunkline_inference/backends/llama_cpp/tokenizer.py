@@ -55,7 +55,6 @@ class GgufTokenizer:
         )
         self._copy = _copy_without(model, {*markers.values(), *self.vocabulary.end_tokens}, attributes)
         self._vocab = c.llama_model_get_vocab(self._copy)
-        self._finds_words: bool = c.llama_vocab_type(self._vocab) == _VOCAB_TYPE_BPE
         # Phi's markers swallow the white space behind them. Every text follows one of the template's.
         written = [attributes[token] for text, token in markers.items() if text in chat_template]
         self._strips_start = {bool(attribute & _STRIPS_SPACE_AFTER) for attribute in written} == {True}
@@ -68,7 +67,7 @@ class GgufTokenizer:
             if index % 2:
                 tokens.append(self._added[part])
             elif part:
-                for stretch in _cut_long_words(part) if self._finds_words else [part]:
+                for stretch in stretches_of(part, self._vocab):
                     tokens += self._encode_plain(stretch)
         return tokens
 
@@ -83,7 +82,10 @@ class GgufTokenizer:
         return list(ffi.unpack(tokens + 1, count - 1))
 
 
-def _cut_long_words(text: str) -> list[str]:
+def stretches_of(text: str, vocab: Pointer) -> list[str]:
+    """Cuts the text within each word that is too long for that vocabulary's tokenizer."""
+    if library().c.llama_vocab_type(vocab) != _VOCAB_TYPE_BPE:
+        return [text]
     words = (word for pattern in _LONG_WORDS for word in pattern.finditer(text))
     cuts = {cut for word in words for cut in range(word.start() + _MAX_WORD, word.end(), _MAX_WORD)}
     return [text[start:end] for start, end in itertools.pairwise([0, *sorted(cuts), len(text)])]

@@ -17,6 +17,9 @@ from trunkline_runtime.errors import StartupError
 
 # numpy has no bfloat16, and so neither has the safetensors package without torch.
 _STORED_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+# Older checkpoints store these, which are no weights.
+_CONSTANTS = ("rotary_emb.inv_freq", "embeddings.position_ids")
+_UNQUANTIZED_IN_BERT = ("position_embd.weight", "token_types.weight")
 _HEADER_SIZE_BYTES = 8
 _VALUES_AT_ONCE = 2**20
 _Q8_0, _F32 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.F32
@@ -72,7 +75,7 @@ class _Stored:
 def plan_tensors(folder: Path, architecture: GgufArchitecture) -> list[Tensor]:
     """Lists the GGUF's tensors, from the files' headers alone."""
     names = gguf.get_tensor_name_map(architecture.kind, architecture.sizes.num_hidden_layers)
-    stored = {name: tensor for path in _weight_files(folder) for name, tensor in _read_header(path).items()}
+    stored = _read_headers(folder)
     if architecture.sizes.tie_word_embeddings:
         stored.pop("lm_head.weight", None)
     elif "lm_head.weight" not in stored:
@@ -80,13 +83,7 @@ def plan_tensors(folder: Path, architecture: GgufArchitecture) -> list[Tensor]:
         raise refusal("it lacks the tensor `lm_head.weight`")
     tensors = []
     for source_name, source in _as_in_llama(stored):
-        if source_name.endswith("rotary_emb.inv_freq"):  # older checkpoints store this constant
-            continue
-        name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
-        if name is None:
-            raise refusal(f"it has an unknown tensor, `{source_name}`")
-        is_blocks = len(source.shape) == 2 and source.shape[1] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0
-        kind = _Q8_0 if is_blocks else _F32
+        name, kind = _gguf_name(names, source_name), _kind(source)
         is_rotated = architecture.rotates_neighbours and name.split(".")[-2] in ("attn_q", "attn_k")
         head_size = architecture.head_size if is_rotated else None
         if head_size and source.shape[0] % head_size:
@@ -95,6 +92,27 @@ def plan_tensors(folder: Path, architecture: GgufArchitecture) -> list[Tensor]:
     if (divisors := architecture.rope_divisors()) is not None:
         tensors.append(Tensor("rope_freqs.weight", divisors.shape, _F32, divisors.copy))
     return tensors
+
+
+def plan_bert_tensors(folder: Path, num_layers: int) -> list[Tensor]:
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, num_layers), []
+    for source_name, source in _read_headers(folder).items():
+        if not source_name.startswith("pooler."):  # an embedding is made without it
+            name = _gguf_name(names, source_name)
+            kind = _F32 if name in _UNQUANTIZED_IN_BERT else _kind(source)
+            tensors.append(Tensor(name, source.shape, kind, partial(_convert, source, kind, None)))
+    return tensors
+
+
+def _gguf_name(names: gguf.TensorNameMap, source_name: str) -> str:
+    if name := names.get_name(source_name, try_suffixes=(".weight", ".bias")):
+        return name
+    raise refusal(f"it has an unknown tensor, `{source_name}`")
+
+
+def _kind(source: _Stored) -> gguf.GGMLQuantizationType:
+    is_blocks = len(source.shape) == 2 and source.shape[1] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0
+    return _Q8_0 if is_blocks else _F32
 
 
 def _as_in_llama(stored: dict[str, _Stored]) -> Iterator[tuple[str, _Stored]]:
@@ -131,6 +149,10 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
+def _read_headers(folder: Path) -> dict[str, _Stored]:
+    return {name: tensor for path in _weight_files(folder) for name, tensor in _read_header(path).items()}
+
+
 def _read_header(path: Path) -> dict[str, _Stored]:
     file_size = path.stat().st_size
     with path.open("rb") as file:
@@ -140,7 +162,8 @@ def _read_header(path: Path) -> dict[str, _Stored]:
         try:
             header = msgspec.json.decode(file.read(data_start - _HEADER_SIZE_BYTES), type=dict[str, Any])
             header.pop("__metadata__", None)
-            entries = msgspec.convert(header, dict[str, _Entry])
+            weights = {name: entry for name, entry in header.items() if not name.endswith(_CONSTANTS)}
+            entries = msgspec.convert(weights, dict[str, _Entry])
         except msgspec.DecodeError as error:
             raise _damaged(path) from error
     for name, entry in entries.items():

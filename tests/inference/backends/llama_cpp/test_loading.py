@@ -200,8 +200,7 @@ def test_a_files_tool_template_serves_tools_and_its_special_tokens_reach_the_tem
 
 def test_a_template_file_rescues_a_model_without_a_template(load_model, tmp_path):
     model = load_model(write_tiny_gguf(tmp_path / "m.gguf", metadata={"tokenizer.chat_template": None}))
-    with pytest.raises(StartupError, match=r"no chat template.*`template_file`"):
-        TurnProcessor(configured(model, ModelConfig()))
+    assert configured(model, ModelConfig()).chat_template == ""
     (tmp_path / "t.jinja").write_text(TEMPLATE)
     turns = TurnProcessor(configured(model, ModelConfig(template_file=str(tmp_path / "t.jinja"))))
     assert turns.count_tokens(GenerateRequest(conversation=Conversation(items=[user("Hi")]))) == 3
