@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from trunkline_edge.admin.local_models_route import local_models_router
 from trunkline_edge.admin.metrics_route import metrics_router
+from trunkline_edge.admin.pulls_route import pulls_router
 from trunkline_edge.api_docs.routes import docs_router
 from trunkline_edge.apis.chat.routes import chat_router
 from trunkline_edge.apis.messages.routes import messages_router
@@ -17,7 +18,7 @@ from trunkline_edge.apis.models import models_router
 from trunkline_edge.apis.responses.routes import responses_router
 from trunkline_edge.auth.keyring import Keyring
 from trunkline_edge.core.errors import Report, quoted
-from trunkline_edge.http.bodies import LEFT_OUT_HEADER, error_response, json_response
+from trunkline_edge.http.bodies import LEFT_OUT_HEADER, MODEL_HEADER, error_response, json_response
 from trunkline_edge.http.error_responses import ErrorResponse
 from trunkline_edge.http.guards import KeyGuard, OriginGuard
 from trunkline_edge.services import Services
@@ -37,6 +38,7 @@ def create_app(services: Services) -> FastAPI:
     app.include_router(docs_router())
     app.include_router(web_router(services))
     app.include_router(local_models_router(services.workers))
+    app.include_router(pulls_router(services.workers))
 
     @app.get("/health")
     async def health() -> Response:
@@ -68,7 +70,7 @@ def guarded(app: ASGIApp, host: str, config: Config, keys: Keyring) -> ASGIApp:
     origins = [origin.lower().rstrip("/") for origin in config.allowed_origins]
     app = KeyGuard(app, keys, config.allowed_hosts)
     if origins:
-        exposed = [LEFT_OUT_HEADER, "retry-after", *ID_HEADERS]
+        exposed = [LEFT_OUT_HEADER, MODEL_HEADER, "retry-after", *ID_HEADERS]
         app = CORSMiddleware(
             app, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed
         )

@@ -1,15 +1,26 @@
 """Routes a decoded request of any API to the local or upstream model that it names, and starts its turn."""
 
+from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trunkline_edge.core import hosted_tools
 from trunkline_edge.core.errors import UnknownModel
-from trunkline_edge.core.events import Accepted, Ending, Finished, TurnBatches
+from trunkline_edge.core.events import (
+    Accepted,
+    Ending,
+    Finished,
+    ListingTools,
+    ServerCall,
+    ToolsListed,
+    TurnBatches,
+    TurnEvent,
+)
 from trunkline_edge.core.extra_fields import TEMPLATE_FIELDS, leave_out_fields
 from trunkline_edge.core.interfaces import LocalModel, Model
 from trunkline_edge.core.request import Purpose, TurnRequest
 from trunkline_edge.core.thread_offload import HEAVY_ITEMS, off_loop_if
+from trunkline_edge.model_routes import Affinity, RoutePlan
 from trunkline_edge.services import Services
 from trunkline_edge.telemetry.request_context import current_context
 from trunkline_edge.turn.approvals import settle_approvals
@@ -20,7 +31,8 @@ from trunkline_edge.turn.server_toolbox import Toolbox
 from trunkline_edge.turn.validation import check_conversation
 from trunkline_edge.upstreams.extras import ModelWithExtras, takes_pdfs
 from trunkline_edge.upstreams.model import UpstreamModel
-from trunkline_protos.conversation_pb2 import Conversation, Usage
+from trunkline_edge.workers.router import conversation_key
+from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, Conversation, Usage
 from trunkline_protos.inference_pb2 import GenerateRequest
 
 ESTIMATE_HEADER = "x-trunkline-estimate"
@@ -49,11 +61,74 @@ class TokenCount:
 async def dispatch(
     services: Services, request: TurnRequest, tenant: str, client: ClientWatch | None = None
 ) -> RunningTurn:
-    """Routes the request, and picks its loop: prewarm, compaction, server-side tools or plain."""
-    conversation, server_tools = request.conversation, request.server_tools
+    """Starts the request's turn on the model that it names, or on the first of a route's that answers."""
     # This comes first, so that a decline stands even if the request is then refused.
-    answered = await settle_approvals(server_tools.answers, services.broker, tenant)
-    model, left_out = await _route(services, request, tenant)
+    answered = await settle_approvals(request.server_tools.answers, services.broker, tenant)
+    plan = await _admit(services, request, tenant)
+    if len(plan.models) == 1:
+        current_context().answered_by = plan.models[0]
+        return await _start(services, replace(request, model=plan.models[0]), answered, client)
+    left_out: set[str] = set()
+
+    async def attempt(name: str) -> TurnBatches:
+        turn = await _start(services, _copy_for(name, request), answered, None)
+        async with aclosing(turn.events) as batches:
+            async for events in batches:
+                if _is_output(events):
+                    left_out.update(turn.left_out)
+                yield events
+
+    return RunningTurn(plan.stream(attempt, _is_output, request.purpose is Purpose.PREWARM), left_out)
+
+
+async def _admit(services: Services, request: TurnRequest, tenant: str) -> RoutePlan:
+    """Checks the request against its key's limits, and returns the models to try."""
+    name, conversation, routes = request.model, request.conversation, services.routes
+    conversation.tenant = tenant
+    await check_conversation(conversation)
+    caller = services.keys.caller(tenant)
+    if name in routes.models:
+        # Two models' vectors must never mix.
+        falls_back = not conversation.HasField("embedding")
+        plan = routes.plan(name, caller.may_use, _affinity(request), falls_back)
+    else:
+        upstream = await _upstream(services, name)
+        caller.check_model(upstream.name if upstream else name)
+        plan = RoutePlan(routes, [name], None)
+    caller.admit_turn(request.server_tools)
+    return plan
+
+
+def _affinity(request: TurnRequest) -> Affinity:
+    conversation = request.conversation
+    key = conversation_key(request.model, conversation, _thread(request))
+    is_new = not any(
+        item.HasField("call") or item.message.role == ROLE_ASSISTANT for item in conversation.items
+    )
+    return Affinity(key, is_new)
+
+
+def _thread(request: TurnRequest) -> str:
+    return request.thread_id or request.conversation.hints.prompt_cache_key
+
+
+def _copy_for(name: str, request: TurnRequest) -> TurnRequest:
+    """Copies the request for one of a route's models, since a turn fits the conversation to its model."""
+    (conversation := Conversation()).CopyFrom(request.conversation)
+    return replace(request, model=name, conversation=conversation)
+
+
+def _is_output(events: Sequence[TurnEvent]) -> bool:
+    return not all(isinstance(event, Accepted | ListingTools | ToolsListed) for event in events)
+
+
+async def _start(
+    services: Services, request: TurnRequest, answered: Sequence[ServerCall], client: ClientWatch | None
+) -> RunningTurn:
+    """Finds the model, and picks its loop: prewarm, compaction, server-side tools or plain."""
+    conversation, tenant = request.conversation, request.conversation.tenant
+    model, left_out = await _find_model(services, request)
+    server_tools = request.server_tools
     keeps_pdfs = request.purpose is Purpose.ANSWER and bool(request.file_part_type) and takes_pdfs(model)
     if isinstance(model, UpstreamModel) and (keeps_pdfs or request.extra_fields):
         model = ModelWithExtras(model, tenant, request.extra_fields, left_out)
@@ -79,7 +154,12 @@ async def dispatch(
 
 async def count_tokens(services: Services, request: TurnRequest, tenant: str) -> TokenCount:
     """Counts the prompt's tokens: exactly for a local model, and by estimate for an upstream."""
-    model, left_out = await _route(services, request, tenant)
+    plan = await _admit(services, request, tenant)
+    return await plan.probe(lambda name: _count(services, _copy_for(name, request)))
+
+
+async def _count(services: Services, request: TurnRequest) -> TokenCount:
+    model, left_out = await _find_model(services, request)
     await services.files.read_all(request, False, left_out)
     shown = await _first_round(services, request)
     if isinstance(model, LocalModel):
@@ -87,13 +167,16 @@ async def count_tokens(services: Services, request: TurnRequest, tenant: str) ->
     return TokenCount(_estimate(shown.conversation), {ESTIMATE_HEADER: "true"}, left_out)
 
 
-async def _route(services: Services, request: TurnRequest, tenant: str) -> tuple[Model, set[str]]:
-    """Finds the model and checks the key's limits. A local name wins over any upstream's pattern."""
+async def _upstream(services: Services, name: str) -> UpstreamModel | None:
+    """A local name wins over any upstream's pattern."""
+    return await services.upstreams.model(name) if name and not services.workers.serves(name) else None
+
+
+async def _find_model(services: Services, request: TurnRequest) -> tuple[Model, set[str]]:
+    """Returns the model, and what it does not get of the request."""
     name, conversation = request.model, request.conversation
-    conversation.tenant = tenant
-    await check_conversation(conversation)
-    upstream = await services.upstreams.model(name) if name and not services.workers.serves(name) else None
-    services.keys.caller(tenant).admit_turn(upstream.name if upstream else name, request.server_tools)
+    upstream = await _upstream(services, name)
+    services.keys.caller(conversation.tenant).check_model(upstream.name if upstream else name)
     model = upstream or _local_model(services, request)
     current_context().model = services.upstreams.label(name) if upstream else name
     left_out = request.left_out.union(model.left_out(conversation))
@@ -104,14 +187,14 @@ async def _route(services: Services, request: TurnRequest, tenant: str) -> tuple
 
 
 def _local_model(services: Services, request: TurnRequest) -> Model:
-    affinity = request.thread_id or request.conversation.hints.prompt_cache_key
     may_use = services.keys.caller(request.conversation.tenant).may_use
     try:
-        return services.workers.model(request.model, affinity, may_use)
+        return services.workers.model(request.model, _thread(request), may_use)
     except UnknownModel as error:
-        if patterns := list(filter(may_use, services.upstreams.patterns())):
-            raise UnknownModel(f"{error} Upstreams serve: {', '.join(patterns)}.") from error
-        raise
+        routes = [name for name, models in services.routes.models.items() if any(map(may_use, models))]
+        others = {"Upstreams serve": filter(may_use, services.upstreams.patterns()), "The routes are": routes}
+        listed = [f"{words}: {names}." for words, each in others.items() if (names := ", ".join(each))]
+        raise UnknownModel(" ".join([str(error), *listed])) from error
 
 
 async def _first_round(services: Services, request: TurnRequest) -> GenerateRequest:

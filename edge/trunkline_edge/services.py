@@ -9,6 +9,7 @@ from trunkline_edge.auth.keyring import Keyring
 from trunkline_edge.core.grpc_channel import ServiceChannel
 from trunkline_edge.files.reader import FileReader
 from trunkline_edge.http.shutdown import SHUTTING_DOWN, Drain
+from trunkline_edge.model_routes import Routes
 from trunkline_edge.store.responses import ResponseStore, opened_store
 from trunkline_edge.telemetry.recent_turns import Monitor
 from trunkline_edge.toolbroker_client import RemoteBroker
@@ -16,6 +17,7 @@ from trunkline_edge.turn.tool_offers import Offers
 from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
 from trunkline_edge.workers.pool import WorkerPool, connected_workers
 from trunkline_runtime.config import Config
+from trunkline_runtime.config.web_search import WebSearchConfig
 from trunkline_runtime.tasks import in_background
 from trunkline_runtime.telemetry import Telemetry
 
@@ -32,6 +34,8 @@ class Services:
     monitor: Monitor
     telemetry: Telemetry
     store: ResponseStore
+    routes: Routes
+    web_search: WebSearchConfig | None
     # False if the edge serves only upstreams.
     needs_workers: bool
     drain: Drain
@@ -81,6 +85,8 @@ async def connected(
                 Monitor(),
                 Telemetry("edge"),
                 store,
+                routes=Routes(config.routes),
+                web_search=config.web_search,
                 needs_workers=not (workers.is_empty and config.upstreams),
                 drain=Drain(),
                 stopping=asyncio.get_running_loop().create_future(),

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 import grpc
 
+from trunkline_edge.core.errors import BrokerUnavailable
 from trunkline_edge.core.grpc_channel import PROBE_INTERVAL_SECONDS, ServiceChannel
 from trunkline_protos.toolbroker_pb2 import (
     AskApprovalRequest,
@@ -90,5 +91,8 @@ class RemoteBroker:
     async def _once(
         self, method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Response]", request: _Request
     ) -> _Response:
-        with errors_from_statuses(self.connection.service):
-            return await method(request, metadata=self.connection.metadata)
+        try:
+            with errors_from_statuses(self.connection.service):
+                return await method(request, metadata=self.connection.metadata)
+        except Unavailable as error:
+            raise BrokerUnavailable(str(error)) from error.__cause__

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from trunkline_edge.core.errors import NotFound, quoted
 from trunkline_edge.core.model_catalog import CatalogQuery, model_entry, model_list
 from trunkline_edge.http.bodies import caller_of, json_response, read_query
+from trunkline_edge.model_routes import describe_route
 from trunkline_edge.services import Services
 from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_runtime.errors import Unavailable
@@ -16,13 +17,26 @@ def models_router(services: Services) -> APIRouter:
     router = APIRouter()
     started = int(time.time())
 
+    async def unlisted(name: str) -> DescribeResponse | None:
+        """Describes a model that matches an upstream's pattern, but is missing from its list."""
+        remote = [] if services.workers.serves(name) else await services.upstreams.descriptions(name)
+        return next((model for model in remote if model.model == name), None)
+
     async def allowed_models(http: Request, wanted: str) -> list[DescribeResponse]:
         remote = await services.upstreams.descriptions(wanted)
         described = services.workers.descriptions()
         described += [model for model in remote if not services.workers.serves(model.model)]
         if not described and services.needs_workers and (problem := services.workers.problem()):
             raise Unavailable(problem)
-        return [model for model in described if caller_of(http).may_use(model.model)]
+        may_use, routes = caller_of(http).may_use, services.routes.models
+        allowed = {m.model: m for m in described if may_use(m.model) and m.model not in routes}
+        listed = list(allowed.values())
+        # Routes come last. The launchers take the first model, and a route may leave the machine.
+        for route, names in routes.items():
+            models = [allowed.get(name) or await unlisted(name) for name in filter(may_use, names)]
+            if known := [model for model in models if model]:
+                listed.append(describe_route(route, known))
+        return listed
 
     @router.get("/v1/models")
     async def list_models(http: Request) -> Response:

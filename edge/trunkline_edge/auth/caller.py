@@ -20,7 +20,8 @@ _RATE_WINDOW_SECONDS = 60
 
 
 class Caller:
-    def __init__(self, tenant: str, grant: Grant, aliases: Mapping[str, str]) -> None:
+    def __init__(self, tenant: str, grant: Grant, aliases: Mapping[str, str], is_owner: bool = False) -> None:
+        self.is_owner = is_owner
         self.tenant = tenant
         self.grant = grant
         self.quota = ThreadQuota()
@@ -36,18 +37,20 @@ class Caller:
         """
         return self.grant.allows_model(self._aliases.get(model, model))
 
-    def admit_turn(self, model: str, server_tools: ServerToolsRequest) -> None:
-        """Checks the key's access to the model and MCP servers, and counts the request against its rate."""
-        self.check_model(model)
+    def admit_turn(self, server_tools: ServerToolsRequest) -> None:
+        """Checks the key's access to the MCP servers, and counts the request against its rate."""
         for entry in server_tools.entries.values():
             self.check_server(entry.server_label, entry.server_url)
         self.count_request()
 
-    def check_model(self, model: str | None) -> None:
-        """Raises Forbidden unless the key may use the model. None asks for all models."""
-        if self.grant.models is not None and (model is None or not self.may_use(model)):
-            wanted = "all models" if model is None else f"the model {quoted(model)}"
-            raise Forbidden(f"This API key may not use {wanted}. It may use: {_listed(self.grant.models)}.")
+    def check_owner(self, action: str) -> None:
+        if not self.is_owner:
+            raise Forbidden(f"Only the owner's API key may {action}, and this one is from `trunkline keys`.")
+
+    def check_model(self, model: str) -> None:
+        if not self.may_use(model):
+            allowed = _listed(self.grant.models or ())
+            raise Forbidden(f"This API key may not use the model {quoted(model)}. It may use: {allowed}.")
 
     def check_server(self, label: str, url: str | None = None) -> None:
         if not self.grant.allows_server(label, url):

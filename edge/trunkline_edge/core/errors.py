@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from trunkline_runtime.errors import ContextOverflow, InvalidRequest, Overloaded, TrunklineError
+from trunkline_runtime.errors import ContextOverflow, InvalidRequest, Overloaded, TrunklineError, Unavailable
 
 RETRY_SECONDS = 2
 
@@ -40,6 +40,10 @@ class Forbidden(TrunklineError):
     pass
 
 
+class BrokerUnavailable(Unavailable):
+    """The toolbroker is down, so no other model would do better."""
+
+
 class FruitlessTurn(TrunklineError):
     """The model produced no usable output, even after it was asked again."""
 
@@ -69,6 +73,10 @@ class Relayed(TrunklineError):
     def __init__(self, message: str, report: Report) -> None:
         super().__init__(message)
         self.report = report
+
+
+class KeyLimit(Relayed):
+    """The caller's own key has reached a limit, which says nothing about the model."""
 
 
 _RETRY = {"retry-after": str(RETRY_SECONDS)}
@@ -109,7 +117,7 @@ def needs_an_event(error: TrunklineError) -> bool:
     """
     report = report_for(error)
     is_lasting_limit = report.status == 429 and report.stream_code == "invalid_prompt"
-    return is_lasting_limit or isinstance(error, ContextOverflow)
+    return is_lasting_limit or report.code == "context_length_exceeded"
 
 
 def not_retryable(error: TrunklineError) -> Relayed:

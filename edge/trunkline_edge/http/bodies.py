@@ -20,10 +20,11 @@ from trunkline_edge.core.json_body import count_values
 from trunkline_edge.core.limits import MAX_BODY_BYTES, MAX_VALUES, megabytes
 from trunkline_edge.core.thread_offload import HEAVY_BYTES, charge_body, off_loop_if
 from trunkline_edge.http.error_responses import ErrorResponse
-from trunkline_edge.telemetry.request_context import note_error
+from trunkline_edge.telemetry.request_context import current_context, note_error
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
 
 LEFT_OUT_HEADER = "x-trunkline-left-out"
+MODEL_HEADER = "x-trunkline-model"
 CALLER_KEY = "trunkline.caller"
 _CHUNK_BYTES = 1024 * 1024
 _MAX_NAMES = 32
@@ -133,6 +134,12 @@ def error_response(error: TrunklineError) -> Response:
     report = report_for(error)
     note_error(report.status, report.code)
     return ErrorResponse(report, str(error))
+
+
+def model_header() -> dict[str, str]:
+    """The header that names the model that answers, or nothing while a route may still move on."""
+    name = current_context().answered_by
+    return {MODEL_HEADER: quote(name, safe="/:@[]+")} if name else {}
 
 
 class LeftOutNotice:

@@ -10,11 +10,13 @@ from typing import Any, Protocol
 from trunkline_edge.core.errors import not_retryable, report_for
 from trunkline_edge.core.events import ServerCall, TurnBatches, TurnEvent
 from trunkline_edge.http.shutdown import SHUTTING_DOWN
-from trunkline_edge.telemetry.request_context import note_error
+from trunkline_edge.telemetry.request_context import current_context, note_error
 from trunkline_runtime.errors import TrunklineError, Unavailable
 
 # The first keep-alive starts the stream, so only an error before it gets its own HTTP status.
 KEEP_ALIVE_SECONDS = 1.0
+# A stream starts this late while its route has not chosen, so that a header can name the model.
+ROUTE_WAIT_SECONDS = 15.0
 
 logger = logging.getLogger(__name__)
 
@@ -87,12 +89,15 @@ class TurnStream:
 
     async def _keep_alive(self) -> None:
         while True:
-            await asyncio.sleep(self._until_keep_alive())
+            await asyncio.sleep(min(self._until_keep_alive(), KEEP_ALIVE_SECONDS))
             if self._until_keep_alive() <= 0:
                 await self._write(self._opening() or self._encoder.keep_alive())
 
     def _until_keep_alive(self) -> float:
-        return self._last_write + KEEP_ALIVE_SECONDS - time.monotonic()
+        context = current_context()
+        is_choosing = context.route and not (context.answered_by or self.has_begun)
+        pause = ROUTE_WAIT_SECONDS if is_choosing else KEEP_ALIVE_SECONDS
+        return self._last_write + pause - time.monotonic()
 
     def _opening(self) -> Events:
         """The stream's opening events, or none if they have been sent."""

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from trunkline_edge.core.errors import needs_an_event
 from trunkline_edge.core.events import TurnBatches
-from trunkline_edge.http.bodies import client_left, error_response, json_response
+from trunkline_edge.http.bodies import MODEL_HEADER, client_left, error_response, json_response, model_header
 from trunkline_edge.http.streaming import Encoder, Events, TurnStream
 
 # Headers are made as late as possible, since an upstream's refusal can add to what was left out.
@@ -45,14 +45,20 @@ class _EventStream:
         self._send = send
         self._frame = dialect.frame
         self._unsent_headers: _LateHeaders | None = headers
+        self._has_named_model = False
 
     async def write(self, events: Events) -> None:
+        body = b"".join(map(self._frame, events))
+        model = {} if self._has_named_model else model_header()
+        self._has_named_model |= bool(model)
         if self._unsent_headers:
-            named = {**_STREAM_HEADERS, **self._unsent_headers()}
+            named = {**_STREAM_HEADERS, **self._unsent_headers(), **model}
             headers = [(name.encode(), value.encode()) for name, value in named.items()]
             self._unsent_headers = None
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        body = b"".join(map(self._frame, events))
+        elif model:
+            # A route chose its model after the headers had left, so a comment names it.
+            body = f": {MODEL_HEADER}: {model[MODEL_HEADER]}\n".encode() + body
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
 
 
@@ -91,4 +97,5 @@ class TurnResponse(Response):
         if self._is_streamed:
             await send({"type": "http.response.body", "body": b"" if error else self._dialect.trailer})
         else:
-            await json_response(self._encoder.result(), headers=self._headers_to_add())(scope, receive, send)
+            headers = {**self._headers_to_add(), **model_header()}
+            await json_response(self._encoder.result(), headers=headers)(scope, receive, send)

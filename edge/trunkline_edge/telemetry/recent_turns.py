@@ -43,7 +43,7 @@ class Monitor:
         records = self._records[tenant]
         number = records[-1].number + 1 if records else 1
         records.append(record := TurnRecord(number, model[:MAX_NAME_LENGTH], names, time.time()))
-        current_context().turn = record
+        current_context().turn, record.route = record, current_context().route
         recorder = _Recorder(record)
         try:
             async with aclosing(turn):

@@ -15,6 +15,8 @@ class TurnRecord:
     # Seconds since the epoch.
     started: float
     worker: str | None = None
+    # The route that chose the model, if the request named one.
+    route: str = ""
     # "running", "cancelled", "failed", or an Ending's value.
     outcome: str = "running"
     # A code, because a message may quote the request.
@@ -36,6 +38,11 @@ class TurnRecord:
 class RequestContext:
     # The name from the configuration, a worker or an upstream's list. Empty until the request is routed.
     model: str = ""
+    # The route that the request named, if any, and the error code of each model that it moved on from.
+    route: str = ""
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    # The name of the model that answers. Empty while a route may still move on.
+    answered_by: str = ""
     turn: TurnRecord | None = None
     # The error that the client was given, and the HTTP status that goes with it.
     error: str = ""

@@ -156,6 +156,10 @@ def _fields(api: str, context: RequestContext, seconds: float) -> _Fields:
     fields: _Fields = {"api": api, "outcome": context.outcome, "seconds": round(seconds, 4)}
     if context.model:
         fields["model"] = context.model
+    if context.route:
+        fields["route"] = context.route
+    if context.fallbacks:
+        fields["fallbacks"] = " ".join(f"{model}={code}" for model, code in context.fallbacks.items())
     if context.error_code:
         fields["error"] = context.error_code
     if turn := context.turn:
@@ -179,4 +183,5 @@ def _summary(fields: _Fields) -> str:
         line += (
             f": {fields['input_tokens']} in ({fields['cached_tokens']} cached), {fields['output_tokens']} out"
         )
-    return line + "".join(f"; {name}: {fields[name]}" for name in ("repairs", "retries") if name in fields)
+    notes = ("route", "fallbacks", "repairs", "retries")
+    return line + "".join(f"; {name}: {fields[name]}" for name in notes if name in fields)

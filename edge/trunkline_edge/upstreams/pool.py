@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import fnmatch
-import re
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -39,13 +37,9 @@ class _Upstream:
         self.list = ModelList(transport, self._access)
         self._learned = LearnedQuirks()
         self._exact_names = [name for name in config.models if "*" not in name and "?" not in name]
-        # Brackets are plain text, as in "claude-sonnet[1m]".
-        self._pattern = re.compile(
-            "|".join(fnmatch.translate(name.replace("[", "[[]")) for name in config.models)
-        )
 
     def matches(self, name: str) -> bool:
-        return 0 < len(name) <= _MAX_NAME_CHARACTERS and bool(self._pattern.match(name))
+        return 0 < len(name) <= _MAX_NAME_CHARACTERS and self._config.serves(name)
 
     async def model(self, name: str) -> UpstreamModel:
         await self.list.update(insist=self._is_copilot)

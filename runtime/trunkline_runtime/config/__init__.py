@@ -9,10 +9,12 @@ import msgspec
 
 from trunkline_runtime.config.mcp_servers import McpServerConfig, complete_servers
 from trunkline_runtime.config.models import MIN_CONTEXT, ModelConfig, complete_models
+from trunkline_runtime.config.routes import RouteConfig, complete_routes
 from trunkline_runtime.config.services import ServicesConfig
 from trunkline_runtime.config.store import StoreConfig
 from trunkline_runtime.config.tables import check_named_tables, read_table
 from trunkline_runtime.config.upstreams import UpstreamConfig
+from trunkline_runtime.config.web_search import WebSearchConfig
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.files import read_text
 
@@ -23,9 +25,15 @@ DEFAULT_PORT = 8750
 
 _WILDCARD_HOSTS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
+_TABLES: dict[str, type[msgspec.Struct]] = {
+    "web_search": WebSearchConfig,
+    "store": StoreConfig,
+    "services": ServicesConfig,
+}
 _NAMED_TABLES: dict[str, type[msgspec.Struct]] = {
     "models": ModelConfig,
     "upstreams": UpstreamConfig,
+    "routes": RouteConfig,
     "mcp_servers": McpServerConfig,
 }
 
@@ -47,11 +55,13 @@ class Config(msgspec.Struct, frozen=True):
     idle_minutes: _Amount | None = None
     models: dict[str, ModelConfig] = {}
     upstreams: dict[str, UpstreamConfig] = {}
+    routes: dict[str, RouteConfig] = {}
     mcp_servers: dict[str, McpServerConfig] = {}
     # More servers: a Codex config.toml, or a JSON file with `mcpServers`.
     mcp_server_files: tuple[str, ...] = ()
     # The URLs that a request may give as `server_url`.
     allowed_mcp_urls: tuple[str, ...] = ()
+    web_search: WebSearchConfig | None = None
     store: StoreConfig = StoreConfig()
     services: ServicesConfig = ServicesConfig()
 
@@ -105,10 +115,9 @@ def load_config(path: Path | None) -> Config:
 def _convert(table: dict[str, Any]) -> Config:
     for key, section in _NAMED_TABLES.items():
         check_named_tables(table, key, section)
-    if isinstance(store := table.get("store"), dict):
-        read_table(store, StoreConfig, "[store]")
-    if isinstance(services := table.get("services"), dict):
-        read_table(services, ServicesConfig, "[services]")
+    for key, section in _TABLES.items():
+        if isinstance(entries := table.get(key), dict):
+            read_table(entries, section, f"[{key}]")
     return read_table(table, Config)
 
 
@@ -117,10 +126,14 @@ def _complete(config: Config, folder: Path) -> Config:
         state_dir = folder / config.state_path
     except RuntimeError as error:
         raise ValueError("`state_dir` starts with a home folder that is unknown.") from error
+    servers = complete_servers(config.mcp_servers, config.mcp_server_files, folder)
+    if config.web_search:
+        config.web_search.check_server(servers)
     return msgspec.structs.replace(
         config,
         state_dir=str(state_dir),
         services=config.services.anchored(folder),
         models=complete_models(config.models, folder),
-        mcp_servers=complete_servers(config.mcp_servers, config.mcp_server_files, folder),
+        routes=complete_routes(config.routes, config.models, config.upstreams),
+        mcp_servers=servers,
     )

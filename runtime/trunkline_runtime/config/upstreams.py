@@ -1,6 +1,7 @@
 """`[upstreams.NAME]`."""
 
 import re
+from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -58,6 +59,10 @@ class UpstreamConfig(msgspec.Struct, frozen=True):
         for key in _COPILOT_KEYS:
             if getattr(self, key) is not None:
                 raise ValueError(f'`{key}` is only for kind = "copilot".')
+
+    def serves(self, model: str) -> bool:
+        # Brackets are plain text, as in "claude-sonnet[1m]".
+        return any(fnmatchcase(model, pattern.replace("[", "[[]")) for pattern in self.models)
 
     @property
     def accepted_tool_types(self) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from trunkline_edge.apis.responses.creation import create
 from trunkline_edge.apis.responses.memory import ResponseHistory
 from trunkline_edge.core.errors import needs_an_event, report_for
 from trunkline_edge.core.json_body import decode_body
-from trunkline_edge.http.bodies import LeftOutNotice, admit_body, tenant_of
+from trunkline_edge.http.bodies import LeftOutNotice, admit_body, model_header, tenant_of
 from trunkline_edge.http.error_responses import openai_error
 from trunkline_edge.http.streaming import Events, TurnStream
 from trunkline_edge.services import Services
@@ -83,6 +83,9 @@ class ResponsesSocket:
     async def _send(self, events: Events) -> None:
         try:
             for event in events:
+                # A frame that holds the response carries the header, as an error's frame carries its own.
+                if "response" in event and (headers := model_header()):
+                    event["headers"] = headers
                 if not self._has_left.is_set():
                     await self._socket.send_text(msgspec.json.encode(event).decode())
         except WebSocketDisconnect:
