@@ -84,6 +84,7 @@ class SequenceState:
     keeps_tail: bool = True
     num_prompt_tokens: int = field(init=False)
     num_cached_tokens: int | None = None  # set when it is first admitted
+    admitted_at: float | None = None  # by the monotonic clock
     diverged_at: int | None = None  # token index at which the prompt left a longer cached sequence
     outcome: "Finish.Reason.ValueType | TrunklineError | None" = None
     _uniforms: list[float] = field(default_factory=list)

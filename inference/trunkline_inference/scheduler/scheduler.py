@@ -5,6 +5,7 @@ penalty and random number, and a draft token is accepted only if it equals the s
 `Scheduler._sample_and_verify_drafts`.
 """
 
+import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -176,7 +177,7 @@ class Scheduler:
     def _start(self, sequence: SequenceState, match: PrefixMatch) -> None:
         entry = self.cache.acquire(sequence, match)
         if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = entry.length
+            sequence.num_cached_tokens, sequence.admitted_at = entry.length, time.monotonic()
             sequence.diverged_at = match.num_common_tokens if match.diverges else None
             self.totals.input_tokens += sequence.num_input_tokens
             self.totals.cached_tokens += entry.length

@@ -19,6 +19,7 @@ from trunkline_inference.models.host import free_host_bytes
 from trunkline_inference.scheduler.scheduler import Scheduler
 from trunkline_inference.server.tenant_quotas import TenantQuotas
 from trunkline_inference.turn.processor import Prepared, TurnProcessor
+from trunkline_inference.turn.progress_reports import ProgressReports
 from trunkline_inference.turn.resuming import ResumePoints
 from trunkline_protos.conversation_pb2 import Accepted, Event, ResumePoint
 from trunkline_protos.inference_pb2 import GenerateRequest, StatsResponse
@@ -51,6 +52,7 @@ class _Stream:
     merges_deltas: bool
     # Set if the caller wants resume points. Only the scheduler's thread uses it.
     points: ResumePoints | None = None
+    reports: ProgressReports | None = None
     events: list[Event] = field(default_factory=list)
     error: TrunklineError | None = None
     ready: asyncio.Event = field(default_factory=asyncio.Event)
@@ -115,10 +117,15 @@ class SchedulerThread:
             turn = await self._quotas.run_in_pool(self._prepare, request)
             # Logprobs need the logits of every token, and a replay computes none.
             if request.HasField("resume_from") and not turn.sequence.watch_logits:
-                stream.points = ResumePoints(turn, request.resume_from, self._processor.vocabulary_size)
+                stream.points = ResumePoints(turn, request.resume_from, len(self._processor.pieces))
+            events = [Event(accepted=Accepted(resumes=stream.points is not None))]
+            if request.reports_progress:
+                pieces = self._processor.pieces if request.reports_text else None
+                stream.reports = ProgressReports(turn.sequence, pieces)
+                events += stream.reports.opening()
             self._commands.put(functools.partial(self._submit, turn, stream))
             try:
-                yield (events := [Event(accepted=Accepted(resumes=stream.points is not None))])
+                yield events
                 while not events[-1].HasField("finish"):
                     yield (events := await stream.take())
             finally:
@@ -215,10 +222,12 @@ class SchedulerThread:
                 for each in self._unreported
                 if each.outcome is not None or each in self._before_first_event
             ]
-        updates = []
+        updates: list[tuple[_Stream, _Progress]] = []
         for sequence in due:
             del self._unreported[sequence]
             turn, stream = self._active[sequence]
+            if stream.reports and (reports := stream.reports.take()):
+                updates.append((stream, reports))
             if progress := self._processor.progress(turn):
                 if stream.points and sequence.outcome is None and isinstance(progress, list):
                     progress.append(Event(resume_point=stream.points.after(progress)))
@@ -256,7 +265,7 @@ def _merged(events: list[Event]) -> list[Event]:
             merged.append(Event(reasoning="".join(event.reasoning for event in run)))
         else:
             merged += run
-    if events[-1].HasField("resume_point"):
+    if points and not events[-1].HasField("finish"):
         tokens = [token for point in points for token in point.tokens]
         merged.append(Event(resume_point=ResumePoint(tokens=tokens, checksum=points[-1].checksum)))
     return merged

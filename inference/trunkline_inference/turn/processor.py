@@ -72,7 +72,7 @@ class TurnProcessor:
         vision = abilities_of(model.backend).vision
         self._images = Images(vision) if vision else None
         self.sees = vision is not None
-        self.vocabulary_size = len(vocabulary.pieces)
+        self.pieces = vocabulary.pieces
         self._limit = PromptLimit(model.backend.context, vocabulary.pieces)
         self.completions = CompletionProcessor(model, self._sampling, self._limit)
         log.info("Call syntax: %s.", self.format.description)
