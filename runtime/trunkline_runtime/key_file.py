@@ -6,12 +6,13 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from trunkline_runtime.allowed_urls import is_allowed
 from trunkline_runtime.errors import StartupError
@@ -20,6 +21,22 @@ from trunkline_runtime.locks import locked
 
 VERSION = 1
 _NAME = re.compile(r"\w[\w.@-]{0,63}")
+
+
+class Budget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The most that a key may spend in a calendar day or month, in UTC."""
+
+    dollars: Annotated[float, msgspec.Meta(ge=0)]
+    per: Literal["day", "month"] = "month"
+
+    def __str__(self) -> str:
+        return f"${self.dollars:,.2f} a {self.per}"
+
+    def start(self, today: date) -> date:
+        return today if self.per == "day" else today.replace(day=1)
+
+    def next_start(self, today: date) -> date:
+        return self.start(self.start(today) + timedelta(days=1 if self.per == "day" else 31))
 
 
 # A mistyped field must not leave a key without its limit.
@@ -31,6 +48,7 @@ class Grant(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     # Patterns for the labels of configured servers, and URLs as in `allowed_mcp_urls`.
     mcp_servers: tuple[str, ...] | None = None
     requests_per_minute: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    budget: Budget | None = None
 
     def allows_model(self, name: str) -> bool:
         return _matches(name, self.models)
@@ -122,10 +140,18 @@ class KeyFile:
     def revoke(self, name: str) -> None:
         """Removes a key. The file stays even if empty, since its presence makes the edge require keys."""
         with self._changing() as keys:
-            if all(key.name != name for key in keys):
-                names = ", ".join(key.name for key in keys) or "none"
-                raise StartupError(f"{self.path} has no key named {name!r}. Its keys are: {names}.")
-            keys[:] = [key for key in keys if key.name != name]
+            del keys[self._index(keys, name)]
+
+    def set_budget(self, name: str, budget: Budget | None) -> None:
+        with self._changing() as keys:
+            key = keys[index := self._index(keys, name)]
+            keys[index] = replace(key, grant=replace(key.grant, budget=budget))
+
+    def _index(self, keys: list[Key], name: str) -> int:
+        if name not in (names := [key.name for key in keys]):
+            listed = ", ".join(names) or "none"
+            raise StartupError(f"{self.path} has no key named {name!r}. Its keys are: {listed}.")
+        return names.index(name)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[list[Key]]:
