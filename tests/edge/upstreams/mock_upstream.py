@@ -1,4 +1,4 @@
-"""A strict upstream on loopback. Under /v1 it is a plain server; elsewhere it is GitHub and Copilot."""
+"""A strict upstream on loopback. It is a plain server under /v1, Anthropic under /anthropic, and Copilot."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from tests.edge.upstreams.messages.mock_claude import MockClaude, claude_error
 from tests.edge.upstreams.replies import CUT, HANG, Raw, Turn, error, whole
 from tests.edge.upstreams.strictness import Refused, check_chat, check_responses
 
@@ -19,7 +20,7 @@ APPROVED_APP_TOKEN, OWN_APP_TOKEN, PERSONAL_TOKEN = (
     "ghu_own_app",
     "github_pat_fine_grained",
 )
-CHAT, RESPONSES = "/chat/completions", "/responses"
+CHAT, RESPONSES, MESSAGES = "/chat/completions", "/responses", "/v1/messages"
 
 
 def _listed(name, endpoints, kind="chat", policy="enabled", **supports):
@@ -33,10 +34,13 @@ COPILOT_MODELS = {
     entry["id"]: entry
     for entry in (
         _listed("co-responses", [RESPONSES], vision=True, reasoning_effort=["low", "medium", "high"]),
-        _listed("co-chat", ["/v1/messages", CHAT], vision=True),
+        _listed("co-chat", [CHAT], vision=True),
         _listed("co-blind", [CHAT]),
         _listed("co-unlabelled", None),
-        _listed("co-messages", ["/v1/messages"]),
+        _listed("co-socket", ["ws:/responses"]),
+        _listed("claude-opus-5.5", [CHAT, MESSAGES], vision=True, reasoning_effort=["low", "medium", "high"]),
+        _listed("claude-haiku-4.5", [CHAT, MESSAGES]),
+        _listed("claude-sonnet-4.6", [CHAT]),
         _listed("co-disabled", [CHAT], policy="disabled"),
         _listed("co-embedding", None, kind="embeddings"),
     )
@@ -62,6 +66,7 @@ class MockUpstream:
         self.overrides = {}
         self.models = [{"id": "chat-1", "max_model_len": 32_768}, {"id": "resp-1"}, {"id": "unmatched"}]
         self.tool_types = {"function", "web_search_preview"}
+        self.claude = MockClaude()
         self.refresh_in = 1500
         self.num_exchanges = 0
         self.valid_tokens = set()
@@ -114,6 +119,10 @@ class MockUpstream:
         if root in ("login", "copilot_internal"):
             return await self._github(request)
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
+        if root == "anthropic" and request.headers.get("x-api-key") != KEY:
+            return claude_error(401, "authentication_error", "invalid x-api-key")
+        if path == "v1/models" and "anthropic-version" in request.headers:
+            return self.claude.list(request.query)
         if root == "copilot" and token == PERSONAL_TOKEN:
             return Raw([b"bad request: Personal Access Tokens are not supported for this endpoint"], 400, {})
         if token not in ({GITHUB_TOKEN, OWN_APP_TOKEN, *self.valid_tokens} if root == "copilot" else {KEY}):
@@ -133,15 +142,23 @@ class MockUpstream:
         try:
             if root == "copilot":
                 _check_copilot(seen)
-            if seen.path == CHAT:
+            if seen.path == MESSAGES:
+                self.claude.accept(seen)
+            elif seen.path == CHAT:
                 check_chat(body)
+                if "claude-" in body["model"]:
+                    self.claude.accept_chat(body, "copilot_" * (root == "copilot") + "cache_control")
             else:
                 check_responses(body, self.tool_types)
         except Refused as refusal:
             self.refusals.append(f"{refusal.code}: {refusal}")
+            if seen.path == MESSAGES:
+                return claude_error(400, refusal.code, str(refusal))
             return error(400, str(refusal), refusal.code)
         reply = self.script.pop(0)
         reply = await reply(body) if callable(reply) else reply
+        if isinstance(reply, Turn) and seen.path == MESSAGES:
+            return self.claude.answer(body, reply)
         return (
             (reply.chat() if seen.path == CHAT else reply.responses()) if isinstance(reply, Turn) else reply
         )
@@ -181,7 +198,7 @@ def _check_copilot(seen):
         raise Refused("unsupported_api_for_model", f"The model is not accessible via {seen.path}")
     if seen.headers.get("x-initiator") not in ("user", "agent") or "editor-version" not in seen.headers:
         raise Refused("missing_header", "A header is missing")
-    has_image = '"image_url"' in json.dumps(body)
+    has_image = '"image_url"' in (text := json.dumps(body)) or '"type": "image"' in text
     if has_image != ("copilot-vision-request" in seen.headers) or (has_image and not supports.get("vision")):
         raise Refused("missing_header", "The vision header does not fit the request")
     effort = body.get("reasoning_effort") or body.get("reasoning", {}).get("effort")

@@ -69,7 +69,10 @@ def check_chat(body):
         _require(not (role == last_role == "assistant"), "One turn in two assistant messages")
         if role == "tool":
             _require(owed and owed.pop(0) == message["tool_call_id"], "A result is not in call order")
-            _require(isinstance(message["content"], str), "A result holds only text")
+            is_text = isinstance(content := message["content"], str) or all(
+                "text" in part for part in content
+            )
+            _require(is_text, "A result holds only text")
         else:
             _require(not owed, "A call has no result")
             _require(message["content"] is not None or message.get("tool_calls"), "Empty message")

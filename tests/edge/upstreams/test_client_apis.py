@@ -111,7 +111,7 @@ async def test_a_model_that_only_a_pattern_admits_is_described_on_request(edge):
         catalog = (await edge.http.get("/v1/models", params={"model": name})).json()
         return name in [entry["slug"] for entry in catalog["models"]]
 
-    assert [await listed(name) for name in ("chat-a/b", "other", "co-messages")] == [True, False, False]
+    assert [await listed(name) for name in ("chat-a/b", "other", "co-socket")] == [True, False, False]
     assert (await edge.http.get("/v1/models/chat-a/b")).json()["id"] == "chat-a/b"
     assert (await edge.http.get("/v1/models/other")).status_code == 404
     assert "Upstreams serve: chat-*, gpt-5" in (await edge.refusal(400, model="other"))["message"]

@@ -45,7 +45,7 @@ async def test_each_model_is_asked_at_an_endpoint_that_it_supports(edge, mock):
         assert text_in(await edge.respond(True, model=name)) == "Hello."
     assert [seen.path for seen in mock.requests] == [CHAT, RESPONSES, CHAT, RESPONSES, RESPONSES]
     assert mock.refusals.pop().startswith("unsupported_api_for_model")
-    assert "neither" in (await edge.refusal(400, model="co-messages"))["message"]
+    assert "no API that" in (await edge.refusal(400, model="co-socket"))["message"]
 
 
 def test_a_claude_model_is_found_under_anthropics_name_for_it():
