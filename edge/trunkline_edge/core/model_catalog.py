@@ -79,6 +79,7 @@ def _codex_entry(model: DescribeResponse, priority: int) -> dict[str, Any]:
         "supports_parallel_tool_calls": True,
         "supported_reasoning_levels": [{"effort": key, "description": text} for key, text in levels.items()],
         "supports_reasoning_summaries": model.reasons,
+        "supports_reasoning_summary_parameter": model.reasons,
         "support_verbosity": False,
         "input_modalities": ["text", "image"] if model.sees else ["text"],
         "context_window": model.context,

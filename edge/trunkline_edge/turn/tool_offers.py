@@ -164,6 +164,7 @@ class TurnTools:
         tools = [self._offer.tools[alias.alias] for alias in aliases if alias and alias.offered]
         result.parts.add(text="\n".join(["These tools can now be called:", *map(_description, tools)]))
         del result.found[:]
+        result.found.extend(tool.name for tool in tools)
 
     def as_offered(self, call: ToolCall) -> ToolCall:
         """Returns a copy of a resolved call, as the model sees it in its history."""

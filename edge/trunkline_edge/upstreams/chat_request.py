@@ -106,7 +106,11 @@ class _Messages:
                 self._add_turn(entry)
             else:
                 self._add_message(entry)
-        return _alternating(self._messages) if self._quirks.alternates else self._messages
+        messages = _alternating(self._messages) if self._quirks.alternates else self._messages
+        for message in messages if self._quirks.needs_reasoning else ():
+            if message["role"] == "assistant":
+                message.setdefault(DEFAULT_FIELD, "")
+        return messages
 
     def _add_message(self, message: Message) -> None:
         content = self._content(message.parts)

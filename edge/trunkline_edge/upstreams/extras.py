@@ -67,7 +67,7 @@ class ModelWithExtras:
                             has_output = True
                             remembered.update(dict.fromkeys(refused))
                             # The model may have been moved to another endpoint meanwhile.
-                            if not self._is_chat():
+                            if not self._is_chat(bool(conversation.tools)):
                                 leave_out_fields(self._fields, self._left_out)
                         yield batch
                 return
@@ -80,8 +80,11 @@ class ModelWithExtras:
                     raise
                 refused += dropped
 
-    def _is_chat(self) -> bool:
-        return self._model.transport.config.kind == "chat" and self._model.endpoint == "chat/completions"
+    def _is_chat(self, has_tools: bool = False) -> bool:
+        return (
+            self._model.transport.config.kind == "chat"
+            and self._model.endpoint(has_tools) == "chat/completions"
+        )
 
     def _may_pass(self, name: str) -> bool:
         is_refused = self._key(name) in self._model.learned.refused_extras

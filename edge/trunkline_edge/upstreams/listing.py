@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import urlsplit, urlunsplit
+from urllib.parse import urlencode, urlsplit, urlunsplit
 
 from trunkline_edge.core.model_catalog import EFFORTS
 from trunkline_edge.upstreams.access import Access, Authorization
@@ -33,6 +33,9 @@ _CONTEXT_PATHS = (
     "meta.n_ctx",  # llama.cpp
 )
 _DATE = re.compile(r"-\d{8}$")
+_SERVER_OF_OWNER: dict[str, Server] = {"llamacpp": "llama.cpp", "organization_owner": "lm studio"}
+# Gemini lists each name with this prefix, and answers to it with or without.
+LISTED_PREFIX = "models/"
 _PDF_MARKS = {
     "architecture.input_modalities": "file",  # OpenRouter
     "capabilities.limits.vision.supported_media_types": "application/pdf",  # Copilot
@@ -61,8 +64,10 @@ class ModelFacts:
     endpoints: tuple[str, ...] | None = None
     # The optional features that it does not have, by their names in quirks.py.
     lacks: frozenset[str] = frozenset()
-    # This is False for an embedding model, or one that the user's plan has switched off.
+    # This is False for a model that the catalog should not offer, such as an embedding model.
     is_usable: bool = True
+    # Copilot's policy for it is not enabled.
+    is_switched_off: bool = False
     server: Server = ""
 
 
@@ -103,10 +108,12 @@ def _anthropic_facts(entry: Any) -> ModelFacts:
     )
 
 
-def _facts(entry: Any) -> ModelFacts:
+def _facts(entry: Any, has_picker: bool) -> ModelFacts:
     if isinstance(_at(entry, "capabilities.thinking"), dict):
         return _anthropic_facts(entry)
     sees, efforts = None, None
+    is_switched_off = _at(entry, "policy.state") in ("disabled", "unconfigured")
+    is_hidden = has_picker and _at(entry, "model_picker_enabled") is False
     if isinstance(supports := _at(entry, "capabilities.supports"), dict):
         sees, efforts = bool(supports.get("vision")), _words(supports.get("reasoning_effort")) or ()
     elif modalities := _words(_at(entry, "architecture.input_modalities")):
@@ -120,10 +127,21 @@ def _facts(entry: Any) -> ModelFacts:
         takes_pdfs=any(word in (_words(_at(entry, path)) or ()) for path, word in _PDF_MARKS.items()),
         efforts=efforts,
         endpoints=_words(_at(entry, "supported_endpoints")) or None,
-        is_usable=_at(entry, "capabilities.type") in (None, "chat")
-        and _at(entry, "policy.state") != "disabled",
-        server="llama.cpp" if _at(entry, "owned_by") == "llamacpp" else "",
+        is_usable=_at(entry, "capabilities.type") in (None, "chat") and not (is_switched_off or is_hidden),
+        is_switched_off=is_switched_off,
+        server=_SERVER_OF_OWNER.get(str(_at(entry, "owned_by")), ""),
     )
+
+
+def _models(entries: Mapping[str, Any]) -> dict[str, ModelFacts]:
+    # For some of Copilot's plans, no model is marked for its picker.
+    has_picker = any(_at(entry, "model_picker_enabled") for entry in entries.values())
+    models = {name: _facts(entry, has_picker) for name, entry in entries.items()}
+    for name, entry in entries.items():
+        # vLLM tells the context of a LoRA adapter's base model alone.
+        if not models[name].context and (parent := models.get(str(_at(entry, "parent")))):
+            models[name] = replace(models[name], context=parent.context)
+    return models
 
 
 def _is_named_as_by_ollama(entry: Any) -> bool:
@@ -146,15 +164,19 @@ class ModelList:
         self._was_unreachable = False
 
     def facts(self, name: str) -> ModelFacts:
+        return self.find(name) or ModelFacts(server="ollama" if self._is_ollama else "")
+
+    def find(self, name: str) -> ModelFacts | None:
+        """Returns the facts of the listed model that answers to the name."""
         # Anthropic lists some models only with their date, and also answers to the name without it.
         dated = (facts for each, facts in self.models.items() if _DATE.sub("", each) == name)
-        if facts := self.models.get(name) or next(dated, None):
+        if facts := self.models.get(name) or self.models.get(LISTED_PREFIX + name) or next(dated, None):
             return facts
         if self._is_ollama:
-            return self.models.get(f"{name}:latest", ModelFacts(server="ollama"))
+            return self.models.get(f"{name}:latest")
         # llama.cpp answers to any name with its one model.
         only = next(iter(self.models.values())) if len(self.models) == 1 else None
-        return only if only and only.server == "llama.cpp" else ModelFacts()
+        return only if only and only.server == "llama.cpp" else None
 
     @property
     def _is_ollama(self) -> bool:
@@ -184,7 +206,8 @@ class ModelList:
     async def _fetch(self) -> None:
         error, self._was_unreachable = None, False
         try:
-            self.models = await self._read()
+            models = await self._read()
+            self.models = {name: self._with_last_context(name, facts) for name, facts in models.items()}
         except (UpstreamError, BrokenAnswer) as failure:
             error, self._was_unreachable = self._transport.explain(failure), isinstance(failure, Unreachable)
         except TrunklineError as failure:
@@ -205,21 +228,46 @@ class ModelList:
         entries = listed if isinstance(listed, list) else _at(listed, "data")
         if not isinstance(entries, list):
             raise BrokenAnswer("answered /models with no list")
-        models = {name: _facts(entry) for entry in entries if isinstance(name := _at(entry, "id"), str)}
+        named = {name: entry for entry in entries if isinstance(name := _at(entry, "id"), str)}
+        models = _models(named)
         if entries and all(map(_is_named_as_by_ollama, entries)):
             return await self._with_ollamas_contexts(authorization, models)
-        if len(models) == 1:
-            return {name: await self._with_properties(authorization, facts) for name, facts in models.items()}
+        if any(facts.server == "lm studio" for facts in models.values()):
+            return await self._with_lm_studios_contexts(authorization, models)
+        for name, facts in models.items():
+            if facts.server == "llama.cpp" and _at(named[name], "status.value") in (None, "loaded"):
+                models[name] = await self._with_properties(authorization, name, facts)
         return models
 
-    async def _with_properties(self, authorization: Authorization, facts: ModelFacts) -> ModelFacts:
-        """Adds llama.cpp's real context size and image support, which it reports at `/props`."""
-        if facts.server == "llama.cpp":
-            with contextlib.suppress(UpstreamError, BrokenAnswer):
-                told = await self._get(authorization, server_root(authorization.base_url), "props")
-                context = _count(told, "default_generation_settings.n_ctx") or facts.context
-                return replace(facts, context=context, sees=_at(told, "modalities.vision") is not False)
+    def _with_last_context(self, name: str, facts: ModelFacts) -> ModelFacts:
+        """A local server tells a model's context only while the model is loaded."""
+        last = self.models.get(name)
+        return replace(facts, context=last.context) if last and facts.server and not facts.context else facts
+
+    async def _with_properties(
+        self, authorization: Authorization, name: str, facts: ModelFacts
+    ) -> ModelFacts:
+        """Adds llama.cpp's real context size and image support. The query is for its router mode."""
+        parts = urlsplit(server_root(authorization.base_url))
+        query = "&".join(filter(None, [parts.query, urlencode({"model": name, "autoload": "false"})]))
+        with contextlib.suppress(UpstreamError, BrokenAnswer):
+            told = await self._get(authorization, urlunsplit(parts._replace(query=query)), "props")
+            context = _count(told, "default_generation_settings.n_ctx") or facts.context
+            return replace(facts, context=context, sees=_at(told, "modalities.vision") is not False)
         return facts
+
+    async def _with_lm_studios_contexts(
+        self, authorization: Authorization, models: dict[str, ModelFacts]
+    ) -> dict[str, ModelFacts]:
+        """Adds the context that each model was loaded with, which is mostly far below its maximum."""
+        told = None
+        with contextlib.suppress(UpstreamError, BrokenAnswer):
+            told = await self._get(authorization, server_root(authorization.base_url), "api/v0/models")
+        for entry in entries if isinstance(entries := _at(told, "data"), list) else ():
+            if facts := models.get(name := str(_at(entry, "id"))):
+                context, is_chat = _count(entry, "loaded_context_length"), _at(entry, "type") != "embeddings"
+                models[name] = replace(facts, context=context, is_usable=is_chat)
+        return models
 
     async def _with_ollamas_contexts(
         self, authorization: Authorization, models: dict[str, ModelFacts]
@@ -233,8 +281,7 @@ class ModelList:
             return models
         if not isinstance(loaded := _at(told, "models"), list):
             return models
-        contexts = {name: facts.context for name, facts in self.models.items()}
-        contexts |= {str(_at(entry, "name")): _count(entry, "context_length") for entry in loaded}
+        contexts = {str(_at(entry, "name")): _count(entry, "context_length") for entry in loaded}
         return {name: ModelFacts(context=contexts.get(name), server="ollama") for name in models}
 
     async def _get_list(self, authorization: Authorization) -> Any:

@@ -21,10 +21,12 @@ from trunkline_edge.upstreams.listing import ModelFacts, server_root
 from trunkline_edge.upstreams.messages_reader import MessagesReader
 from trunkline_edge.upstreams.messages_request import LEAST_BUDGET, messages_request
 from trunkline_edge.upstreams.ollama import OllamaReader, ollama_request
-from trunkline_edge.upstreams.quirks import UpstreamQuirks, adapted, first_guess
+from trunkline_edge.upstreams.quirks import UpstreamQuirks, adapted, first_guess, lacks_reasoning
 from trunkline_edge.upstreams.reader import Reader
 from trunkline_edge.upstreams.responses_reader import ResponsesReader
 from trunkline_edge.upstreams.responses_request import responses_request
+from trunkline_edge.upstreams.stop_sequences import until_stop
+from trunkline_edge.upstreams.tool_limit import advice_on_tools
 from trunkline_edge.upstreams.transport import Transport, joined_url
 from trunkline_edge.upstreams.vendors import Vendor, vendor_of
 from trunkline_edge.upstreams.wire import UpstreamRequest, UpstreamRequestSpec
@@ -73,9 +75,16 @@ def _fingerprint(model: str, item: Item) -> int:
 
 
 def _encoded(spec: UpstreamRequestSpec) -> tuple[UpstreamRequest, bytes]:
-    write, _ = _FORMATS[spec.quirks.endpoint]
+    write, _ = _FORMATS[spec.endpoint]
     request = write(spec)
     return request, msgspec.json.encode(request.body)
+
+
+def _advice(spec: UpstreamRequestSpec) -> str:
+    """Names what is known to be wrong with a request, since many refusals say only "Bad Request"."""
+    if spec.facts.is_switched_off:
+        return "This model is not enabled for the account. Enable it in Copilot's settings on GitHub."
+    return advice_on_tools(spec.quirks.max_tools, spec.conversation)
 
 
 def _reason(failure: UpstreamError | BrokenAnswer) -> str:
@@ -83,7 +92,7 @@ def _reason(failure: UpstreamError | BrokenAnswer) -> str:
     if isinstance(failure, UpstreamError):
         return (
             "rate_limited"
-            if failure.status == 429
+            if failure.is_rate_limit
             else "server_error"
             if failure.status >= 500
             else "refused"
@@ -106,15 +115,15 @@ class UpstreamModel:
     def vendor(self) -> Vendor:
         return vendor_of(self.transport.config, self.facts.server, self.name)
 
-    @property
-    def endpoint(self) -> str:
-        return self._quirks().endpoint
+    def endpoint(self, has_tools: bool) -> str:
+        return self._quirks().endpoint_for(has_tools)
 
     def left_out(self, conversation: Conversation) -> Set[str]:
-        is_chat = self._quirks().endpoint != "responses"
-        return hosted_tools.left_out(
-            conversation, () if is_chat else self.transport.config.accepted_tool_types
-        )
+        takes_hosted = self.endpoint(bool(conversation.tools)) == "responses"
+        accepted = self.transport.config.accepted_tool_types if takes_hosted else ()
+        refused = self._quirks().refused_hints.intersection(("temperature", "top_p"))
+        settings = {name for name in refused if conversation.sampling.HasField(name)}  # type: ignore[arg-type]
+        return hosted_tools.left_out(conversation, accepted) | settings
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         accepted = Event(accepted=Accepted(worker=self.transport.name))
@@ -128,8 +137,11 @@ class UpstreamModel:
                 len(request.conversation.items) > HEAVY_ITEMS, _encoded, retries.spec
             )
             authorization = await self.access.authorize()
+            batches = self._exchange(retries.spec, sent, body, authorization)
+            if (stops := request.conversation.sampling.stop) and not retries.spec.sends_stop:
+                batches = until_stop(batches, stops)
             try:
-                async with aclosing(self._exchange(retries.spec, sent, body, authorization)) as batches:
+                async with aclosing(batches):
                     async for batch in batches:
                         if not has_output:
                             has_output, batch = True, [accepted, *batch]
@@ -140,6 +152,8 @@ class UpstreamModel:
                 current_context().upstream_failures.append((self.transport.name, _reason(failure)))
                 if not has_output and await retries.should_retry(failure, sent, authorization):
                     continue
+                if isinstance(failure, UpstreamError) and failure.status in (400, 403):
+                    failure.advice = _advice(retries.spec)
                 error = self.transport.explain(failure)
                 # A refusal may quote the prompt, so only the client gets its words.
                 refused = (
@@ -185,7 +199,7 @@ class UpstreamModel:
         headers = {"accept": "text/event-stream", **authorization.headers, **sent.headers}
         if spec.vendor.server == "copilot":
             headers |= copilot.turn_headers(spec.conversation, sent.has_images)
-        endpoint = spec.quirks.endpoint
+        endpoint = spec.endpoint
         _, reader_type = _FORMATS[endpoint]
         reader = reader_type(spec, merges_deltas=self.delta_interval_ms > 0)
         is_ollama = endpoint == "api/chat"
@@ -281,7 +295,7 @@ class _RetryPolicy:
         return True
 
     def _drop_reasoning(self, refusal: UpstreamError, sent: UpstreamRequest) -> bool:
-        if not (sent.has_reasoning and refusal.says(_STALE_REASONING)):
+        if not (sent.has_reasoning and refusal.says(_STALE_REASONING)) or lacks_reasoning(refusal):
             return False
         self.drops_reasoning = True
         self.spec = replace(self.spec, keeps=lambda _item: False)

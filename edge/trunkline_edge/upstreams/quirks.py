@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from trunkline_edge.core.model_catalog import EFFORTS
 from trunkline_edge.upstreams.failures import UpstreamError
 from trunkline_edge.upstreams.listing import ModelFacts
+from trunkline_edge.upstreams.tool_limit import stated_limit
 from trunkline_edge.upstreams.vendors import Endpoint, Vendor
 from trunkline_runtime.config import UpstreamConfig
 
@@ -19,6 +20,8 @@ _ENDPOINTS: dict[str, Endpoint] = {
 }
 # These optional fields can be dropped without making the answer wrong.
 _HINTS = ("stream_options", "parallel_tool_calls", "prompt_cache_key", "verbosity", "summary", "include")
+# A model that has no such setting does without it. The edge applies the stop sequences itself.
+_SETTINGS = ("temperature", "top_p", "stop")
 
 
 def _wording(pattern: str) -> re.Pattern[str]:
@@ -26,6 +29,9 @@ def _wording(pattern: str) -> re.Pattern[str]:
 
 
 _WRONG_ENDPOINT = _wording(r"unsupported_api_for_model")
+_TOOLS_NEED_RESPONSES = _wording(r"function tools with reasoning.{0,200}use /v1/responses")
+_NO_SUCH_SETTING = _wording(r"unsupported|not support|deprecated|only \S+ is allowed|cannot both")
+_NEEDS_REASONING = _wording(r"reasoning_content.{0,40}(must be passed back|is missing)")
 _EFFORT = _wording(r"reasoning[._ ]effort|support effort level|does not support thinking")
 _COMPLETION_TOKENS = _wording(r"max_completion_tokens")
 _UNKNOWN_FIELD = _wording(
@@ -60,6 +66,7 @@ _SWITCHES = {
         r"(call[ _]ids?|tool_use\.id|\]\.id)\b.{0,80}(length|too long|pattern|alphanumeric)"
     ),
     "needs_signatures": _wording(r"missing a.{0,3}thought_signature"),
+    "needs_reasoning": _NEEDS_REASONING,
 }
 
 
@@ -68,6 +75,8 @@ class UpstreamQuirks:
     """The ways in which one model's server departs from the API."""
 
     endpoint: Endpoint
+    # The endpoint for a request that has tools, if it differs.
+    tools_endpoint: Endpoint | None = None
     # The reasoning efforts that the model takes. None means that any may be tried.
     efforts: tuple[str, ...] | None = None
     text_only: bool = False
@@ -80,12 +89,18 @@ class UpstreamQuirks:
     short_ids: bool = False
     # Gemini refuses calls that another model wrote, unless they carry a placeholder signature.
     needs_signatures: bool = False
+    needs_reasoning: bool = False
+    max_tools: int | None = None
     # The highest output limit that the model takes, if a refusal has told it.
     max_output_tokens: int | None = None
     # The optional fields and features that are left out.
     refused_hints: frozenset[str] = frozenset()
     # The efforts that were refused with no alternative named. A request for one is sent without it.
     refused_efforts: frozenset[str] = frozenset()
+
+    def endpoint_for(self, has_tools: bool) -> Endpoint:
+        is_moved = has_tools and self.endpoint == "chat/completions"
+        return self.tools_endpoint if is_moved and self.tools_endpoint else self.endpoint
 
     def effort(self, wanted: str) -> str | None:
         """Returns the nearest effort that the model takes. The higher one wins a tie."""
@@ -106,10 +121,13 @@ def first_guess(config: UpstreamConfig, vendor: Vendor, facts: ModelFacts) -> Up
     endpoint = _ENDPOINTS.get(config.kind) or next(listed, "chat/completions")
     return UpstreamQuirks(
         vendor.endpoint or endpoint,
+        vendor.tools_endpoint,
         efforts=facts.efforts,
         refused_hints=facts.lacks,
         text_only=facts.sees is False,
         completion_tokens=vendor.completion_tokens,
+        needs_reasoning=vendor.needs_reasoning,
+        max_tools=vendor.max_tools,
     )
 
 
@@ -121,6 +139,10 @@ def adapted(
         return replace(
             quirks, endpoint="responses" if quirks.endpoint == "chat/completions" else "chat/completions"
         )
+    if refusal.says(_TOOLS_NEED_RESPONSES):
+        return replace(quirks, tools_endpoint="responses")
+    if max_tools := stated_limit(refusal):
+        return replace(quirks, max_tools=max_tools)
     if features := {name for name, words in _FEATURES.items() if name in sent and refusal.says(words)}:
         return replace(quirks, refused_hints=quirks.refused_hints | features)
     if most := _MOST_OUTPUT.search(refusal.message):
@@ -133,8 +155,14 @@ def adapted(
     if refusal.says(_COMPLETION_TOKENS) and refusal.says(_UNKNOWN_FIELD):
         return replace(quirks, completion_tokens=not quirks.completion_tokens)
     hints = {hint for hint in _HINTS if hint in sent and _names_field(refusal, hint)}
+    if refusal.says(_NO_SUCH_SETTING):
+        hints |= {name for name in _SETTINGS if name in sent and re.search(rf"\b{name}\b", refusal.message)}
     switched = {name: getattr(quirks, name) or refusal.says(words) for name, words in _SWITCHES.items()}
     return replace(quirks, refused_hints=quirks.refused_hints | hints, **switched)  # type: ignore[arg-type]
+
+
+def lacks_reasoning(refusal: UpstreamError) -> bool:
+    return refusal.says(_NEEDS_REASONING)
 
 
 def _names_field(refusal: UpstreamError, name: str) -> bool:

@@ -36,6 +36,8 @@ class Vendor:
 
     # The endpoint that is used whatever the upstream's `kind`.
     endpoint: Endpoint | None = None
+    # The endpoint for a request that has tools, where `chat` is configured.
+    tools_endpoint: Endpoint | None = None
     # The sampling settings that its Chat Completions honours, and its own names for them.
     chat_sampling: tuple[str, ...] = (*_OPENAI_SAMPLING, "top_k", "min_p", "repetition_penalty")
     chat_renamings: tuple[tuple[str, str], ...] = ()
@@ -50,6 +52,11 @@ class Vendor:
     summarizes_reasoning: bool = False
     # The field of its cache marks on Chat Completions, if it caches only at marks.
     chat_cache_mark: str = ""
+    # Every assistant message needs `reasoning_content`, if only an empty one.
+    needs_reasoning: bool = False
+    max_tools: int | None = None
+    # A tool's schema may have a list of types.
+    takes_union_types: bool = True
     # Patterns for a refusal's status and words, each with the cause that it points to. The first fit counts.
     causes: tuple[tuple[str, str], ...] = ()
 
@@ -72,7 +79,16 @@ VENDORS = (
     Vendor(models=_CLAUDE, summarizes_reasoning=True, chat_cache_mark="cache_control"),
     Vendor("copilot", models=_CLAUDE, chat_cache_mark="copilot_cache_control"),
     Vendor(hosts=("api.openai.com",), takes_pdfs=True),
+    # At /chat/completions these take tools only with their reasoning off.
+    Vendor(hosts=("api.openai.com",), models=("gpt-5.[4-9]*", "gpt-[6-9]*"), tools_endpoint="responses"),
+    Vendor(hosts=("api.openai.com", "api.groq.com"), max_tools=128),
+    Vendor(hosts=("api.x.ai",), max_tools=200),
+    Vendor(hosts=("api.deepseek.com",), needs_reasoning=True),
+    Vendor(hosts=("generativelanguage.googleapis.com",), takes_union_types=False),
     Vendor("copilot", chat_sampling=_OPENAI_SAMPLING, takes_plain_reasoning=False, causes=_COPILOT_CAUSES),
+    Vendor("copilot", models=("gpt-*", "o[0-9]*"), max_tools=128),
+    Vendor("copilot", models=("grok-*",), max_tools=200),
+    Vendor("copilot", models=("gemini-*",), takes_union_types=False),
     # It reads a named tool choice as "auto", and with `top_logprobs: 0` it sends no logprobs.
     Vendor(
         "llama.cpp",

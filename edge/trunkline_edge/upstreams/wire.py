@@ -10,7 +10,9 @@ import msgspec
 from trunkline_edge.upstreams.joined_arguments import is_json_object
 from trunkline_edge.upstreams.listing import ModelFacts
 from trunkline_edge.upstreams.quirks import UpstreamQuirks
-from trunkline_edge.upstreams.vendors import Vendor
+from trunkline_edge.upstreams.tool_limit import tools_within
+from trunkline_edge.upstreams.union_types import with_single_types
+from trunkline_edge.upstreams.vendors import Endpoint, Vendor
 from trunkline_protos.conversation_pb2 import (
     Conversation,
     Item,
@@ -48,6 +50,15 @@ class UpstreamRequestSpec:
     keeps: Callable[[Item], bool]
 
     @property
+    def endpoint(self) -> Endpoint:
+        return self.quirks.endpoint_for(bool(self.conversation.tools))
+
+    @property
+    def sends_stop(self) -> bool:
+        """Whether the upstream gets the stop sequences. If not, the edge applies them."""
+        return self.endpoint != "responses" and "stop" not in self.quirks.refused_hints
+
+    @property
     def effort(self) -> str | None:
         return self.quirks.effort(self.conversation.reasoning_effort)
 
@@ -56,13 +67,14 @@ class UpstreamRequestSpec:
         settings: Json = {}
         for described, value in self.conversation.sampling.ListFields():
             name = described.name
-            if name == "max_output_tokens":
+            is_left_to_us = name == "max_output_tokens" or (name == "stop" and not self.sends_stop)
+            if is_left_to_us or name in self.quirks.refused_hints:
                 continue
             if name in honoured:
                 settings[name] = list(value) if name == "stop" else value
             elif _NEUTRAL_SAMPLING.get(name) != value:
                 raise InvalidRequest(
-                    f"`{name}` is not supported by /{self.quirks.endpoint} of the upstream "
+                    f"`{name}` is not supported by /{self.endpoint} of the upstream "
                     f"`{self.upstream}`. Leave it out."
                 )
         return settings
@@ -75,12 +87,11 @@ class UpstreamRequestSpec:
     def chosen_tools(self, keep_all: bool) -> Sequence[Tool]:
         """Returns the tools to send. Few servers know `allowed_tools`, so only the allowed ones are sent."""
         choice = self.conversation.tool_choice
-        if keep_all or not (choice.among or choice.hosted_types):
-            return self.conversation.tools
-        if choice.mode != choice.MODE_REQUIRED:
-            return self.conversation.tools
-        names = {name.name for name in choice.among}
-        return [tool for tool in self.conversation.tools if tool.name.name in names]
+        tools = tools_within(self.quirks.max_tools, self.conversation)
+        if not keep_all and (choice.among or choice.hosted_types) and choice.mode == choice.MODE_REQUIRED:
+            names = {name.name for name in choice.among}
+            tools = [tool for tool in tools if tool.name.name in names]
+        return tools if self.vendor.takes_union_types else list(map(with_single_types, tools))
 
 
 @dataclass(frozen=True)

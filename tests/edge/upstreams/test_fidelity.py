@@ -246,9 +246,7 @@ async def test_every_sampling_setting_reaches_a_chat_upstream(config, mock):
     assert end.finish.stop_sequence == "END"
 
 
-@pytest.mark.parametrize(
-    ("model", "name", "value"), [("resp-1", "stop", ["x"]), ("resp-1", "seed", 0), ("co-chat", "top_k", 5)]
-)
+@pytest.mark.parametrize(("model", "name", "value"), [("resp-1", "seed", 0), ("co-chat", "top_k", 5)])
 async def test_a_setting_that_cannot_be_honoured_is_refused_by_name(config, model, name, value):
     with pytest.raises(InvalidRequest, match=f"`{name}`"):
         await events_from(config, model, sampling=Sampling(presence_penalty=0, **{name: value}))

@@ -100,4 +100,4 @@ async def test_an_ollama_that_starts_late_is_known_at_its_first_turn(config):
     async with connected_upstreams(replace(config, upstreams={"late": late})) as upstreams:
         assert (await upstreams.check())["late"]
         async with as_ollama(MockUpstream()).running(port):
-            assert (await upstreams.model("resp-1")).endpoint == "api/chat"
+            assert (await upstreams.model("resp-1")).endpoint(False) == "api/chat"

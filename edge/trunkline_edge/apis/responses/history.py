@@ -74,9 +74,12 @@ def _add_item(turn: TurnRequest, item: wire.Item) -> None:
         _add_search(conversation, item, turn.left_out)
     elif kind == "agent_message":
         _add_agent_message(conversation, item)
-    elif kind == "compaction":
+    elif kind == "compaction" or (kind == "context_compaction" and item.encrypted_content):
         conversation.items.add(message=summary_message(item.encrypted_content or ""))
-    elif kind not in ("additional_tools", "compaction_trigger"):
+    elif kind == "configuration_update":
+        if item.reasoning and item.reasoning.effort:
+            conversation.reasoning_effort = item.reasoning.effort
+    elif kind not in ("additional_tools", "compaction_trigger", "context_compaction"):
         raise InvalidRequest(f"items of type {quoted(kind)} are not supported.")
 
 

@@ -76,6 +76,7 @@ class Item(Struct, gc=False):
     approval_request_id: str | None = None
     approve: bool | None = None
     reason: str | None = None
+    reasoning: "Reasoning | None" = None
     # These are Trunkline's extensions to an `mcp_call`.
     images: list[str] | None = None
     parallel_with_next: bool | None = None
