@@ -12,6 +12,7 @@ from trunkline_edge.upstreams.copilot import CopilotAccess, listed_name
 from trunkline_edge.upstreams.github import GitHubAccount
 from trunkline_edge.upstreams.listing import ModelFacts, ModelList
 from trunkline_edge.upstreams.model import LearnedQuirks, UpstreamModel
+from trunkline_edge.upstreams.quirks import COPILOT_ENDPOINTS
 from trunkline_edge.upstreams.transport import Transport, open_transport
 from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_runtime.config import Config
@@ -46,8 +47,7 @@ class _Upstream:
         facts = self._facts(name)
         if not self._has_supported_endpoint(facts):
             raise UnknownModel(
-                f"The upstream `{self.name}` serves {quoted(name)} "
-                "at neither /responses nor /chat/completions."
+                f"The upstream `{self.name}` serves {quoted(name)} in no API that Trunkline speaks."
             )
         return UpstreamModel(
             self._own_name(name), facts, self._transport, self._access, self._learned, self._delta_interval_ms
@@ -68,7 +68,7 @@ class _Upstream:
     def _has_supported_endpoint(self, facts: ModelFacts) -> bool:
         if not self._is_copilot or facts.endpoints is None:
             return True
-        return "/responses" in facts.endpoints or "/chat/completions" in facts.endpoints
+        return any(f"/{endpoint}" in facts.endpoints for endpoint in COPILOT_ENDPOINTS)
 
     def names(self, wanted: str = "") -> list[str]:
         listed = [

@@ -20,7 +20,7 @@ _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
 class UpstreamConfig(msgspec.Struct, frozen=True):
-    kind: Literal["chat", "responses", "copilot"]
+    kind: Literal["chat", "responses", "messages", "copilot"]
     base_url: str | None = None
     api_key_env: str | None = None
     # Names, in which `*` stands for any text and `?` for one character.
