@@ -13,6 +13,8 @@ from trunkline_edge.admin.metrics_route import metrics_router
 from trunkline_edge.admin.pulls_route import pulls_router
 from trunkline_edge.api_docs.routes import docs_router
 from trunkline_edge.apis.chat.routes import chat_router
+from trunkline_edge.apis.completions import completions_router
+from trunkline_edge.apis.embeddings import embeddings_router
 from trunkline_edge.apis.messages.routes import messages_router
 from trunkline_edge.apis.models import models_router
 from trunkline_edge.apis.responses.routes import responses_router
@@ -34,6 +36,8 @@ def create_app(services: Services) -> FastAPI:
     app = FastAPI(openapi_url=None)
     for router in (responses_router, chat_router, messages_router, models_router, metrics_router):
         app.include_router(router(services))
+    app.include_router(completions_router(services))
+    app.include_router(embeddings_router(services))
     # This comes before the web page's router, which matches every other path under /assets.
     app.include_router(docs_router())
     app.include_router(web_router(services))

@@ -26,9 +26,11 @@ from trunkline_edge.telemetry.request_context import current_context
 from trunkline_edge.turn.approvals import settle_approvals
 from trunkline_edge.turn.compaction import compact
 from trunkline_edge.turn.loop import run_turn
+from trunkline_edge.turn.plain import run_plain
 from trunkline_edge.turn.server_tool_loop import ServerToolsTurn
 from trunkline_edge.turn.server_toolbox import Toolbox
 from trunkline_edge.turn.validation import check_conversation
+from trunkline_edge.upstreams.embeddings import MAX_UPSTREAM_INPUTS
 from trunkline_edge.upstreams.extras import ModelWithExtras, takes_pdfs
 from trunkline_edge.upstreams.model import UpstreamModel
 from trunkline_edge.workers.router import conversation_key
@@ -139,6 +141,10 @@ async def _start(
             await services.files.read_all(request, keeps_pdfs, left_out)
     if request.purpose is Purpose.PREWARM:
         events = _prewarm(services, request, model)
+    elif request.purpose is Purpose.PLAIN:
+        events = run_plain(
+            conversation, model, None if isinstance(model, LocalModel) else MAX_UPSTREAM_INPUTS
+        )
     elif request.purpose is Purpose.COMPACT:
         events = compact(conversation, services.offers, model)
     elif server_tools.entries or answered:

@@ -7,8 +7,10 @@ from typing import Any, Literal
 from trunkline_edge.admin.local_models_route import Load, Unload
 from trunkline_edge.admin.metrics_route import MetricsQuery
 from trunkline_edge.admin.pulls_route import Source
+from trunkline_edge.apis import completions
 from trunkline_edge.apis.chat import decoder as chat_decoder
 from trunkline_edge.apis.chat import wire as chat
+from trunkline_edge.apis.embeddings import EmbeddingRequest
 from trunkline_edge.apis.fields import Json
 from trunkline_edge.apis.messages import decoder as messages_decoder
 from trunkline_edge.apis.messages import wire as messages
@@ -27,6 +29,7 @@ EXAMPLE_MODEL = "MODEL"
 REFUSED_FIELDS: Mapping[type, Mapping[str, str]] = {
     responses.Request: responses_decoder.REFUSED,
     chat.Request: chat_decoder.REFUSED,
+    completions.CompletionRequest: completions.REFUSED,
     messages.Request: messages_decoder.REFUSED,
 }
 
@@ -113,6 +116,25 @@ OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
             example=_MESSAGES | {"max_completion_tokens": 256},
             answer={"id": str, "object": Literal["chat.completion"], "choices": list[Json], "usage": Json},
             media_types=(JSON, EVENTS),
+            statuses=_TURN,
+        ),
+    },
+    "Editors": {
+        "POST /v1/completions": Operation(
+            "Continue a text, or fill in its middle",
+            f"With `suffix`, the model writes what belongs between `prompt` and that. {_STREAMS}",
+            body=completions.CompletionRequest,
+            example={"model": EXAMPLE_MODEL, "prompt": "def add(a, b):", "max_tokens": 32},
+            answer={"id": str, "object": Literal["text_completion"], "choices": list[Json], "usage": Json},
+            media_types=(JSON, EVENTS),
+            statuses=_TURN,
+        ),
+        "POST /v1/embeddings": Operation(
+            "Embed texts",
+            "It needs an embedding model. An input that is too long is refused, and never cut.",
+            body=EmbeddingRequest,
+            example=_INPUT,
+            answer={"object": Literal["list"], "data": list[Json], "model": str, "usage": Json},
             statuses=_TURN,
         ),
     },

@@ -28,6 +28,13 @@ class TextDelta:
 
 
 @dataclass(slots=True)
+class Vector:
+    """An input's embedding, as little-endian 32-bit floats."""
+
+    floats: bytes
+
+
+@dataclass(slots=True)
 class Annotation:
     """A citation in the open message, as the Responses API writes it."""
 
@@ -110,6 +117,7 @@ TurnEvent = (
     | ReasoningDelta
     | SummaryDelta
     | TextDelta
+    | Vector
     | Logprobs
     | Annotation
     | ItemEnd

@@ -19,6 +19,7 @@ MAX_TOOL_BYTES = 16 * _MEGABYTE
 # A large grammar is slow for a worker to compile. Codex's apply_patch grammar has about 600 characters.
 MAX_GRAMMAR_CHARACTERS = 100_000
 MAX_MCP_SERVERS = 64
+MAX_EMBEDDING_INPUTS = 2048
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 MAX_NESTING = 100

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from trunkline_protos.inference_pb2 import DescribeResponse
+from trunkline_runtime.model_tasks import chats
 
 # This replaces Codex's own prompt, which alone would fill half of a small context. The patch format is in
 # apply_patch's description. `scripts/bench accuracy --set tasks` measures a change to either.
@@ -53,7 +54,7 @@ def model_list(models: Sequence[DescribeResponse], created: int, query: CatalogQ
         "data": [model_entry(model.model, created) for model in models],
         "models": [
             _codex_entry(model, priority) | {"supports_search_tool": query.tool_search}
-            for priority, model in enumerate(models)
+            for priority, model in enumerate(filter(chats, models))
         ],
     }
 

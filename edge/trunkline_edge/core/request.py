@@ -12,6 +12,8 @@ class Purpose(Enum):
     # Warm the KV cache: prefill the prompt, and decode nothing.
     PREWARM = auto()
     COMPACT = auto()
+    # A plain completion, or embeddings.
+    PLAIN = auto()
 
 
 @dataclass

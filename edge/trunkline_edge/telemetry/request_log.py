@@ -24,6 +24,8 @@ _APIS = {
     "/v1/responses/compact": "compact",
     "/v1/responses/input_tokens": "count_tokens",
     "/v1/chat/completions": "chat",
+    "/v1/completions": "completions",
+    "/v1/embeddings": "embeddings",
     "/v1/messages": "messages",
     "/v1/messages/count_tokens": "count_tokens",
     "/v1/models": "models",

@@ -21,14 +21,14 @@ from trunkline_edge.upstreams.wire import (
 )
 from trunkline_protos.conversation_pb2 import Event, Finish, ItemEnd, WrittenCall
 
-_CUT_OFF = {
+CUT_OFF = {
     "length": Finish.REASON_MAX_OUTPUT_TOKENS,
     "max_tokens": Finish.REASON_MAX_OUTPUT_TOKENS,
     "model_length": Finish.REASON_CONTEXT_FULL,  # Mistral
     "model_context_window_exceeded": Finish.REASON_CONTEXT_FULL,  # z.ai
     "content_filter": Finish.REASON_CONTENT_FILTER,
 }
-_FAILED = ("error", "abort", "insufficient_system_resource")
+FAILED = ("error", "abort", "insufficient_system_resource")
 # With no call in the answer, these say that the server could not parse the model's. The last is Gemini's.
 _CALLED = ("tool_calls", "malformed_function_call")
 # The fields of a `reasoning_details` entry that come in pieces.
@@ -265,10 +265,10 @@ class ChatReader(Reader):
         return None if may_be_another and call.is_whole() else call
 
     def _stop(self, choice: _Choice) -> None:
-        if choice.error or choice.finish_reason in _FAILED:
+        if choice.error or choice.finish_reason in FAILED:
             raise error_from_json(choice.error or f"The model stopped with the reason {choice.finish_reason}")
         self.has_stopped, self._finish_reason = True, choice.finish_reason or ""
-        self._finish.reason = _CUT_OFF.get(choice.finish_reason or "", self._finish.reason)
+        self._finish.reason = CUT_OFF.get(choice.finish_reason or "", self._finish.reason)
         if isinstance(matched := choice.stop_reason or choice.matched_stop, str):
             self._finish.stop_sequence = matched if matched in self._spec.conversation.sampling.stop else ""
 

@@ -16,6 +16,13 @@ from trunkline_edge.upstreams import copilot, hosted_tools
 from trunkline_edge.upstreams.access import Access, Authorization
 from trunkline_edge.upstreams.chat_reader import ChatReader
 from trunkline_edge.upstreams.chat_request import chat_request
+from trunkline_edge.upstreams.completions import (
+    CompletionReader,
+    InfillReader,
+    completion_request,
+    infill_request,
+)
+from trunkline_edge.upstreams.embeddings import EmbeddingReader, embedding_request
 from trunkline_edge.upstreams.failures import BrokenAnswer, Stalled, Unreachable, UpstreamError
 from trunkline_edge.upstreams.listing import ModelFacts, server_root
 from trunkline_edge.upstreams.messages_reader import MessagesReader
@@ -54,6 +61,9 @@ _FORMATS: dict[str, tuple[Callable[[UpstreamRequestSpec], UpstreamRequest], type
     "responses": (responses_request, ResponsesReader),
     "v1/messages": (messages_request, MessagesReader),
     "api/chat": (ollama_request, OllamaReader),
+    "completions": (completion_request, CompletionReader),
+    "infill": (infill_request, InfillReader),
+    "embeddings": (embedding_request, EmbeddingReader),
 }
 
 logger = logging.getLogger(__name__)
@@ -203,7 +213,7 @@ class UpstreamModel:
         _, reader_type = _FORMATS[endpoint]
         reader = reader_type(spec, merges_deltas=self.delta_interval_ms > 0)
         is_ollama = endpoint == "api/chat"
-        is_from_root = is_ollama or endpoint == "v1/messages"
+        is_from_root = endpoint in ("api/chat", "v1/messages", "infill")
         base_url = server_root(authorization.base_url) if is_from_root else authorization.base_url
         try:
             async with (
@@ -268,7 +278,7 @@ class _RetryPolicy:
 
     def _lift_limit(self, refusal: UpstreamError, sent: UpstreamRequest) -> bool:
         """Drops an output limit beyond the context, which vLLM refuses. The context then limits it."""
-        if self.spec.quirks.endpoint == "v1/messages":  # It needs a limit, so that is halved instead.
+        if self.spec.endpoint == "v1/messages":  # It needs a limit, so that is halved instead.
             self.spec = replace(self.spec, max_output_tokens=(half := sent.body["max_tokens"] // 2))
             return half >= LEAST_BUDGET and refusal.says(_OUTPUT_LIMIT)
         if self.spec.max_output_tokens is None or not refusal.says(_OUTPUT_LIMIT):

@@ -92,7 +92,7 @@ class Reader:
         raise NotImplementedError
 
     def _release(self) -> None:
-        raise NotImplementedError
+        """Emits what the format holds back until the answer's end."""
 
     def _begin_text(self) -> None:
         conversation = self._spec.conversation

@@ -9,7 +9,9 @@ from urllib.parse import urlsplit
 
 from trunkline_runtime.config import UpstreamConfig
 
-Endpoint = Literal["chat/completions", "responses", "v1/messages", "api/chat"]
+Endpoint = Literal[
+    "chat/completions", "responses", "v1/messages", "api/chat", "completions", "infill", "embeddings"
+]
 # The servers that no host name gives away. Copilot is configured, and the others' model lists tell.
 Server = Literal["", "copilot", "llama.cpp", "ollama", "lm studio"]
 
@@ -45,6 +47,8 @@ class Vendor:
     completion_tokens: bool = False
     least_top_logprobs: int = 0
     takes_named_choice: bool = True
+    # Where a completion with a `suffix` goes. llama.cpp's /completions drops that without a word.
+    infill_endpoint: Endpoint = "completions"
     takes_pdfs: bool = False
     # It takes earlier reasoning as plain text, without the state that it sealed.
     takes_plain_reasoning: bool = True
@@ -94,6 +98,7 @@ VENDORS = (
         "llama.cpp",
         chat_renamings=(("repetition_penalty", "repeat_penalty"),),
         least_top_logprobs=1,
+        infill_endpoint="infill",
         takes_named_choice=False,
     ),
     Vendor("ollama", endpoint="api/chat"),

@@ -51,6 +51,14 @@ class UpstreamRequestSpec:
 
     @property
     def endpoint(self) -> Endpoint:
+        if self.conversation.HasField("embedding"):
+            return "embeddings"
+        if self.conversation.HasField("completion"):
+            return (
+                self.vendor.infill_endpoint
+                if self.conversation.completion.HasField("suffix")
+                else "completions"
+            )
         return self.quirks.endpoint_for(bool(self.conversation.tools))
 
     @property
@@ -99,8 +107,8 @@ class UpstreamRequest:
     """A request body, and what it contains that affects headers and retries."""
 
     body: Json
-    has_images: bool
-    has_reasoning: bool
+    has_images: bool = False
+    has_reasoning: bool = False
     # The optional features that it uses, by their names in quirks.py.
     features: Collection[str] = ()
     headers: Mapping[str, str] = field(default_factory=dict)

@@ -24,6 +24,7 @@ from trunkline_protos.inference_pb2 import (
 )
 from trunkline_protos.inference_pb2_grpc import InferenceStub
 from trunkline_runtime.config import Config
+from trunkline_runtime.model_tasks import check_task
 from trunkline_runtime.rpc import MAX_MESSAGE_BYTES, errors_from_statuses
 
 STATS_TIMEOUT_SECONDS = 1
@@ -93,6 +94,8 @@ class Worker:
         self.description = description
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
+        if self.description:  # an older worker would take any request for a chat
+            check_task(self.description, request.conversation)
         if self._feed.is_closed:
             self._feed = Feed(self._feed_messages)
         with self._feed.joined() as inbox, errors_from_statuses(self.connection.service):

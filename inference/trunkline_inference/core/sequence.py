@@ -80,7 +80,7 @@ class SequenceState:
     opening_length: int = 0  # the tokens before the model's first turn
     tiles: Sequence[PlacedTile] = ()  # in order
     max_chunk: int | None = None  # the longest prefill chunk, if shorter than the backend's
-    # False if no later prompt is likely to share anything past `stable_length`, so its slot may be taken over.
+    # False if later prompts seldom share what is past `stable_length`, so its slot may be taken over.
     keeps_tail: bool = True
     num_prompt_tokens: int = field(init=False)
     num_cached_tokens: int | None = None  # set when it is first admitted

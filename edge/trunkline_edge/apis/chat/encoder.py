@@ -32,7 +32,7 @@ from trunkline_protos.conversation_pb2 import (
 )
 from trunkline_runtime.errors import TrunklineError
 
-_FINISH_REASONS = {Ending.MAX_OUTPUT_TOKENS: "length", Ending.CONTENT_FILTER: "content_filter"}
+FINISH_REASONS = {Ending.MAX_OUTPUT_TOKENS: "length", Ending.CONTENT_FILTER: "content_filter"}
 
 
 class ChatEncoder:
@@ -52,7 +52,7 @@ class ChatEncoder:
         self._message_start = 0
         self._mcp = McpSteps()
         self._finish_reason = "stop"
-        self._usage = _usage(Usage())
+        self._usage = usage_fields(Usage())
 
     def start(self) -> list[Json]:
         return [self._chunk({"role": "assistant", "content": ""})]
@@ -81,8 +81,7 @@ class ChatEncoder:
         return chunks
 
     def fail(self, error: TrunklineError) -> list[Json]:
-        report = report_for(error)
-        return [openai_error(report.status, report.code, str(error))]
+        return [error_chunk(error)]
 
     def result(self) -> Json:
         message: Json = {
@@ -145,10 +144,15 @@ class ChatEncoder:
 
     def _finish(self, finished: Finished) -> list[Json]:
         complete = "tool_calls" if "tool_calls" in self._lists else "stop"
-        self._finish_reason = _FINISH_REASONS.get(finished.ending, complete)
-        self._usage = _usage(finished.usage)
+        self._finish_reason = FINISH_REASONS.get(finished.ending, complete)
+        self._usage = usage_fields(finished.usage)
         usage = [self._chunk_head | {"choices": [], "usage": self._usage}] if self._streams_usage else []
         return [self._chunk({}, finish_reason=self._finish_reason), *usage]
+
+
+def error_chunk(error: TrunklineError) -> Json:
+    report = report_for(error)
+    return openai_error(report.status, report.code, str(error))
 
 
 def _call(call: ToolCall) -> Json:
@@ -156,7 +160,7 @@ def _call(call: ToolCall) -> Json:
     return {"id": call.call_id, "type": kind, kind: {"name": call.name.name, key: call.arguments}}
 
 
-def _usage(usage: Usage) -> Json:
+def usage_fields(usage: Usage) -> Json:
     return {
         "prompt_tokens": usage.input_tokens,
         "prompt_tokens_details": {

@@ -18,7 +18,7 @@ def _frame(chunk: Json) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(chunk)
 
 
-_DIALECT = Dialect(frame=_frame, trailer=b"data: [DONE]\n\n")
+DIALECT = Dialect(frame=_frame, trailer=b"data: [DONE]\n\n")
 
 
 def chat_router(services: Services) -> APIRouter:
@@ -34,7 +34,7 @@ def chat_router(services: Services) -> APIRouter:
         return TurnResponse(
             keep_answer_parsable(request.turn, turn.events),
             ChatEncoder(request.turn.model, request.streams_usage, has_logprobs),
-            _DIALECT,
+            DIALECT,
             stream=request.stream,
             headers=lambda: notice.headers(turn.left_out),
             stopping=services.stopping,
