@@ -87,7 +87,7 @@ def call(
     except urllib.error.HTTPError as error:
         if error.code == 401:
             raise StartupError(f"The edge at {url} needs its API key in {API_KEY.variable}.") from error
-        raise StartupError(f"{url}{path} answered {error.code}: {_reason(error)!r}") from error
+        raise StartupError(f"{url}{path} answered {error.code}: {reason(error)!r}") from error
     except OSError as error:
         raise NoEdge(
             f"No edge answers at {url} ({getattr(error, 'reason', error)}). "
@@ -97,7 +97,7 @@ def call(
         raise StartupError(f"What answers at {url} is no Trunkline edge: it sent no model list.") from error
 
 
-def _reason(error: urllib.error.HTTPError) -> str:
+def reason(error: urllib.error.HTTPError) -> str:
     try:
         return msgspec.json.decode(error.read(), type=_Failure).error.message
     except (msgspec.DecodeError, OSError):

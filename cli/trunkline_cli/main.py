@@ -9,7 +9,7 @@ from typing import Annotated, cast
 import typer
 
 from trunkline_cli import keys
-from trunkline_cli.options import ConfigFile, Context, Host, Model, Port, Url, chosen_url
+from trunkline_cli.options import ConfigFile, Context, Host, Model, Port, Url, applied_config, chosen_url
 from trunkline_cli.serve import commands as serve_commands
 from trunkline_runtime.config import load_config
 from trunkline_runtime.errors import TrunklineError
@@ -107,6 +107,7 @@ def explain(
 
 @app.command()
 def pull(
+    command: typer.Context,
     sources: Annotated[
         list[str] | None,
         typer.Argument(metavar="SOURCE", help="Or a configured name. By default what serve runs."),
@@ -116,7 +117,7 @@ def pull(
     """Download models without running them."""
     from trunkline_cli.models import model_commands
 
-    model_commands.pull(load_config(config), sources or [])
+    model_commands.pull(applied_config(command, config), sources or [])
 
 
 @app.command()
@@ -189,6 +190,7 @@ def quota(upstream: Upstream = None, config: ConfigFile = None) -> None:
 
 @app.command()
 def inference(
+    command: typer.Context,
     listen: Listen,
     model: Model = None,
     name: Annotated[
@@ -204,13 +206,14 @@ def inference(
     from trunkline_cli.serve import services
 
     if launch:
-        services.run_launch(load_config(config), launch, listen)
+        services.run_launch(applied_config(command, config), launch, listen)
     else:
         services.run_inference(load_config(config), model, name, context, listen, metrics_host, metrics_port)
 
 
 @app.command()
 def toolbroker(
+    command: typer.Context,
     listen: Listen,
     config: ConfigFile = None,
     metrics_port: MetricsPort = None,
@@ -219,11 +222,12 @@ def toolbroker(
     """Run the toolbroker alone."""
     from trunkline_cli.serve import services
 
-    services.run_toolbroker(load_config(config), listen, metrics_host, metrics_port)
+    services.run_toolbroker(applied_config(command, config), listen, metrics_host, metrics_port, command.obj)
 
 
 @app.command()
 def edge(
+    command: typer.Context,
     toolbroker: Annotated[str, typer.Option(metavar="ADDRESS", help="Where the toolbroker listens.")],
     worker: Annotated[
         list[str] | None, typer.Option(metavar="ADDRESS", help="Where a worker listens. Repeatable.")
@@ -236,7 +240,13 @@ def edge(
     """Run the HTTP edge alone."""
     from trunkline_cli.serve import services
 
-    services.run_edge(load_config(config).listening_at(host, port), toolbroker, worker or [], switchboard)
+    services.run_edge(
+        applied_config(command, config).listening_at(host, port),
+        toolbroker,
+        worker or [],
+        switchboard,
+        command.obj,
+    )
 
 
 def main(args: list[str] | None = None) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, MIN_CONTEXT, load_config
+from trunkline_runtime.config import DEFAULT_HOST, DEFAULT_PORT, MIN_CONTEXT, Config, load_config
 
 ConfigFile = Annotated[
     Path | None,
@@ -39,6 +39,11 @@ Url = Annotated[
     str | None,
     typer.Option("--url", metavar="URL", help="The edge. By default the configuration's host and port."),
 ]
+
+
+def applied_config(command: typer.Context, config_file: Path | None) -> Config:
+    """The configuration of the `serve` that runs this command, or else the file's."""
+    return command.obj.config if command.obj else load_config(config_file)
 
 
 def chosen_url(url: str | None, config_file: Path | None = None) -> str:

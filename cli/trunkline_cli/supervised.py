@@ -12,7 +12,9 @@ import time
 from pathlib import Path
 
 from trunkline_cli.main import app
+from trunkline_cli.serve.config_link import Supervisor
 from trunkline_cli.serve.lifecycle import (
+    CONFIG_VARIABLE,
     REASON_VARIABLE,
     STOP_SECONDS,
     WORKER_STOP_SECONDS,
@@ -34,7 +36,7 @@ def _main(socket_folder: Path, args: list[str]) -> None:
     threading.Thread(target=_stop_with_supervisor, args=(socket_folder, seconds), daemon=True).start()
     reason = int(os.environ.pop(REASON_VARIABLE))
     try:
-        app(args, prog_name="trunkline")
+        app(args, prog_name="trunkline", obj=Supervisor(int(os.environ.pop(CONFIG_VARIABLE))))
     except TrunklineError as error:
         os.write(reason, str(error).encode(errors="replace"))
         sys.exit(1)

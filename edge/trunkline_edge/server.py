@@ -8,19 +8,21 @@ import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from trunkline_edge.app import create_app, guarded
 from trunkline_edge.auth.keyring import watched_keys
 from trunkline_edge.core.limits import MAX_BODY_BYTES
 from trunkline_edge.http.connection_limits import BoundedHttp, IdleConnections, raise_descriptor_limit
 from trunkline_edge.http.shutdown import DrainGuard
-from trunkline_edge.services import connected
+from trunkline_edge.services import Services, connected
 from trunkline_edge.telemetry.request_log import RequestLog
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.memory import tune_for_requests
+from trunkline_runtime.reloading import FollowReloads, Generations, never_reload
 from trunkline_runtime.rpc import STOP_GRACE_SECONDS, stop_signal
+from trunkline_runtime.tasks import in_background
 from trunkline_runtime.watchdog import heartbeats
 
 # Longer than clients keep an idle connection, so that none sends a request into one that is closing.
@@ -34,12 +36,13 @@ async def serve(
     toolbroker: str,
     workers: Sequence[str],
     switchboard: str | None = None,
+    follow: FollowReloads = never_reload,
 ) -> None:
-    """Serves until SIGINT or SIGTERM. The last three arguments are gRPC addresses, which may be down."""
+    """Serves until SIGINT or SIGTERM. The services at the three gRPC addresses may be down."""
     tune_for_requests()
     stop = stop_signal()
     heartbeats.watch_event_loop("edge", config.services)
-    async with running(config, host, port, toolbroker, workers, switchboard):
+    async with running(config, host, port, toolbroker, workers, switchboard, follow):
         await stop.wait()
 
 
@@ -51,17 +54,18 @@ async def running(
     toolbroker: str,
     workers: Sequence[str],
     switchboard: str | None = None,
+    follow: FollowReloads = never_reload,
 ) -> AsyncIterator[int]:
     """Serves for the length of the block, and gives the port, which is a free one if `port` is 0."""
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         async with (
             watched_keys(config, address) as keys,
-            connected(config, keys, toolbroker, workers, switchboard) as services,
+            connected(config, keys, toolbroker, workers, switchboard) as generations,
+            in_background(follow(generations)),
         ):
-            app = DrainGuard(create_app(services), services.drain)
-            front = guarded(app, host, config, keys)
-            server = _Server(RequestLog(front, services.telemetry))
+            services = generations.current
+            server = _Server(RequestLog(_CurrentApp(generations, host), services.telemetry))
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield port
@@ -72,6 +76,26 @@ async def running(
                 await services.drain.until_idle(STOP_GRACE_SECONDS)
                 server.should_exit = True
                 await serving
+
+
+class _CurrentApp:
+    """Gives each request to the app of the newest configuration, whose services stay open until it ends."""
+
+    def __init__(self, generations: Generations[Services], host: str) -> None:
+        self._generations = generations
+        self._host = host
+        self._build(generations.current)
+
+    def _build(self, services: Services) -> None:
+        app = DrainGuard(create_app(services), services.drain)
+        self._services, self._app = services, guarded(app, self._host, services.config, services.keys)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._services is not self._generations.current:
+            self._build(self._generations.current)
+        # A WebSocket takes the services anew for each turn, so an idle one keeps no old ones open.
+        with self._generations.leased() if scope["type"] == "http" else contextlib.nullcontext():
+            await self._app(scope, receive, send)
 
 
 def _listen(host: str, port: int) -> socket.socket:

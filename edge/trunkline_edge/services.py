@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
+from trunkline_edge.auth.caller import Caller
 from trunkline_edge.auth.keyring import Keyring
 from trunkline_edge.core.grpc_channel import ServiceChannel
 from trunkline_edge.files.reader import FileReader
@@ -18,6 +20,7 @@ from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
 from trunkline_edge.workers.pool import WorkerPool, connected_workers
 from trunkline_runtime.config import Config
 from trunkline_runtime.config.web_search import WebSearchConfig
+from trunkline_runtime.reloading import Generations, SharedResources
 from trunkline_runtime.tasks import in_background
 from trunkline_runtime.telemetry import Telemetry
 
@@ -36,18 +39,29 @@ class Services:
     store: ResponseStore
     routes: Routes
     web_search: WebSearchConfig | None
-    # False if the edge serves only upstreams.
-    needs_workers: bool
     drain: Drain
     # Resolves when the shutdown's drain is over, and the turns that still run must end.
     stopping: asyncio.Future[None]
-    files: FileReader = field(default_factory=FileReader)
+    files: FileReader
+    config: Config
+    # Yields the services of the newest configuration, and keeps them open for the block.
+    latest: Callable[[], AbstractContextManager["Services"]]
+
+    @property
+    def needs_workers(self) -> bool:
+        """False if the edge serves only upstreams."""
+        return not (self.workers.is_empty and self.config.upstreams)
 
     def problem(self) -> str | None:
         """Why the edge cannot answer, or None if it can."""
         if self.drain.has_begun:
             return SHUTTING_DOWN
         return self.broker.connection.problem or (self.workers.problem() if self.needs_workers else None)
+
+    def search_for(self, caller: Caller) -> WebSearchConfig | None:
+        """The web search, if it is set up and the key may use its MCP server."""
+        search = self.web_search
+        return search if search and caller.grant.allows_server(search.server) else None
 
     def connections(self) -> dict[str, ServiceChannel]:
         """The channel to each gRPC service, by display name."""
@@ -66,30 +80,46 @@ class Services:
 @contextlib.asynccontextmanager
 async def connected(
     config: Config, keys: Keyring, toolbroker: str, addresses: Sequence[str], switchboard: str | None = None
-) -> AsyncIterator[Services]:
-    state_dir = config.state_path
-    broker = RemoteBroker(toolbroker, config)
-    try:
+) -> AsyncIterator[Generations[Services]]:
+    """What `configured` builds follows each reload. All else lasts as long as the edge."""
+    broker, shared = RemoteBroker(toolbroker, config), SharedResources()
+    offers, monitor, telemetry, files = Offers(broker), Monitor(), Telemetry("edge"), FileReader()
+    drain, stopping = Drain(), asyncio.get_running_loop().create_future()
+
+    @contextlib.asynccontextmanager
+    async def configured(config: Config) -> AsyncIterator[Services]:
         async with (
-            in_background(broker.watch()),
-            connected_workers(config, addresses, switchboard) as workers,
-            connected_upstreams(config) as upstreams,
-            opened_store(config.store, state_dir) as store,
+            connected_workers(config, addresses, switchboard, shared) as workers,
+            connected_upstreams(config, shared) as upstreams,
         ):
             yield Services(
                 broker,
-                Offers(broker),
+                offers,
                 workers,
                 upstreams,
                 keys,
-                Monitor(),
-                Telemetry("edge"),
+                monitor,
+                telemetry,
                 store,
                 routes=Routes(config.routes),
                 web_search=config.web_search,
-                needs_workers=not (workers.is_empty and config.upstreams),
-                drain=Drain(),
-                stopping=asyncio.get_running_loop().create_future(),
+                drain=drain,
+                stopping=stopping,
+                files=files,
+                config=config,
+                latest=generations.leased,
             )
+
+    def on_reload(config: Config) -> None:
+        keys.follow_aliases(config)
+
+    generations: Generations[Services] = Generations(configured, config, on_reload)
+    try:
+        async with (
+            in_background(broker.watch()),
+            opened_store(config.store, config.state_path) as store,
+            generations,
+        ):
+            yield generations
     finally:
         await broker.connection.channel.close()

@@ -8,6 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from trunkline_protos.toolbroker_pb2 import CallRequest, CallResponse, ServerStatus
+from trunkline_runtime.reloading import Generations
 from trunkline_runtime.telemetry import SECONDS_BUCKETS, Telemetry
 from trunkline_toolbroker.servers.registry import Registry
 
@@ -16,10 +17,9 @@ _OTHER_SERVER = "(other)"
 
 
 class BrokerMetrics(Collector):
-    def __init__(self, telemetry: Telemetry, servers: Registry) -> None:
+    def __init__(self, telemetry: Telemetry, servers: Generations[Registry]) -> None:
         registry = telemetry.registry
         self._servers = servers
-        self._labels = {status.label for status in servers.statuses()}
         self.unresolved_calls = Counter(
             "trunkline_unresolved_calls", "Calls whose name gave no single tool.", registry=registry
         )
@@ -36,11 +36,12 @@ class BrokerMetrics(Collector):
         registry.register(self)
 
     async def counted_call(self, call: CallRequest) -> CallResponse:
-        is_configured = not call.server.url and call.server.label in self._labels
+        is_configured = self._servers.current.is_configured(call.server)
         server = call.server.label if is_configured else _OTHER_SERVER
         started, outcome = time.monotonic(), "cancelled"
         try:
-            response = await self._servers.call(call)
+            with self._servers.leased() as servers:
+                response = await servers.call(call)
             outcome = "error" if response.is_error else "ok"
             return response
         finally:
@@ -51,7 +52,7 @@ class BrokerMetrics(Collector):
         states = GaugeMetricFamily(
             "trunkline_mcp_server_state", "1 for the state that a server is in.", labels=["server", "state"]
         )
-        for status in self._servers.statuses():
+        for status in self._servers.current.statuses():
             for name, state in ServerStatus.State.items():
                 states.add_metric([status.label, name.removeprefix("STATE_").lower()], status.state == state)
         yield states

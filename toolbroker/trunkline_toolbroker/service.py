@@ -34,6 +34,8 @@ from trunkline_runtime import rpc
 from trunkline_runtime.calls import CallObserver
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import UnknownToolSet
+from trunkline_runtime.reloading import FollowReloads, Generations, never_reload
+from trunkline_runtime.tasks import in_background
 from trunkline_runtime.telemetry import Telemetry
 from trunkline_runtime.watchdog import heartbeats
 from trunkline_toolbroker.broker import NameBroker
@@ -57,7 +59,7 @@ _log = logging.getLogger(__name__)
 class _Servicer(toolbroker_pb2_grpc.ToolbrokerServicer):
     """The gRPC methods. Large tool sets have their own broker and thread, so they delay no other calls."""
 
-    def __init__(self, thread: Executor, servers: Registry, metrics: BrokerMetrics) -> None:
+    def __init__(self, thread: Executor, servers: Generations[Registry], metrics: BrokerMetrics) -> None:
         self._small = NameBroker(_SMALL_CAPACITY_BYTES)
         self._large = NameBroker()
         self._thread = thread
@@ -86,49 +88,56 @@ class _Servicer(toolbroker_pb2_grpc.ToolbrokerServicer):
         return response
 
     async def ListTools(self, request: ListToolsRequest, context: _Context) -> ListToolsResponse:
-        return await self._servers.list_tools(request.server)
+        with self._servers.leased() as servers:
+            return await servers.list_tools(request.server)
 
     async def Call(self, request: CallRequest, context: _Context) -> CallResponse:
         return await self._metrics.counted_call(request)
 
     async def AskApproval(self, request: AskApprovalRequest, context: _Context) -> AskApprovalResponse:
         async with rpc.statuses_from_errors(context):
-            return AskApprovalResponse(approval_id=await self._servers.ask_approval(request.call))
+            return AskApprovalResponse(approval_id=await self._servers.current.ask_approval(request.call))
 
     async def SettleApprovals(
         self, request: SettleApprovalsRequest, context: _Context
     ) -> SettleApprovalsResponse:
         async with rpc.statuses_from_errors(context):
-            return SettleApprovalsResponse(may_have_run=await self._servers.settle_approvals(request))
+            return SettleApprovalsResponse(may_have_run=await self._servers.current.settle_approvals(request))
 
     async def Servers(self, request: ServersRequest, context: _Context) -> ServersResponse:
-        return ServersResponse(servers=self._servers.statuses())
+        return ServersResponse(servers=self._servers.current.statuses())
 
     async def Reconnect(self, request: ReconnectRequest, context: _Context) -> ServersResponse:
         async with rpc.statuses_from_errors(context):
-            self._servers.reconnect(request.label)
-        return ServersResponse(servers=self._servers.statuses())
+            self._servers.current.reconnect(request.label)
+        return ServersResponse(servers=self._servers.current.statuses())
 
 
 @contextlib.asynccontextmanager
 async def running(
-    address: str, state_dir: Path, config: Config | None = None, telemetry: Telemetry | None = None
+    address: str,
+    state_dir: Path,
+    config: Config | None = None,
+    telemetry: Telemetry | None = None,
+    follow: FollowReloads = never_reload,
 ) -> AsyncIterator[None]:
     """Serves a new broker, with the configuration's MCP servers, for the length of the block."""
     config = msgspec.structs.replace(config or Config(), state_dir=str(state_dir))
     telemetry = telemetry or Telemetry("toolbroker")
     observer = CallObserver(telemetry, SERVICE_NAME, REQUEST_METHODS)
     with ThreadPoolExecutor(1, "large tool sets") as thread:
-        async with running_servers(config) as servers:
+        async with running_servers(config) as servers, in_background(follow(servers)):
             servicer = _Servicer(thread, servers, BrokerMetrics(telemetry, servers))
             register = functools.partial(toolbroker_pb2_grpc.add_ToolbrokerServicer_to_server, servicer)
             async with rpc.listening(address, state_dir, SERVICE_NAME, register, config.services, [observer]):
                 yield
 
 
-async def serve(config: Config, address: str, telemetry: Telemetry | None = None) -> None:
+async def serve(
+    config: Config, address: str, telemetry: Telemetry | None = None, follow: FollowReloads = never_reload
+) -> None:
     """Serves until SIGINT or SIGTERM."""
     stop = rpc.stop_signal()
     heartbeats.watch_event_loop("toolbroker", config.services)
-    async with running(address, config.state_path, config, telemetry):
+    async with running(address, config.state_path, config, telemetry, follow):
         await stop.wait()

@@ -50,18 +50,36 @@ class Fetched:
 
 
 def prepare(
-    wanted: Sequence[WantedModel], workers: int, config: Config, say: Say, hardware: Hardware | None = None
+    wanted: Sequence[WantedModel],
+    workers: int,
+    config: Config,
+    say: Say,
+    hardware: Hardware | None = None,
+    reclaimable_bytes: int = 0,
 ) -> list[PreparedModel]:
-    """Checks and downloads the models, and installs their engines. It falls back if an engine fails."""
+    """Checks and downloads the models, and installs their engines. It falls back if an engine fails.
+
+    `reclaimable_bytes` is the host memory that loaded models hold, and would give up for these.
+    """
     hardware = hardware or detect_hardware()
     failures: dict[Engine, str] = {}
     while True:
-        checked = [check(model, hardware, workers, config, say, failures, installs=True) for model in wanted]
+        checked, errors = [], []
+        for each in wanted:
+            try:
+                checked.append(check(each, hardware, workers, config, say, failures, installs=True))
+            except StartupError as error:
+                errors.append(str(error))
+        if errors:
+            raise StartupError("\n".join(errors))
         if 0 < len(hardware.gpus) < len(wanted) * workers:
             checked = [_with_refuge(model, hardware.host) for model in checked]
         try:
             paths = _set_up_and_fetch(checked, config, say)
-            return [assess(*each, workers, config, say) for each in zip(checked, paths, strict=True)]
+            return [
+                assess(*each, workers, config, say, reclaimable_bytes)
+                for each in zip(checked, paths, strict=True)
+            ]
         except EngineFailed as error:
             for model in checked:
                 if model.plan.engine is error.engine and not (
@@ -168,7 +186,9 @@ def fetch(
         )
 
 
-def assess(model: CheckedModel, paths: Fetched, workers: int, config: Config, say: Say) -> PreparedModel:
+def assess(
+    model: CheckedModel, paths: Fetched, workers: int, config: Config, say: Say, reclaimable_bytes: int = 0
+) -> PreparedModel:
     """Estimates a downloaded model's memory, context and features, without loading it."""
     name, plan, settings, path = model.wanted.name, model.plan, model.wanted.settings, paths.model
     try:
@@ -197,7 +217,7 @@ def assess(model: CheckedModel, paths: Fetched, workers: int, config: Config, sa
         )
         if model.drafter and paths.drafter:
             needs = replace(needs, drafter=model.drafter.checked_shape(paths.drafter, path))
-        demand = _demand(needs, devices, settings, workers, config)
+        demand = _demand(needs, devices, settings, workers, config, reclaimable_bytes)
     if config.memory_bytes and not devices[0].cuda_id:  # the engine knows nothing of that cap
         settings = msgspec.structs.replace(settings, context=demand.context)
     projector = plan.projector_path(path)
@@ -233,14 +253,21 @@ def _sees(name: str, projector: Path, say: Say) -> bool:
 
 
 def _demand(
-    needs: MemoryEstimate, devices: DeviceSet, settings: ModelConfig, workers: int, config: Config
+    needs: MemoryEstimate,
+    devices: DeviceSet,
+    settings: ModelConfig,
+    workers: int,
+    config: Config,
+    reclaimable_bytes: int,
 ) -> Demand:
     if needs.engine is Engine.LLAMA_CPP and devices[0].cuda_id:
         return placement.offloading_demand(
             needs, devices, workers, bool(settings.gpus), settings.places_weights
         )
     if needs.engine is Engine.LLAMA_CPP:
-        return placement.host_demand(needs, devices[0], workers, free_host_bytes(), config.memory_bytes)
+        return placement.host_demand(
+            needs, devices[0], workers, free_host_bytes() + reclaimable_bytes, config.memory_bytes
+        )
     return placement.gpu_demand(needs, devices, workers, uses_all=bool(settings.gpus))
 
 

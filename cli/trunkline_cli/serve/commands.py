@@ -1,12 +1,24 @@
 """The commands that start, watch and stop a server. Each imports its code only when it runs."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from trunkline_cli.options import ConfigFile, Context, Host, Model, Port
+from trunkline_cli.serve.flags import ServeFlags
+from trunkline_cli.serve.records import Choice
 
 app = typer.Typer()
+service = typer.Typer(help="Run the server as a systemd unit of your own.", no_args_is_help=True)
+
+ItsPort = Annotated[
+    int | None, typer.Option("--port", min=1, max=65535, metavar="NUMBER", help="The server on this port.")
+]
+ItsConfig = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", help="The server that was given this file.")
+]
+Hidden = Annotated[int | None, typer.Option(hidden=True)]
 
 
 @app.command()
@@ -17,8 +29,76 @@ def serve(
     port: Port = None,
     workers: Annotated[int, typer.Option(min=1, metavar="COUNT", help="Workers for each model.")] = 1,
     context: Context = None,
+    detaches: Annotated[
+        bool, typer.Option("--detach", "-d", help="Go on in the background once it is ready.")
+    ] = False,
+    log_fd: Hidden = None,
 ) -> None:
     """Start all services on this machine."""
-    from trunkline_cli.serve import stack
+    flags = ServeFlags(config and config.absolute(), model, host, port, workers, context)
+    if detaches:
+        from trunkline_cli.serve import detach
 
-    stack.serve(config, model, host, port, workers, context)
+        detach.start(flags)
+    else:
+        from trunkline_cli.serve import stack
+
+        stack.serve(flags, log_fd)
+
+
+@app.command()
+def status(port: ItsPort = None, config: ItsConfig = None) -> None:
+    """Show the servers that run, with their health and models."""
+    from trunkline_cli.serve import management
+
+    management.show_status(Choice(port, config))
+
+
+@app.command()
+def logs(
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on showing new lines.")] = False,
+    lines: Annotated[
+        int, typer.Option("--lines", "-n", min=0, max=10**9, metavar="COUNT", help="How many to show.")
+    ] = 100,
+    port: ItsPort = None,
+    config: ItsConfig = None,
+) -> None:
+    """Show the log of a server in the background."""
+    from trunkline_cli.serve import management
+
+    management.show_log(Choice(port, config), lines, follows=follow)
+
+
+@app.command()
+def reload(port: ItsPort = None, config: ItsConfig = None, pid: Hidden = None) -> None:
+    """Apply an edited configuration. Running turns go on."""
+    from trunkline_cli.serve import management
+
+    management.reload(Choice(port, config, pid))
+
+
+@app.command()
+def stop(port: ItsPort = None, config: ItsConfig = None) -> None:
+    """Stop the server, once its running turns have finished."""
+    from trunkline_cli.serve import management
+
+    management.stop(Choice(port, config))
+
+
+app.add_typer(service, name="service")
+
+
+@service.command()
+def install(config: ConfigFile = None) -> None:
+    """Start the server now, and at each login."""
+    from trunkline_cli.serve import user_unit
+
+    user_unit.install(config)
+
+
+@service.command()
+def uninstall() -> None:
+    """Stop the server, and remove its unit."""
+    from trunkline_cli.serve import user_unit
+
+    user_unit.uninstall()

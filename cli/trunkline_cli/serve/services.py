@@ -14,11 +14,13 @@ from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.credentials import SERVICE_SECRET, hide_from_children
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.logs import configure_logging
+from trunkline_runtime.reloading import never_reload
 from trunkline_runtime.watchdog import heartbeats
 
 if TYPE_CHECKING:
     from trunkline_cli.models.launches import Launch
     from trunkline_cli.models.wanted import WantedModel
+    from trunkline_cli.serve.config_link import Supervisor
     from trunkline_inference.core.embedder import Embedder
     from trunkline_inference.core.loaded_model import LoadedModel
     from trunkline_inference.models.hardware import Hardware
@@ -112,18 +114,32 @@ def _load(launch: "Launch") -> tuple["LoadedModel | Embedder", int]:
     return configured(model, settings), model.backend.context
 
 
-def run_toolbroker(config: Config, address: str, metrics_host: str | None, metrics_port: int | None) -> None:
+def run_toolbroker(
+    config: Config,
+    address: str,
+    metrics_host: str | None,
+    metrics_port: int | None,
+    supervisor: "Supervisor | None",
+) -> None:
     from trunkline_runtime.telemetry import service_telemetry
     from trunkline_toolbroker.service import serve
 
     configure_logging("toolbroker")
     if SERVICE_SECRET.variable in os.environ:
         hide_from_children()
-    uvloop.run(serve(config, address, service_telemetry("toolbroker", address, metrics_host, metrics_port)))
+    telemetry = service_telemetry("toolbroker", address, metrics_host, metrics_port)
+    uvloop.run(serve(config, address, telemetry, supervisor.follow_reloads if supervisor else never_reload))
 
 
-def run_edge(config: Config, toolbroker: str, workers: Sequence[str], switchboard: str | None) -> None:
+def run_edge(
+    config: Config,
+    toolbroker: str,
+    workers: Sequence[str],
+    switchboard: str | None,
+    supervisor: "Supervisor | None",
+) -> None:
     from trunkline_edge.server import serve
 
     configure_logging("edge")
-    uvloop.run(serve(config, config.host, config.port, toolbroker, workers, switchboard))
+    follow = supervisor.follow_reloads if supervisor else never_reload
+    uvloop.run(serve(config, config.host, config.port, toolbroker, workers, switchboard, follow))

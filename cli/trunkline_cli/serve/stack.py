@@ -3,64 +3,65 @@
 import asyncio
 import contextlib
 import errno
+import logging
 import os
 import re
-import shlex
 import signal
 import socket
+import sys
 import tempfile
-from collections.abc import Coroutine, Sequence
+import time
+from collections.abc import Coroutine, Iterator
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
-from trunkline_cli import edge_client
-from trunkline_cli.models.launches import PreparedModel
-from trunkline_cli.models.wanted import wanted_models
-from trunkline_cli.printing import say
-from trunkline_cli.serve import lifecycle, systemd
+from trunkline_cli.printing import Say, say
+from trunkline_cli.serve import control_server, lifecycle, records, summary, systemd
+from trunkline_cli.serve.flags import ServeFlags
+from trunkline_cli.serve.reload import LocalModels, Reloader
 from trunkline_cli.serve.supervisor import POLL_SECONDS, Commands, Service, stop_by_force, supervise
 from trunkline_cli.serve.switching import service as switchboard
 from trunkline_cli.serve.switching.pulls import Puller
 from trunkline_inference.kv_cache import disk_folder
-from trunkline_protos.switchboard_pb2 import LocalModel
-from trunkline_runtime.allowed_urls import is_loopback
-from trunkline_runtime.config import Config, find_config_file, load_config
-from trunkline_runtime.credentials import API_KEY
+from trunkline_runtime.config import Config, find_config_file, unread_file_advice
 from trunkline_runtime.errors import StartupError
-from trunkline_runtime.key_file import KeyFile
 from trunkline_runtime.logs import configure_logging
 from trunkline_runtime.tasks import in_background
 
 # A socket's path may have 103 bytes on macOS, and gRPC reads it as part of a URI.
 _USABLE_TEMPORARY_FOLDER = re.compile(r"[\w./-]{1,64}", re.ASCII)
 
+logger = logging.getLogger(__name__)
 
-def serve(
-    config_file: Path | None,
-    model: str | None,
-    host: str | None,
-    port: int | None,
-    workers: int,
-    context: int | None,
-) -> None:
+
+def serve(flags: ServeFlags, log_fd: int | None) -> None:
+    """With `log_fd` it is detached, and writes there once its models are on disk."""
     configure_logging("serve")
-    config_file = find_config_file(config_file)
-    config = load_config(config_file).listening_at(host, port)
-    host, port = config.host, config.port
-    _check_port(host, port)
-    if config_file is None and Path("trunkline.toml").exists():
-        say("./trunkline.toml is not read unless you pass --config trunkline.toml.")
-    models = []
-    if wanted := wanted_models(config, model, context, say):
-        from trunkline_cli.models.preparation import prepare
-
-        models = prepare(wanted, workers, config, say)
-    folder = _make_socket_folder()
-    try:
-        commands = Commands(folder, config_file, config.services)
-        asyncio.run(_until_signalled(_run(config, commands, models, host, port)))
-    finally:
-        lifecycle.remove_socket_folder(folder)
+    config, folder = flags.load_config(), _name_socket_folder()
+    record = records.ServerRecord(
+        pid=os.getpid(),
+        port=config.port,
+        url=config.url,
+        started=time.time(),
+        config_file=str(file) if (file := find_config_file(flags.config)) else None,
+        control_socket=str(folder / "control.sock"),
+        stop_seconds=_edge_stop_seconds(config) + 2 * lifecycle.WORKER_STOP_SECONDS,
+        is_detached=log_fd is not None,
+        unit=os.environ.pop(lifecycle.UNIT_VARIABLE, None),
+    )
+    if log_fd is not None:
+        os.set_inheritable(log_fd, False)
+    with records.registered(record):
+        _check_port(config.host, config.port)
+        if not flags.config and (advice := unread_file_advice()):
+            say(advice)
+        models = LocalModels.at_start(config, flags, say)
+        with _made(folder):
+            if log_fd is not None:
+                for stream in (sys.stdout, sys.stderr):
+                    os.dup2(log_fd, stream.fileno())
+            asyncio.run(_until_signalled(_Stack(flags, record, Commands(folder, config), models).run()))
 
 
 def _check_port(host: str, port: int) -> None:
@@ -73,45 +74,109 @@ def _check_port(host: str, port: int) -> None:
         raise StartupError(f"Cannot listen on {host!r}, port {port}: {error}.") from error
 
 
-def _make_socket_folder() -> Path:
+def _name_socket_folder() -> Path:
+    """The record names the folder from the start, but it is made only after the downloads."""
     parent = tempfile.gettempdir()
-    if not _USABLE_TEMPORARY_FOLDER.fullmatch(parent):
-        parent = "/tmp"
+    return Path(parent if _USABLE_TEMPORARY_FOLDER.fullmatch(parent) else "/tmp", f"trunkline-{token_hex(4)}")
+
+
+@contextlib.contextmanager
+def _made(folder: Path) -> Iterator[None]:
     try:
-        return Path(tempfile.mkdtemp(prefix="trunkline-", dir=parent))
+        folder.mkdir(mode=0o700)
     except OSError as error:
-        raise StartupError(f"Cannot make a folder for sockets in {parent}: {error.strerror}.") from error
+        raise StartupError(
+            f"Cannot make a folder for sockets in {folder.parent}: {error.strerror}."
+        ) from error
+    try:
+        yield
+    finally:
+        lifecycle.remove_socket_folder(folder)
 
 
-async def _run(
-    config: Config, commands: Commands, models: Sequence[PreparedModel], host: str, port: int
-) -> None:
-    url, switcher = config.url, switchboard.build_switcher(models, commands, config)
-    broker, switcher_address = commands.folder / "toolbroker.sock", f"unix:{commands.folder}/switchboard.sock"
-    edge = ["edge", f"--host={host}", f"--port={port}", f"--toolbroker=unix:{broker}"]
-    edge += [f"--switchboard={switcher_address}"] if models else []
-    toolbroker, settings = ["toolbroker", f"--listen=unix:{broker}"], config.services
-    edge_stop_seconds = settings.drain_seconds + lifecycle.STOP_SECONDS
-    services = [
-        Service("toolbroker", commands.trunkline(*toolbroker), socket=broker, settings=settings),
-        Service("edge", commands.trunkline(*edge), stop_seconds=edge_stop_seconds, settings=settings),
-    ]
+def _edge_stop_seconds(config: Config) -> float:
+    return config.services.drain_seconds + lifecycle.STOP_SECONDS
 
-    async def announce_when_healthy() -> None:
+
+class _Stack:
+    """The running server: its services, its switchboard and its control socket."""
+
+    def __init__(
+        self, flags: ServeFlags, record: records.ServerRecord, commands: Commands, models: LocalModels
+    ) -> None:
+        self._flags = flags
+        self._record = record
+        self._commands = commands
+        self._first_models = list(models.prepared.values())
+        self._switcher = switchboard.build_switcher(self._first_models, commands)
+        self._switchboard_address = f"unix:{commands.folder}/switchboard.sock"
+        self._links = {"toolbroker": commands.link(), "edge": commands.link()}
+        self._reloader = Reloader(flags, commands, models, self._switcher, self._links)
+        self._is_ready = False
+
+    async def run(self) -> None:
+        state_dir = self._commands.config.state_path
+        # A worker does this too, but none may ever be loaded.
+        disk_folder.expire_in_background(state_dir / disk_folder.FOLDER_NAME)
+        handlers = {"status": self._status, "reload": self._reload}
+        async with (
+            in_background(systemd.send_heartbeats()),
+            switchboard.listening(
+                self._switcher, Puller(self._commands), self._switchboard_address, state_dir
+            ),
+            control_server.listening(Path(self._record.control_socket), handlers),
+        ):
+            await supervise(self._services(), self._announce_when_healthy)
+
+    def _services(self) -> list[Service]:
+        commands, config = self._commands, self._commands.config
+        broker = commands.folder / "toolbroker.sock"
+        edge = ["edge", f"--toolbroker=unix:{broker}", f"--switchboard={self._switchboard_address}"]
+        return [
+            Service(
+                "toolbroker",
+                commands.trunkline("toolbroker", f"--listen=unix:{broker}"),
+                socket=broker,
+                settings=config.services,
+                link=self._links["toolbroker"],
+            ),
+            Service(
+                "edge",
+                commands.trunkline(*edge),
+                stop_seconds=_edge_stop_seconds(config),
+                settings=config.services,
+                link=self._links["edge"],
+            ),
+        ]
+
+    async def _announce_when_healthy(self) -> None:
+        config, models, switcher = self._commands.config, self._first_models, self._switcher
         if not (models or config.upstreams):
             say("Waiting for the workers that run elsewhere.")
         async with switcher.hold(models[0].launch.name) if models else contextlib.nullcontext():
-            while not await asyncio.to_thread(_is_healthy, url):
+            while not (await asyncio.to_thread(summary.health, config.url)).startswith(summary.HEALTHY):
                 await asyncio.sleep(POLL_SECONDS)
-            say(_instructions(url, switcher.status().models, config, host))
+            self._is_ready = True
+            say(summary.instructions(switcher.status().models, config, is_detached=self._record.is_detached))
 
-    # A worker does this too, but none may ever be loaded.
-    disk_folder.expire_in_background(config.state_path / disk_folder.FOLDER_NAME)
-    async with (
-        in_background(systemd.send_heartbeats()),
-        switchboard.listening(switcher, Puller(commands), switcher_address, config.state_path),
-    ):
-        await supervise(services, announce_when_healthy)
+    async def _status(self, _tell: Say) -> list[str]:
+        config, waiting = self._commands.config, self._reloader.awaiting_restart
+        return [
+            summary.row("Configuration", str(find_config_file(self._flags.config) or "none")),
+            summary.row("Health", await asyncio.to_thread(summary.health, config.url)),
+            *summary.served(self._switcher.status().models, config),
+            *([summary.row("On restart", ", ".join(waiting))] if waiting else []),
+        ]
+
+    async def _reload(self, tell: Say) -> list[str]:
+        if not self._is_ready:
+            raise StartupError("The server is still starting. Reload once it is ready.")
+        try:
+            changes = await self._reloader.reload(tell)
+        except StartupError as error:
+            raise StartupError(f"{error}\nThe server goes on with the configuration that it had.") from error
+        logger.info("Reloaded the configuration. %s", " ".join(changes))
+        return changes
 
 
 async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
@@ -129,36 +194,3 @@ async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
             asyncio.get_running_loop().add_signal_handler(number, stop, number)
     with contextlib.suppress(asyncio.CancelledError):
         await running
-
-
-def _is_healthy(url: str) -> bool:
-    try:
-        edge_client.get(f"{url}/health", None, use_proxy=False)
-    except OSError:
-        return False
-    return True
-
-
-def _key_advice(host: str, state_dir: Path) -> str | None:
-    if os.environ.get(API_KEY.variable):
-        return f"clients need {API_KEY.variable}, as it is set here"
-    if is_loopback(host) and not os.path.lexists(KeyFile(state_dir).path):
-        return None
-    return f"clients need {API_KEY.variable}, set to what {state_dir / API_KEY.filename} holds"
-
-
-def _instructions(url: str, models: Sequence[LocalModel], config: Config, host: str) -> str:
-    # scripts/run says how it was called, since `trunkline` is not on its users' PATH.
-    program = shlex.quote(os.environ.get("TRUNKLINE_COMMAND", "trunkline"))
-    url_option = "" if url == Config().url else f" --url {shlex.quote(url)}"
-    lines = [f"\nTrunkline is ready at {url}", f"  Codex:          {program} codex{url_option}"]
-    lines.append(f"  Other clients:  {url}/v1")
-    for model in models:
-        when = "" if model.workers else ", loaded on first use"
-        described = model.description
-        lines.append(f"  Model:          {described.model} (a context of {described.context:,} tokens{when})")
-    for name, upstream in config.upstreams.items():
-        lines.append(f"  Upstream:       {name} ({', '.join(upstream.models) or upstream.kind})")
-    if key_advice := _key_advice(host, config.state_path):
-        lines.append(f"  API key:        {key_advice}")
-    return "\n".join([*lines, "Ctrl-C stops it."])

@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 
 from trunkline_cli.serve import lifecycle
+from trunkline_cli.serve.config_link import ConfigLink
+from trunkline_runtime.config import Config
 from trunkline_runtime.config.services import DEFAULT_SERVICES, ServicesConfig
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.watchdog import heartbeats
@@ -41,20 +43,22 @@ class Service:
     settings: ServicesConfig = DEFAULT_SERVICES  # for its watchdog
     # A worker's command without its default drafter, for when it dies as it loads.
     fallback: Sequence[str] | None = None
+    link: ConfigLink = field(default_factory=lambda: ConfigLink(Config))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Commands:
     """Builds the command lines of one `serve`'s services, whose sockets are in `folder`."""
 
     folder: Path
-    config_file: Path | None
-    settings: ServicesConfig = DEFAULT_SERVICES
+    config: Config  # the one that was applied last
 
     def trunkline(self, *args: str) -> list[str]:
         # -P keeps the working directory, which may be anyone's project, off the import path.
-        launcher = [sys.executable, "-P", "-m", "trunkline_cli.supervised", str(self.folder)]
-        return [*launcher, *args, *([f"--config={self.config_file.absolute()}"] if self.config_file else [])]
+        return [sys.executable, "-P", "-m", "trunkline_cli.supervised", str(self.folder), *args]
+
+    def link(self) -> ConfigLink:
+        return ConfigLink(lambda: self.config)
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,11 @@ async def _keep_running(service: Service, ready: asyncio.Event) -> None:
 
 async def run(service: Service) -> Exit:
     """Runs a service until it exits or is stuck. Cancelling stops it, and cancelling again kills it."""
+    async with service.link.opened() as config_fd:
+        return await _run_linked(service, config_fd)
+
+
+async def _run_linked(service: Service, config_fd: int) -> Exit:
     lifeline, held_end = os.pipe()
     with (
         os.fdopen(lifeline),
@@ -147,7 +156,11 @@ async def run(service: Service) -> Exit:
         tempfile.TemporaryFile() as reason,
         heartbeats.new_file() as beats,
     ):
-        files = {lifecycle.REASON_VARIABLE: reason.fileno(), heartbeats.FILE_VARIABLE: beats.fileno()}
+        files = {
+            lifecycle.REASON_VARIABLE: reason.fileno(),
+            heartbeats.FILE_VARIABLE: beats.fileno(),
+            lifecycle.CONFIG_VARIABLE: config_fd,
+        }
         environment = {**os.environ, **service.environment, **{name: str(fd) for name, fd in files.items()}}
         try:
             # A new session shields it from the terminal's signals, and puts its descendants in one group.

@@ -31,7 +31,8 @@ class Keyring:
         """`address` is the IP address that the edge listens on."""
         self._state_dir = config.state_path
         self._file = KeyFile(self._state_dir)
-        self._aliases = {alias: name for name, model in config.models.items() for alias in model.aliases}
+        self._aliases: dict[str, str] = {}
+        self.follow_aliases(config)
         self._content: bytes | None = None
         self._problem: str | None = None
         self._named: dict[str, Caller] = {}
@@ -43,6 +44,13 @@ class Keyring:
     @property
     def needs_key(self) -> bool:
         return self._owner.tenant != _ANYONE
+
+    def follow_aliases(self, config: Config) -> None:
+        """Changes the mapping in place, since every caller holds it."""
+        self._aliases.clear()
+        self._aliases.update(
+            {alias: name for name, model in config.models.items() for alias in model.aliases}
+        )
 
     def identify(self, secrets: Iterable[bytes]) -> Caller:
         """Returns the caller for the first valid secret. Hashes are compared, so timing leaks no key."""

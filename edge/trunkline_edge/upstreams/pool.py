@@ -15,7 +15,8 @@ from trunkline_edge.upstreams.model import LearnedQuirks, UpstreamModel
 from trunkline_edge.upstreams.quirks import COPILOT_ENDPOINTS
 from trunkline_edge.upstreams.transport import Transport, open_transport
 from trunkline_protos.inference_pb2 import DescribeResponse
-from trunkline_runtime.config import Config
+from trunkline_runtime.config import Config, UpstreamConfig
+from trunkline_runtime.reloading import SharedResources
 
 # The context size when nothing states one. If it is too high, an overflow makes the agent compact.
 ASSUMED_CONTEXT = 128_000
@@ -149,12 +150,23 @@ class UpstreamPool:
 
 
 @contextlib.asynccontextmanager
-async def connected_upstreams(config: Config) -> AsyncIterator[UpstreamPool]:
+async def _connected(
+    name: str, settings: UpstreamConfig, state_dir: Path, delta_interval_ms: float
+) -> AsyncIterator[_Upstream]:
+    async with open_transport(name, settings) as transport:
+        upstream = _Upstream(transport, state_dir, delta_interval_ms)
+        try:
+            yield upstream
+        finally:
+            await upstream.list.close()
+
+
+@contextlib.asynccontextmanager
+async def connected_upstreams(
+    config: Config, shared: SharedResources | None = None
+) -> AsyncIterator[UpstreamPool]:
+    """The pools of one `shared` have the same connections, model lists and learned quirks."""
+    shared, common = shared or SharedResources(), (config.state_path, config.services.delta_interval_ms)
     async with contextlib.AsyncExitStack() as stack:
-        upstreams = []
-        for name, settings in config.upstreams.items():
-            transport = await stack.enter_async_context(open_transport(name, settings))
-            upstream = _Upstream(transport, config.state_path, config.services.delta_interval_ms)
-            upstreams.append(upstream)
-            stack.push_async_callback(upstream.list.close)
-        yield UpstreamPool(upstreams)
+        uses = (shared.using(_connected, *entry, *common) for entry in config.upstreams.items())
+        yield UpstreamPool([await stack.enter_async_context(use) for use in uses])

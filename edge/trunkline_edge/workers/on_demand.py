@@ -61,11 +61,12 @@ class Switchboard:
         return [worker for name in self.models for worker in self.workers_of(name)]
 
     def workers_of(self, name: str) -> list[Worker]:
-        return [self._worker(name, address) for address in self.models[name].workers]
+        model = self.models.get(name, LocalModel())  # a reload may have removed it
+        return [self._worker(name, address) for address in model.workers]
 
     def is_restarting(self, name: str, workers: Sequence[Worker]) -> bool:
         """Whether one of a model's workers is expected. A load is waited for, since `serve` watches it."""
-        model = self.models[name]
+        model = self.models.get(name, LocalModel())
         if model.failure or not self.has_answered.is_set():
             return False
         is_loading = not model.workers and model.state in (

@@ -18,6 +18,7 @@ from trunkline_protos.switchboard_pb2 import LocalModel
 from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import InvalidRequest, Unavailable
 from trunkline_runtime.files import read_text
+from trunkline_runtime.reloading import SharedResources
 from trunkline_runtime.tasks import in_background
 
 # Whether the caller's key may use a model. An error names no other.
@@ -34,9 +35,10 @@ class WorkerPool:
         groups: Sequence[WorkerGroup],
         switchboard: Switchboard | None,
         configured: Mapping[str, ModelConfig],
+        router: Router,
     ) -> None:
         self._groups = groups
-        self._router = Router()
+        self._router = router
         self.switchboard = switchboard
         self._configured = configured
         self._aliases = {alias: name for name, model in configured.items() for alias in model.aliases}
@@ -48,7 +50,7 @@ class WorkerPool:
 
     @property
     def is_empty(self) -> bool:
-        return not (self._groups or self.switchboard)
+        return not (self._groups or self._switched)
 
     @property
     def _workers(self) -> list[Worker]:
@@ -70,7 +72,7 @@ class WorkerPool:
 
     def problem(self) -> str | None:
         """Why no model can answer, or None if one can."""
-        problems = [self.switchboard.problem] if self.switchboard else []
+        problems = [self.switchboard.problem] if self.switchboard and self._switched else []
         problems += [group.problem for group in self._groups]
         if not problems:
             return "No model is configured."
@@ -206,24 +208,49 @@ def _changed(description: DescribeResponse, changes: DescribeResponse) -> Descri
 
 
 @contextlib.asynccontextmanager
-async def connected_workers(
-    config: Config, addresses: Sequence[str], switchboard_address: str | None
-) -> AsyncIterator[WorkerPool]:
-    """Yields the pool once the switchboard has listed its models, so that none is routed to an upstream."""
-    groups = [WorkerGroup(address, config) for address in addresses]
-    groups += [
-        WorkerGroup(model.workers, config, name, model.context)
-        for name, model in config.models.items()
-        if model.workers
-    ]
-    switchboard = Switchboard(switchboard_address, config) if switchboard_address else None
-    pool = WorkerPool(groups, switchboard, config.models)
-    watchers = [peer.watch() for peer in (switchboard, *groups) if peer]
+async def _watched_group(
+    address: str, config: Config, name: str | None, context: int | None
+) -> AsyncIterator[WorkerGroup]:
+    group = WorkerGroup(address, config, name, context)
+    async with in_background(group.watch()):
+        yield group
+
+
+@contextlib.asynccontextmanager
+async def _watched_switchboard(address: str, config: Config) -> AsyncIterator[Switchboard]:
+    """Yields it once it has listed its models, so that none is routed to an upstream."""
+    switchboard = Switchboard(address, config)
     try:
-        async with in_background(*watchers, pool.follow_loads()):
-            if switchboard:
-                await switchboard.has_answered.wait()
-            yield pool
+        async with in_background(switchboard.watch()):
+            await switchboard.has_answered.wait()
+            yield switchboard
     finally:
-        if switchboard:
-            await switchboard.close()
+        await switchboard.close()
+
+
+@contextlib.asynccontextmanager
+async def _new_router() -> AsyncIterator[Router]:
+    yield Router()
+
+
+@contextlib.asynccontextmanager
+async def connected_workers(
+    config: Config,
+    addresses: Sequence[str],
+    switchboard_address: str | None,
+    shared: SharedResources | None = None,
+) -> AsyncIterator[WorkerPool]:
+    """The pools of one `shared` have the same connections, and know which worker has which prefix."""
+    shared = shared or SharedResources()
+    channels = Config(state_dir=config.state_dir, services=config.services)
+    places: list[tuple[str, str | None, int | None]] = [(address, None, None) for address in addresses]
+    places += [(model.workers, name, model.context) for name, model in config.models.items() if model.workers]
+    async with contextlib.AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        groups = [await enter(shared.using(_watched_group, at, channels, *rest)) for at, *rest in places]
+        switchboard = None
+        if switchboard_address:
+            switchboard = await enter(shared.using(_watched_switchboard, switchboard_address, channels))
+        pool = WorkerPool(groups, switchboard, config.models, await enter(shared.using(_new_router)))
+        async with in_background(pool.follow_loads()):
+            yield pool

@@ -102,6 +102,14 @@ def find_config_file(named: Path | None) -> Path | None:
     return named or (default_config_file() if os.path.lexists(default_config_file()) else None)
 
 
+def unread_file_advice() -> str | None:
+    """What to tell a user who may expect the working directory's file to be read."""
+    here = Path("trunkline.toml")
+    if not here.exists() or here.resolve() == default_config_file().resolve():
+        return None
+    return f"./{here} is not read. Move it to {default_config_file()}, or pass --config {here}."
+
+
 def load_config(path: Path | None) -> Config:
     """Reads the file, or for None the user's. A relative path in it starts at the file's folder."""
     if (path := find_config_file(path)) is None:

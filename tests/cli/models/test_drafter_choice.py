@@ -130,7 +130,7 @@ async def test_a_worker_that_a_default_drafter_kills_is_started_without_it(
     monkeypatch.setattr(workers, "_describe", describe)
     monkeypatch.setattr(Commands, "trunkline", command)
     model, ready = prepared([32_000], draft=draft), asyncio.Event()
-    services = workers.worker_services(Commands(tmp_path, None), model, model.demand.device_sets, 1)
+    services = workers.worker_services(Commands(tmp_path, Config()), model, model.demand.device_sets, 1)
     running = asyncio.create_task(workers.ModelWorkers(services, lambda _: ready.set()).run())
     if not draft:
         await asyncio.wait_for(ready.wait(), 60)

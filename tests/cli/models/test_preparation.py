@@ -39,6 +39,6 @@ def test_a_worker_sees_its_own_gpus_and_never_one_that_is_too_old(
     with (tmp_path / "model.safetensors").open("wb") as sparse:
         sparse.truncate(weight_gb * 10**9)
     [model] = prepare([WantedModel("m", tmp_path, ModelConfig(gpus=gpus))], 1, Config(), print)
-    [worker] = worker_services(Commands(tmp_path, None), model, model.demand.device_sets[:1], 1)
+    [worker] = worker_services(Commands(tmp_path, Config()), model, model.demand.device_sets[:1], 1)
     assert worker.environment == {"CUDA_VISIBLE_DEVICES": visible}
     assert (model.expected_description.engine, model.expected_description.context) == ("ExLlamaV3", 40_960)

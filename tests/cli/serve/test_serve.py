@@ -72,7 +72,7 @@ def test_three_private_processes_answer_and_come_back_when_killed(config, tmp_pa
         before, folder = services(parent), socket_folder(parent)
         assert set(before) == {"edge", "toolbroker", "inference"}
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-        assert [stat.filemode(path.stat().st_mode) for path in folder.iterdir()] == ["srw-------"] * 3
+        assert [stat.filemode(path.stat().st_mode) for path in folder.iterdir()] == ["srw-------"] * 4
         assert not before["toolbroker"].net_connections() + before["inference"].net_connections()
 
         for service in before.values():

@@ -18,6 +18,8 @@ from trunkline_protos.toolbroker_pb2 import (
 )
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import InvalidRequest, StartupError, Unavailable
+from trunkline_runtime.reloading import Generations, SharedResources
+from trunkline_runtime.tasks import in_background
 from trunkline_toolbroker.servers.approvals import Approvals
 from trunkline_toolbroker.servers.endpoint import Endpoint, ServerError, token_folder
 from trunkline_toolbroker.servers.limits import MAX_MESSAGE_BYTES
@@ -37,6 +39,9 @@ class Registry:
 
     def statuses(self) -> list[ServerStatus]:
         return [server.status() for server in self._configured.values()]
+
+    def is_configured(self, choice: ServerChoice) -> bool:
+        return not choice.url and choice.label in self._configured
 
     def reconnect(self, label: str) -> None:
         if label not in self._configured:
@@ -110,36 +115,68 @@ def _arguments(text: str) -> dict[str, Any]:
 
 
 @contextlib.asynccontextmanager
-async def _configured_servers(config: Config, *, retries: bool) -> AsyncIterator[dict[str, Server]]:
-    servers = {
-        label: Server(Endpoint(label, server, token_folder(config.state_path)), retries=retries)
-        for label, server in sorted(config.mcp_servers.items())
-        if server.enabled
-    }
+async def _started(endpoint: Endpoint, retries: bool) -> AsyncIterator[Server]:
+    server = Server(endpoint, retries=retries)
     try:
-        yield servers
+        yield server
     finally:
-        await asyncio.gather(*(server.stop() for server in servers.values()))
+        await server.stop()
 
 
 @contextlib.asynccontextmanager
-async def running_servers(config: Config) -> AsyncIterator[Registry]:
-    """Starts the configured servers, and waits only for those that are `required`."""
+async def _configured_servers(
+    config: Config, shared: SharedResources, *, retries: bool
+) -> AsyncIterator[dict[str, Server]]:
+    tokens = token_folder(config.state_path)
+    exits = {label: contextlib.AsyncExitStack() for label, each in config.mcp_servers.items() if each.enabled}
+    try:
+        yield {
+            label: await exits[label].enter_async_context(
+                shared.using(_started, Endpoint(label, config.mcp_servers[label], tokens), retries)
+            )
+            for label in sorted(exits)
+        }
+    finally:
+        await asyncio.gather(*(each.aclose() for each in exits.values()))
+
+
+@contextlib.asynccontextmanager
+async def _requested_servers(config: Config) -> AsyncIterator[RequestedServers]:
     requested = RequestedServers(config)
-    async with _configured_servers(config, retries=True) as servers:
-        for label, server in servers.items():
-            if server.endpoint.config.required and (reason := (await server.settled()).reason):
-                raise StartupError(f"The required MCP server {label!r} failed. {reason}")
-        approvals = Approvals(config.state_path)
-        sweeping = asyncio.create_task(approvals.keep_swept())
-        try:
+    try:
+        yield requested
+    finally:
+        await requested.close()
+
+
+@contextlib.asynccontextmanager
+async def running_servers(config: Config) -> AsyncIterator[Generations[Registry]]:
+    """Starts the configured servers, and waits only for those that are `required`."""
+    shared, approvals = SharedResources(), Approvals(config.state_path)
+
+    @contextlib.asynccontextmanager
+    async def registry(config: Config) -> AsyncIterator[Registry]:
+        # A request's own connections last until one of the keys that allow them changes.
+        remote = {label: server for label, server in config.mcp_servers.items() if server.url}
+        allowing = Config(mcp_servers=remote, allowed_mcp_urls=config.allowed_mcp_urls)
+        async with (
+            shared.using(_requested_servers, allowing) as requested,
+            _configured_servers(config, shared, retries=True) as servers,
+        ):
+            failures = [
+                f"The required MCP server {label!r} failed. {reason}"
+                for label, server in servers.items()
+                if server.endpoint.config.required and (reason := (await server.settled()).reason)
+            ]
+            if failures:
+                raise StartupError("\n".join(failures))
             yield Registry(servers, requested, approvals)
-        finally:
-            sweeping.cancel()
-            await requested.close()
+
+    async with Generations(registry, config) as registries, in_background(approvals.keep_swept()):
+        yield registries
 
 
 async def check_servers(config: Config) -> list[ServerStatus]:
     """Starts each configured server once, and stops it. Returns their statuses, sorted by name."""
-    async with _configured_servers(config, retries=False) as servers:
+    async with _configured_servers(config, SharedResources(), retries=False) as servers:
         return await asyncio.gather(*(server.settled() for server in servers.values()))

@@ -62,7 +62,9 @@ class Puller(PullerServicer):
             del self._jobs[next(name for name in self._jobs if name not in running)]
         file = self._commands.folder / f"pull-{secrets.token_hex(8)}"
         environment = {FILE_VARIABLE: str(file), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        service = Service("download", self._commands.trunkline("pull", source), environment)
+        service = Service(
+            "download", self._commands.trunkline("pull", source), environment, link=self._commands.link()
+        )
         self._jobs[source] = _Job(asyncio.create_task(supervisor.run(service)), file)
 
     async def _forget(self, source: str) -> None:

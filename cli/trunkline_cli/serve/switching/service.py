@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -76,23 +75,31 @@ async def listening(
             await asyncio.gather(switcher.close(), puller.close())
 
 
-def build_switcher(models: Sequence[PreparedModel], commands: Commands, config: Config) -> ModelSwitcher:
+def build_switcher(models: Sequence[PreparedModel], commands: Commands) -> ModelSwitcher:
     """Builds a switcher that runs each model's workers as supervised processes."""
-    counts = itertools.accumulate((model.demand.workers for model in models), initial=1)
-    first_numbers = {model.launch.name: count for model, count in zip(models, counts, strict=False)}
+    # A model keeps its sockets through reloads, since the edge knows a worker by its address.
+    first_numbers: dict[str, int] = {}
 
     async def run(
         model: PreparedModel, device_sets: Sequence[DeviceSet], report: Callable[[ReadyWorkers], None]
     ) -> None:
-        services = worker_services(commands, model, device_sets, first_numbers[model.launch.name])
+        first = first_numbers.setdefault(model.launch.name, 1 + len(first_numbers) * model.demand.workers)
+        services = worker_services(commands, model, device_sets, first)
         await ModelWorkers(services, report).run()
 
     def host_budget(loaded: Sequence[PreparedModel]) -> int:
-        on_host = [model for model in loaded if model.demand.host_bytes]
-        if not on_host:
+        if not any(model.demand.host_bytes for model in loaded):
             return 0
-        # The system counts mapped weights as free memory already.
-        budget = free_host_bytes() + sum(m.demand.host_bytes - m.weight_bytes for m in on_host)
-        return min(budget, config.memory_bytes or budget)
+        budget = free_host_bytes() + reclaimable_bytes(loaded)
+        return min(budget, commands.config.memory_bytes or budget)
 
-    return ModelSwitcher(models, run, host_budget, 60 * config.idle_minutes if config.idle_minutes else None)
+    return ModelSwitcher(models, run, host_budget, idle_seconds(commands.config))
+
+
+def reclaimable_bytes(loaded: Sequence[PreparedModel]) -> int:
+    """The host memory that unloading would free. The system counts mapped weights as free already."""
+    return sum(model.demand.host_bytes - model.weight_bytes for model in loaded if model.demand.host_bytes)
+
+
+def idle_seconds(config: Config) -> float | None:
+    return 60 * config.idle_minutes if config.idle_minutes else None

@@ -9,7 +9,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,11 +39,12 @@ logger = logging.getLogger(__name__)
 class _Load:
     """One period in which a model is loaded, from its workers' start to their exit."""
 
+    prepared: PreparedModel
     task: asyncio.Task[None]
     device_sets: Sequence[DeviceSet]
     ready: ReadyWorkers = field(default_factory=dict)
     has_been_ready: bool = False
-    is_dismissed: bool = False  # by `unload`, or for being idle
+    is_dismissed: bool = False  # by `unload`, by a reload, or for being idle
     is_draining: bool = False
     is_stopping: bool = False
 
@@ -58,6 +59,7 @@ class _Model:
     idle_timer: asyncio.TimerHandle | None = None
     failure: str = ""
     failed_at: float = 0.0
+    is_removed: bool = False  # by a reload; it is forgotten once its turns have finished
 
     @property
     def name(self) -> str:
@@ -86,14 +88,16 @@ class ModelSwitcher:
         self._host_budget = host_budget
         self._idle_seconds = idle_seconds
         self._waiting: list[_Turn] = []
-        self._has_served = False
+        self._has_served = not models
         self._is_closed = False
         self._changed = asyncio.Event()
 
     @contextlib.asynccontextmanager
     async def hold(self, name: str) -> AsyncIterator[Sequence[str]]:
         """Keeps a model loaded for the block, and yields its workers' addresses. Raises StartupError."""
-        model = self._models[name]
+        model = self._models.get(name)
+        if model is None or model.is_removed:
+            raise StartupError(f"{name} is no longer in the configuration.")
         if model.failure and time.monotonic() - model.failed_at < FAILURE_SECONDS:
             raise StartupError(model.failure)
         if len(self._waiting) >= MAX_WAITING and _status(model).state != LocalModel.STATE_LOADED:
@@ -116,13 +120,37 @@ class ModelSwitcher:
 
     async def unload(self, names: Sequence[str]) -> list[str]:
         """Drains and unloads the models, and then returns the names of those that were loaded."""
-        loads = {name: load for name in names if (load := self._models[name].load)}
+        loads = {name: model.load for name in names if (model := self._models.get(name)) and model.load}
         for load in loads.values():
             load.is_dismissed = True
         self._advance()
         if loads:
             await asyncio.wait([load.task for load in loads.values()])
         return list(loads)
+
+    @property
+    def loaded(self) -> list[PreparedModel]:
+        return [model.load.prepared for model in self._models.values() if model.load]
+
+    def reconfigure(
+        self, models: Sequence[PreparedModel], stale: Collection[str], idle_seconds: float | None
+    ) -> None:
+        """Serves these models from now on. The workers of `stale` ones drain, and all others go on."""
+        current = {}
+        for prepared in models:
+            name = prepared.launch.name
+            current[name] = model = self._models.get(name) or _Model(prepared, prepared.expected_description)
+            if model.prepared is not prepared and not model.load:
+                model.description = prepared.expected_description
+            model.prepared, model.failure = prepared, ""
+        self._models = current | self._models
+        self._idle_seconds = idle_seconds
+        for name, model in self._models.items():
+            model.is_removed = name not in current
+            if model.load and name in stale:
+                model.load.is_dismissed = True
+            self._restart_idle_timer(model)
+        self._advance()
 
     async def close(self) -> None:
         """Stops all workers, without waiting for their turns."""
@@ -170,6 +198,12 @@ class ModelSwitcher:
             if load.is_draining and not (model.num_turns or is_awaited or load.is_stopping):
                 logger.info("Unloading %s.", model.name)
                 _stop(load)
+        awaited = {turn.model for turn in self._waiting}
+        self._models = {
+            name: each
+            for name, each in self._models.items()
+            if not each.is_removed or each.load or each in awaited
+        }
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -185,8 +219,10 @@ class ModelSwitcher:
         order = sorted(
             loads, key=lambda m: (m not in leaving, not loads[m].is_draining, m.num_turns > 0, m.last_used)
         )
-        residents = [Resident(each.name, each.prepared.demand, loads[each].device_sets) for each in order]
-        host_budget = self._host_budget([each.prepared for each in order])
+        residents = [
+            Resident(each.name, loads[each].prepared.demand, loads[each].device_sets) for each in order
+        ]
+        host_budget = self._host_budget(self.loaded)
         device_sets, evicted = make_room(model.prepared.demand, residents, host_budget)
         if not evicted and not any(load.is_stopping for load in loads.values()):
             logger.info("Loading %s.", model.name)
@@ -194,7 +230,7 @@ class ModelSwitcher:
                 self._run(model.prepared, device_sets, lambda now: self._report(model, now))
             )
             task.add_done_callback(lambda _: self._end(model, task))
-            model.load, model.failure = _Load(task, device_sets), ""
+            model.load, model.failure = _Load(model.prepared, task, device_sets), ""
         return {self._models[resident.name] for resident in evicted}
 
     def _report(self, model: _Model, ready: ReadyWorkers) -> None:
@@ -211,12 +247,15 @@ class ModelSwitcher:
         self._advance()
 
     def _end(self, model: _Model, task: asyncio.Task[None]) -> None:
+        is_outdated = model.load is not None and model.load.prepared is not model.prepared
         model.load = None
+        if is_outdated:
+            model.description = model.prepared.expected_description
         # The next load may find less memory than this one did.
         model.description.context = min(
             model.description.context, model.prepared.expected_description.context
         )
-        if not task.cancelled():
+        if not task.cancelled() and task.exception() and not is_outdated:
             model.failure = f"Cannot run {model.name}. {task.exception()}"
             model.failed_at = time.monotonic()
             if self._has_served:  # otherwise `serve` ends with it
@@ -228,9 +267,12 @@ class ModelSwitcher:
 
     def _note_use(self, model: _Model) -> None:
         model.last_used = time.monotonic()
+        self._restart_idle_timer(model)
+
+    def _restart_idle_timer(self, model: _Model) -> None:
         if model.idle_timer:
             model.idle_timer.cancel()
-        if self._idle_seconds and model.load:
+        if self._idle_seconds and model.load and model.load.has_been_ready:
             loop = asyncio.get_running_loop()
             model.idle_timer = loop.call_later(self._idle_seconds, self._dismiss_if_idle, model, model.load)
 

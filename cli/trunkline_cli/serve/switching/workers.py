@@ -43,8 +43,9 @@ def worker_services(
                 environment_for(devices),
                 socket,
                 WORKER_STOP_SECONDS,
-                commands.settings,
+                commands.config.services,
                 command(socket, msgspec.structs.replace(launch, drafter=None)) if is_optional else None,
+                commands.link(),
             )
         )
     return services

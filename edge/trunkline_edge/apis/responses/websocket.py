@@ -46,8 +46,9 @@ class ResponsesSocket:
             while (frame := await self._frames.get()) is not None and not self._has_left.is_set():
                 with frame_request(self._socket.scope, frame):
                     try:
-                        with self._services.drain.admitted():
-                            await self._answer(frame)
+                        # A connection outlives reloads.
+                        with self._services.drain.admitted(), self._services.latest() as services:
+                            await self._answer(frame, services)
                     except TrunklineError as error:
                         await self._send([_error_frame(error)])
         finally:
@@ -66,11 +67,11 @@ class ResponsesSocket:
             self._has_left.set()
             self._frames.put_nowait(None)
 
-    async def _answer(self, frame: bytes) -> None:
+    async def _answer(self, frame: bytes, services: Services) -> None:
         await admit_body(frame)
         if decode_body(frame, _Frame).type != "response.create":
             raise InvalidRequest("A frame's `type` must be `response.create`.")
-        creation = await create(self._services, frame, self._headers, self._history)
+        creation = await create(services, frame, self._headers, self._history)
         # This call only logs what was left out, since a frame has no headers.
         self._notice.headers(creation.left_out)
         stream = TurnStream(creation.encoder, self._send)
