@@ -64,6 +64,8 @@ class UpstreamRequestSpec:
     @property
     def sends_stop(self) -> bool:
         """Whether the upstream gets the stop sequences. If not, the edge applies them."""
+        if self.endpoint == "v1/messages" and any(map(str.isspace, self.conversation.sampling.stop)):
+            return False
         return self.endpoint != "responses" and "stop" not in self.quirks.refused_hints
 
     @property
