@@ -11,6 +11,8 @@ _SHARED = Path(__file__).resolve().parents[3] / "shared"
 TEMPLATE = _SHARED / "templates/Qwen-Qwen2.5-7B-Instruct.jinja"
 # Qwen3.8's, which writes reasoning.
 REASONING_TEMPLATE = _SHARED / "templates/qwen38_chat_template.jinja"
+# Qwen3's, which drops the reasoning before each new user message.
+REWRITING_TEMPLATE = _SHARED / "templates/Qwen-Qwen3-0.6B.jinja"
 WORKLOADS = _SHARED / "workloads"
 
 
