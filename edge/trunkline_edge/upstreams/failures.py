@@ -47,6 +47,9 @@ _CONTEXT_SIZE = re.compile(
     r"|prompt length is|token limit:|(?:context size|context length|allowed) \()\s?(\d{1,12})\b"
 )
 _QUOTA = re.compile(r"quota_exceeded|insufficient_quota|overage_limit_reached|billing_not_configured")
+_SPENT_CREDIT = re.compile(
+    r"credit balance is too low|reached your specified .{0,20}usage limits"
+)  # Anthropic
 _RATE_LIMIT = re.compile(r"rate_limit|tokens per minute")
 _BAD_REQUEST = re.compile(r"invalid|unsupported|content_filter|content_policy|not_found|bad_?request", re.I)
 _WAIT_IN_WORDS = re.compile(r"try again in (\d+(?:\.\d+)?) ?(ms|s)", re.IGNORECASE)
@@ -100,12 +103,15 @@ class UpstreamError(Exception):
         return self.status == 429 or (self.status == 413 and self.says(_RATE_LIMIT))
 
     @property
+    def is_spent(self) -> bool:
+        return self.status == 402 or bool(_QUOTA.search(self.labels)) or self.says(_SPENT_CREDIT)
+
+    @property
     def is_lasting_limit(self) -> bool:
         """Whether a quota or a rate limit will last too long for the client to wait."""
         is_long = (self.wait_seconds or 0) > MAX_CLIENT_WAIT_SECONDS
-        is_spent = self.status == 402 or bool(_QUOTA.search(self.labels))
         never_fits = self.status == 413 and self.is_rate_limit
-        return is_spent or never_fits or (is_long and self._has_transient_status)
+        return self.is_spent or never_fits or (is_long and self._has_transient_status)
 
     @property
     def is_transient(self) -> bool:
@@ -204,8 +210,7 @@ def _lasting_limit(refusal: UpstreamError, message: str) -> Relayed:
         hours, minutes = divmod(math.ceil(refusal.wait_seconds / 60), 60)
         message += f" The limit resets at {reset:%Y-%m-%d %H:%M} UTC, in {hours} h {minutes} min."
         headers["retry-after"] = str(math.ceil(refusal.wait_seconds))
-    is_quota = refusal.status == 402 or _QUOTA.search(refusal.labels)
-    code = "insufficient_quota" if is_quota else "rate_limit_exceeded"
+    code = "insufficient_quota" if refusal.is_spent else "rate_limit_exceeded"
     # Under either of those codes on a stream, Codex would hide the message or wait.
     return Relayed(message, Report(429, code, "invalid_prompt", headers))
 

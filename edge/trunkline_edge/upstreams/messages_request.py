@@ -117,6 +117,8 @@ class _Writer:
         settings = self._spec.sampling((*_RANDOMNESS, "stop"))
         if "stop" in settings:
             settings["stop_sequences"] = settings.pop("stop")
+        if settings.keys() >= {"temperature", "top_p"} and not self._uses("top_p_with_temperature"):
+            del settings["top_p"]
         thinks = thinking.get("type") in ("adaptive", "enabled")
         if thinks and settings.keys() & _RANDOMNESS and not self._uses("sampling_with_thinking"):
             return {name: value for name, value in settings.items() if name not in _RANDOMNESS}

@@ -41,6 +41,7 @@ _MOST_OUTPUT = _wording(r"max_tokens: \d+ > ([1-9]\d{0,8}), which is the maximum
 # The optional features of Messages and of Claude, each with the words that refuse it.
 _FEATURES = {
     "sampling_with_thinking": _wording(r"(temperature|top_[pk])\b.{0,80}when thinking is enabled"),
+    "top_p_with_temperature": _wording(r"top_p.{0,3}cannot both be specified"),
     "adaptive_thinking": _wording(r"adaptive thinking is not|(type|tag).{1,3}adaptive.{1,3}(is not|found)"),
     "thinking_budget": _wording(r"type.enabled.{1,3}is not|not support (extended )?thinking"),
     "disabled_thinking": _wording(r"type.disabled|thinking.{0,20}(cannot|can't) be disabled"),

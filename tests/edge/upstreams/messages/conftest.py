@@ -1,6 +1,7 @@
 import pytest
 
 from tests.edge.upstreams.mock_upstream import GITHUB_TOKEN, KEY
+from tests.edge.upstreams.test_client_apis import chat, messages  # noqa: F401
 from trunkline_edge.upstreams import model
 
 

@@ -224,10 +224,8 @@ def _check_output(config, model):
     _check_fields(config, types.OutputConfigParam, "output_config")
     if effort := config.get("effort"):
         require(model.efforts, "This model does not support the effort parameter.")
-        require(
-            effort in model.efforts,
-            f"This model does not support effort level '{effort}'. Supported levels: {', '.join(model.efforts)}.",
-        )
+        levels = f"Supported levels: {', '.join(model.efforts)}."
+        require(effort in model.efforts, f"This model does not support effort level '{effort}'. {levels}")
     if output := config.get("format"):
         _check_fields(output, types.JSONOutputFormatParam, "output_config.format")
         _check_enforceable(output["schema"], "output_config.format.schema")
