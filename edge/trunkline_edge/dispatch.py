@@ -30,6 +30,7 @@ from trunkline_edge.turn.plain import run_plain
 from trunkline_edge.turn.server_tool_loop import ServerToolsTurn
 from trunkline_edge.turn.server_toolbox import Toolbox
 from trunkline_edge.turn.validation import check_conversation
+from trunkline_edge.turn.web_search import WebSearch, declare_search
 from trunkline_edge.upstreams.embeddings import MAX_UPSTREAM_INPUTS
 from trunkline_edge.upstreams.extras import ModelWithExtras, takes_pdfs
 from trunkline_edge.upstreams.model import UpstreamModel
@@ -129,7 +130,7 @@ async def _start(
 ) -> RunningTurn:
     """Finds the model, and picks its loop: prewarm, compaction, server-side tools or plain."""
     conversation, tenant = request.conversation, request.conversation.tenant
-    model, left_out = await _find_model(services, request)
+    model, left_out, search = await _find_model(services, request)
     server_tools = request.server_tools
     keeps_pdfs = request.purpose is Purpose.ANSWER and bool(request.file_part_type) and takes_pdfs(model)
     if isinstance(model, UpstreamModel) and (keeps_pdfs or request.extra_fields):
@@ -147,8 +148,10 @@ async def _start(
         )
     elif request.purpose is Purpose.COMPACT:
         events = compact(conversation, services.offers, model)
-    elif server_tools.entries or answered:
-        turn = ServerToolsTurn(conversation, server_tools, answered, services.offers, services.broker, model)
+    elif server_tools.entries or answered or search:
+        turn = ServerToolsTurn(
+            conversation, server_tools, answered, services.offers, services.broker, model, search
+        )
         events = turn.run()
     else:
         events = run_turn(conversation, services.offers, model)
@@ -165,7 +168,7 @@ async def count_tokens(services: Services, request: TurnRequest, tenant: str) ->
 
 
 async def _count(services: Services, request: TurnRequest) -> TokenCount:
-    model, left_out = await _find_model(services, request)
+    model, left_out, _ = await _find_model(services, request)
     await services.files.read_all(request, False, left_out)
     shown = await _first_round(services, request)
     if isinstance(model, LocalModel):
@@ -178,18 +181,21 @@ async def _upstream(services: Services, name: str) -> UpstreamModel | None:
     return await services.upstreams.model(name) if name and not services.workers.serves(name) else None
 
 
-async def _find_model(services: Services, request: TurnRequest) -> tuple[Model, set[str]]:
-    """Returns the model, and what it does not get of the request."""
+async def _find_model(services: Services, request: TurnRequest) -> tuple[Model, set[str], WebSearch | None]:
+    """Returns the model, what it does not get of the request, and the search that the edge runs for it."""
     name, conversation = request.model, request.conversation
     upstream = await _upstream(services, name)
-    services.keys.caller(conversation.tenant).check_model(upstream.name if upstream else name)
+    (caller := services.keys.caller(conversation.tenant)).check_model(upstream.name if upstream else name)
     model = upstream or _local_model(services, request)
     current_context().model = services.upstreams.label(name) if upstream else name
     left_out = request.left_out.union(model.left_out(conversation))
+    config = services.search_for(caller)
+    limits = declare_search(conversation, request.server_tools.search, config is not None, left_out)
+    search = WebSearch(config, limits, services.broker, conversation.tenant) if config and limits else None
     hosted_tools.leave_out(conversation, left_out)
     if conversation.hints.verbosity and not upstream:
         left_out.add("verbosity")
-    return model, left_out
+    return model, left_out, search
 
 
 def _local_model(services: Services, request: TurnRequest) -> Model:

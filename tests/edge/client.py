@@ -108,7 +108,7 @@ def assert_true_stream(events):
         index = event["output_index"]
         if event["type"] == "response.output_item.added":
             assert index == len(added)
-            assert all(item["type"] == "mcp_call" for item in added[len(finished) :])
+            assert all(item["type"] in ("mcp_call", "web_search_call") for item in added[len(finished) :])
             added.append(event["item"])
         elif event["type"] == "response.output_item.done":
             item = event["item"]

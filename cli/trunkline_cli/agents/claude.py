@@ -12,6 +12,7 @@ from trunkline_cli.agents.launcher import (
     Edge,
     ServedModel,
     exec_agent,
+    explain_missing_search,
     find_program,
     option_values,
     options_in,
@@ -55,46 +56,47 @@ _LEAN = {
 _SETTINGS: dict[str, Any] = {
     # In auto mode, which is the default, the served model would approve its own commands.
     "disableAutoMode": "disable",
-    # WebSearch runs only at Anthropic. Here the model would make up its results.
-    "permissions": {"deny": ["WebSearch"]},
     # The preflight tells Anthropic of each host that is fetched.
     "skipWebFetchPreflight": True,
 }
+# An edge with no search refuses WebSearch's requests, so the model should not see the tool.
+_NO_SEARCH = {"permissions": {"deny": ["WebSearch"]}}
 _FLAGS_THAT_NEED_NO_MODEL = {"-h", "--help", "-v", "--version"}
 
 
 def print_config(url: str, args: Sequence[str]) -> None:
     """Prints the variables for a shell. The key is named, not shown."""
     edge = Edge.at(url)
-    model = _chosen(edge, options_in(args))
+    model, settings = _chosen(edge, options_in(args))
     for name, value in (_connection(edge, model) | _preferences(model)).items():
         print(f"export {name}={shlex.quote(value)}")
     print(f'export {_TOKEN}="${{{API_KEY.variable}:-{_NO_KEY}}}"')
-    print(f"# claude --settings {shlex.quote(json.dumps(_SETTINGS))}")
+    print(f"# claude --settings {shlex.quote(json.dumps(settings))}")
 
 
 def run(url: str, args: Sequence[str]) -> NoReturn:
     program = find_program("claude", "Claude Code", "@anthropic-ai/claude-code")
     edge, options = Edge.at(url), options_in(args)
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)}
-    environment = inherited | _NO_PHONING_HOME
+    environment, settings = inherited | _NO_PHONING_HOME, _SETTINGS
     if _FLAGS_THAT_NEED_NO_MODEL.isdisjoint(options):
-        model = _chosen(edge, options)
+        model, settings = _chosen(edge, options)
         environment = _preferences(model) | inherited | _connection(edge, model)
         environment[_TOKEN] = edge.key or _NO_KEY
     # Claude Code reads only the last `--settings`, so the user's own are merged with Trunkline's.
     if own := option_values(options, "--settings"):
-        args = [*options, "--settings", _private_file(_merged_settings(own[-1])), *args[len(options) :]]
-    exec_agent(program, ["--settings", json.dumps(_SETTINGS), *args], environment, edge)
+        merged = _private_file(_merged_settings(settings, own[-1]))
+        args = [*options, "--settings", merged, *args[len(options) :]]
+    exec_agent(program, ["--settings", json.dumps(settings), *args], environment, edge)
 
 
-def _merged_settings(given: str) -> str:
+def _merged_settings(settings: dict[str, Any], given: str) -> str:
     """Adds Trunkline's settings to the user's, which are JSON or a file's name. The user's keys win."""
     try:
         own = json.loads(given if given.lstrip().startswith("{") else Path(given).read_bytes())
         permissions = own.get("permissions", {})
-        denied = [*_SETTINGS["permissions"]["deny"], *permissions.get("deny", [])]
-        return json.dumps(_SETTINGS | own | {"permissions": permissions | {"deny": denied}})
+        denied = [*settings.get("permissions", {}).get("deny", []), *permissions.get("deny", [])]
+        return json.dumps(settings | own | {"permissions": permissions | {"deny": denied}})
     except (OSError, ValueError, AttributeError, TypeError) as error:
         raise StartupError(f"`--settings` must be a JSON object or a file that holds one: {error}") from error
 
@@ -109,14 +111,20 @@ def _private_file(text: str) -> str:
     return f"/dev/fd/{descriptor}"
 
 
-def _chosen(edge: Edge, options: Sequence[str]) -> ServedModel:
+def _chosen(edge: Edge, options: Sequence[str]) -> tuple[ServedModel, dict[str, Any]]:
+    """Returns the model, and the settings that suit the edge."""
     names = option_values(options, "--model")
-    models = edge.models(names[-1] if names and names[-1] not in _MODEL_ALIASES else None)
+    catalog = edge.catalog(names[-1] if names and names[-1] not in _MODEL_ALIASES else None)
+    models = catalog.models
     by_name = dict.fromkeys(_MODEL_ALIASES, models[0]) | {model.slug: model for model in models}
     if names and names[-1] not in by_name:
         served = ", ".join(model.slug for model in models)
         raise StartupError(f"The edge has no model {names[-1]!r}. It has: {served}.")
-    return by_name[names[-1]] if names else models[0]
+    wanted_tools = (option_values(options, flag) for flag in ("--tools", "--allowedTools", "--allowed-tools"))
+    if not catalog.web_search and any("WebSearch" in tools for each in wanted_tools for tools in each):
+        explain_missing_search(edge)
+    model = by_name[names[-1]] if names else models[0]
+    return model, _SETTINGS if catalog.web_search else _SETTINGS | _NO_SEARCH
 
 
 def _connection(edge: Edge, model: ServedModel) -> dict[str, str]:

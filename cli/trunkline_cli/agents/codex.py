@@ -5,10 +5,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from trunkline_cli.agents.codex_config import chooses_search
 from trunkline_cli.agents.launcher import (
     Edge,
     catalog_path,
     exec_agent,
+    explain_missing_search,
     find_program,
     option_values,
     options_in,
@@ -31,7 +33,6 @@ _FAST: Settings = {
 _ALL_MCP_TOOLS: Settings = {"mcp_optional_startup_grace_ms": 0}
 # A local model must prefill every instruction and tool on its first turn, and has little context to spare.
 _LEAN: Settings = {
-    "web_search": "disabled",
     "features.apps": False,
     "features.plugins": False,
     "features.goals": False,
@@ -48,33 +49,44 @@ _FLAGS_THAT_NEED_NO_MODEL = {"-h", "--help", "-V", "--version"}
 
 def print_config(url: str, tool_search: bool) -> None:
     """Prints the overrides, which are valid in Codex's config.toml too."""
-    print("\n".join(_assignments(_settings(Edge.at(url), tool_search, None), " = ")))
+    print("\n".join(_assignments(_settings(Edge.at(url), tool_search, ()), " = ")))
 
 
 def run(url: str, args: Sequence[str], tool_search: bool) -> NoReturn:
     program = find_program("codex", "Codex", "@openai/codex")
     edge = Edge.at(url)
     needs_model = args[:1] != ["help"] and _FLAGS_THAT_NEED_NO_MODEL.isdisjoint(options_in(args))
-    settings = (
-        _settings(edge, tool_search, _named_model(options_in(args))) if needs_model else _NO_PHONING_HOME
-    )
+    settings = _settings(edge, tool_search, options_in(args)) if needs_model else _NO_PHONING_HOME
     # Codex joins the overrides before and after a subcommand, and the last one wins, as does --model.
     overrides = [word for assignment in _assignments(settings, "=") for word in ("-c", assignment)]
     key = {API_KEY.variable: edge.key} if edge.key else {}
     exec_agent(program, [*overrides, *args], {**os.environ, **key}, edge)
 
 
-def _named_model(options: Sequence[str]) -> str | None:
+def _overrides(options: Sequence[str], name: str) -> list[str]:
     overrides = (value.partition("=") for value in option_values(options, "--config", "-c"))
-    names = [value.strip().strip("\"'") for key, _, value in overrides if key.strip() == "model"]
-    names += option_values(options, "--model", "-m")
+    return [value.strip().strip("\"'") for key, _, value in overrides if key.strip() == name]
+
+
+def _named_model(options: Sequence[str]) -> str | None:
+    names = [*_overrides(options, "model"), *option_values(options, "--model", "-m")]
     return names[-1] if names else None
 
 
-def _settings(edge: Edge, tool_search: bool, model: str | None) -> Settings:
+def _search_settings(edge: Edge, is_served: bool, options: Sequence[str]) -> Settings:
+    """Switches live search on if the edge serves it, unless the user's files choose a mode themselves."""
+    if is_served:
+        return {} if chooses_search(options) else {"web_search": "live"}
+    if "--search" in options or "live" in _overrides(options, "web_search"):
+        explain_missing_search(edge)
+    return {"web_search": "disabled"}
+
+
+def _settings(edge: Edge, tool_search: bool, options: Sequence[str]) -> Settings:
     """Returns Codex's overrides. They name the catalog, since a model outside it gets no `apply_patch`."""
+    catalog = edge.catalog(model := _named_model(options))
     provider: dict[str, str | bool] = {
-        "model": edge.models(model)[0].slug,
+        "model": catalog.models[0].slug,
         "model_provider": "trunkline",
         f"{_PROVIDER}.name": "Trunkline",
         f"{_PROVIDER}.base_url": f"{edge.url}/v1",
@@ -86,7 +98,8 @@ def _settings(edge: Edge, tool_search: bool, model: str | None) -> Settings:
         provider[f"{_PROVIDER}.env_key"] = API_KEY.variable
         # The model's commands inherit Codex's environment.
         provider[f"shell_environment_policy.set.{API_KEY.variable}"] = ""
-    return {**provider, **_FAST, **_ALL_MCP_TOOLS, **_LEAN, **_NO_PHONING_HOME}
+    search = _search_settings(edge, catalog.web_search, options)
+    return {**provider, **_FAST, **_ALL_MCP_TOOLS, **search, **_LEAN, **_NO_PHONING_HOME}
 
 
 def _assignments(settings: Settings, separator: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -20,8 +21,10 @@ class ServedModel(msgspec.Struct):
     context_window: int
 
 
-class _Catalog(msgspec.Struct):
+class Catalog(msgspec.Struct):
     models: list[ServedModel]
+    # Whether the edge serves web search to this key.
+    web_search: bool = False
     warnings: list[str] = []
 
 
@@ -35,17 +38,25 @@ class Edge:
         url = edge_client.edge_url(url)
         return cls(url, edge_client.find_key(url, load_config(None)))
 
-    def models(self, wanted: str | None) -> list[ServedModel]:
+    def catalog(self, wanted: str | None) -> Catalog:
         """Lists the edge's models, including `wanted` if an upstream serves it without listing it."""
-        catalog = edge_client.call(self.url, catalog_path(wanted), _Catalog, load_config(None))
+        catalog = edge_client.call(self.url, catalog_path(wanted), Catalog, load_config(None))
         if catalog.models:
-            return catalog.models
+            return catalog
         if catalog.warnings:
             advice = "If an upstream serves models that it does not list, name one with --model."
             raise StartupError(
                 "\n".join([f"The edge at {self.url} has no model.", *catalog.warnings, advice])
             )
         raise StartupError(f"The edge at {self.url} has no model yet. Try again once its worker has loaded.")
+
+
+def explain_missing_search(edge: Edge) -> None:
+    print(
+        f"The edge at {edge.url} has no web search of its own. To add one, name an MCP tool in its "
+        "trunkline.toml: [web_search], with `server` and `tool`. See docs/web-search.md.",
+        file=sys.stderr,
+    )
 
 
 def catalog_path(model: str | None, tool_search: bool = False) -> str:

@@ -64,8 +64,13 @@ def keep_answer_parsable(request: TurnRequest, turn: TurnBatches) -> TurnBatches
 
     These APIs join all rounds into one message, so only the last round's text may count as the answer.
     """
-    has_format = request.conversation.HasField("output_format")
-    return _with_remarks_as_reasoning(turn) if has_format and request.server_tools.entries else turn
+    conversation, server_tools = request.conversation, request.server_tools
+    if not conversation.HasField("output_format"):
+        return turn
+    # A search is among the hosted tools until its model is chosen, and among the server-side ones after.
+    searches = conversation.hosted_tools or any(tool.name.server_side for tool in conversation.tools)
+    may_call = server_tools.entries or server_tools.search or searches
+    return _with_remarks_as_reasoning(turn) if may_call else turn
 
 
 async def _with_remarks_as_reasoning(turn: TurnBatches) -> TurnBatches:

@@ -42,6 +42,8 @@ def models_router(services: Services) -> APIRouter:
     async def list_models(http: Request) -> Response:
         query = read_query(http, CatalogQuery)
         listed = model_list(await allowed_models(http, query.model), started, query)
+        if services.search_for(caller_of(http)):
+            listed["web_search"] = True
         # A key that is limited to some models is not told about other upstreams.
         warnings = services.upstreams.absences() if caller_of(http).grant.models is None else []
         return json_response(listed | {"warnings": warnings} if warnings else listed)

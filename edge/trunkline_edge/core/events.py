@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from trunkline_edge.core.mcp_result import Outcome
+from trunkline_edge.core.web_search import Source
 from trunkline_protos.conversation_pb2 import ItemEnd, Logprobs, SummaryDelta, ToolCall, Usage
 from trunkline_protos.toolbroker_pb2 import ServerTool
 
@@ -87,6 +88,18 @@ class ServerCall:
 class ServerResult:
     call_id: str
     outcome: Outcome
+
+
+@dataclass(slots=True)
+class SearchCall(ServerCall):
+    """A web search has begun. Unlike any other server-side call, it leaves a failed turn safe to retry."""
+
+
+@dataclass(slots=True)
+class SearchResult(ServerResult):
+    sources: Sequence[Source] = ()
+    # Anthropic's word for the error, if the outcome is one.
+    error_code: str = "unavailable"
 
 
 @dataclass(slots=True)

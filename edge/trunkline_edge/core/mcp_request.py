@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from trunkline_edge.core.errors import quoted
 from trunkline_edge.core.limits import MAX_MCP_SERVERS
+from trunkline_edge.core.web_search import SearchRequest
 from trunkline_protos.conversation_pb2 import ToolCall
 from trunkline_protos.toolbroker_pb2 import ServerChoice, ServerTool
 from trunkline_runtime.errors import InvalidRequest
@@ -90,6 +91,8 @@ class ServerToolsRequest:
     answers: ApprovalAnswers = field(default_factory=ApprovalAnswers)
     # Whether the client's API has a step for approvals.
     can_ask: bool = True
+    # A web search that only the edge can run. One that an upstream may run is among the hosted tools.
+    search: SearchRequest | None = None
 
     def add(self, declared: dict[str, Any]) -> McpEntry:
         """Validates and adds one `mcp` entry of `tools`. Raises InvalidRequest if it cannot be honoured."""

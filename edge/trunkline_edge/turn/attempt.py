@@ -10,11 +10,13 @@ from trunkline_edge.core.events import (
     Annotation,
     HostedItem,
     ReasoningDelta,
+    SearchCall,
     ServerCall,
     TextDelta,
     TurnEvent,
 )
 from trunkline_edge.core.ids import new_call_id
+from trunkline_edge.core.web_search import SEARCH_ID_PREFIX, SEARCH_NAME
 from trunkline_edge.telemetry.request_context import note_repairs
 from trunkline_edge.turn.tool_offers import TurnTools
 from trunkline_protos.conversation_pb2 import Conversation, Event, Finish, ToolCall, ToolChoice, WrittenCall
@@ -166,6 +168,9 @@ class Attempt:
         self._delivered.calls.append(call)
         note_repairs(answer.repairs)
         repairs: list[TurnEvent] = [repair] if (repair := self._tools.repair(written, answer)) else []
+        if call.name == SEARCH_NAME:
+            call.call_id = new_call_id(SEARCH_ID_PREFIX)
+            return [*repairs, SearchCall(call, problem=answer.problem)]
         if call.name.server_side or (self._runs_tools and not answer.resolved):
             call.name.server_side = True
             call.call_id = new_call_id("mcp")

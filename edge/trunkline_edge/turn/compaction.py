@@ -11,6 +11,7 @@ from trunkline_edge.core.events import (
     Ending,
     Finished,
     HostedItem,
+    ServerCall,
     TextDelta,
     TurnBatches,
 )
@@ -100,7 +101,7 @@ class _Summarizer:
             texts: list[str] = []
             async with aclosing(run_turn(conversation, self._offers, self._model)) as batches:
                 async for event in (event async for events in batches for event in events):
-                    if isinstance(event, ToolCall):
+                    if isinstance(event, ToolCall | ServerCall):
                         break
                     if isinstance(event, TextDelta):
                         texts.append(event.text)

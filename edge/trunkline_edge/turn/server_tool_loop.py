@@ -12,6 +12,7 @@ from trunkline_edge.turn.queue_retry import QueueRetryingModel
 from trunkline_edge.turn.server_toolbox import Toolbox, withdraw_server_tools
 from trunkline_edge.turn.tool_offers import Offers
 from trunkline_edge.turn.transcript import Transcript
+from trunkline_edge.turn.web_search import WebSearch
 from trunkline_protos.conversation_pb2 import Conversation, ToolCall, ToolChoice, ToolResult
 
 MAX_ROUNDS = 100
@@ -30,13 +31,16 @@ class ServerToolsTurn:
         offers: Offers,
         servers: ToolServers,
         model: Model,
+        search: WebSearch | None,
     ) -> None:
         self._conversation = conversation
         self._answered = answered
         self._has_declined = bool(request.answers.declined)
         self._offers = offers
         self._model = model
-        self._toolbox = Toolbox(request, servers, conversation.tenant)
+        self._toolbox = Toolbox(request, servers, conversation.tenant, search)
+        # A turn that only searches is an agent's ordinary turn, so a call of no known tool is the client's.
+        self._uses_mcp = bool(request.entries or answered)
         self._rounds: list[Finished] = []
         self._num_refused_rounds = 0
         self._goes_on = True
@@ -51,6 +55,11 @@ class ServerToolsTurn:
             step = self._round
         last = self._rounds[-1]
         usage = summed_usage([finished.usage for finished in self._rounds])
+        if not self._uses_mcp:
+            # Agents take input plus output for the size of their context, so the input counts once.
+            written = usage.output_tokens, usage.reasoning_tokens
+            usage.CopyFrom(last.usage)
+            usage.output_tokens, usage.reasoning_tokens = written
         yield [Finished(usage, last.ending, last.stop_sequence, self._rounds[0].cache_break)]
 
     async def _begin(self) -> TurnBatches:
@@ -75,7 +84,7 @@ class ServerToolsTurn:
         written: list[ServerCall] = []
         has_client_call = False
         model = QueueRetryingModel(self._model) if self._rounds or self._answered else self._model
-        async with aclosing(run_turn(self._conversation, self._offers, model, runs_tools=True)) as batches:
+        async with aclosing(run_turn(self._conversation, self._offers, model, self._uses_mcp)) as batches:
             async for events in batches:
                 written += [event for event in events if isinstance(event, ServerCall)]
                 self._rounds += [event for event in events if isinstance(event, Finished)]

@@ -1,4 +1,4 @@
-"""The MCP servers that one request names: lists their tools, checks approvals, and runs calls."""
+"""One request's MCP servers and web search: lists their tools, checks approvals, and runs calls."""
 
 import asyncio
 import contextlib
@@ -9,6 +9,7 @@ from trunkline_edge.core.errors import quoted
 from trunkline_edge.core.events import (
     ApprovalRequest,
     ListingTools,
+    SearchCall,
     ServerCall,
     ServerResult,
     ToolsListed,
@@ -17,6 +18,7 @@ from trunkline_edge.core.events import (
 from trunkline_edge.core.interfaces import ToolServers
 from trunkline_edge.core.mcp_request import ServerToolsRequest
 from trunkline_edge.core.mcp_result import Outcome
+from trunkline_edge.turn.web_search import WebSearch
 from trunkline_protos.conversation_pb2 import Conversation, Tool, ToolCall, ToolChoice, ToolName
 from trunkline_protos.toolbroker_pb2 import CallRequest, ServerTool
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
@@ -34,11 +36,14 @@ def _cancelling(tasks: Sequence[asyncio.Task[Any]]) -> Iterator[None]:
 
 
 class Toolbox:
-    def __init__(self, request: ServerToolsRequest, servers: ToolServers, tenant: str) -> None:
+    def __init__(
+        self, request: ServerToolsRequest, servers: ToolServers, tenant: str, search: WebSearch | None = None
+    ) -> None:
         self.has_refused_for_the_limit = False
         self.has_refused_to_ask = False
         self._request = request
         self._servers = servers
+        self._search = search
         self._choices = {label: entry.choice(tenant) for label, entry in request.entries.items()}
         self._tools: dict[tuple[str, str], ServerTool] = {}
         self._errors: dict[str, str] = {}
@@ -69,8 +74,11 @@ class Toolbox:
             for (label, name), tool in sorted(self._tools.items())
         ]
         conversation.tools.extend(declared)
-        choice = conversation.tool_choice
-        among = [name for chosen in choice.among for name in self._expanded(chosen, declared, choice)]
+        choice, served = (
+            conversation.tool_choice,
+            [tool for tool in conversation.tools if tool.name.server_side],
+        )
+        among = [name for chosen in choice.among for name in self._expanded(chosen, served, choice)]
         _set_among(choice, among)
 
     def _expanded(self, chosen: ToolName, declared: Sequence[Tool], choice: ToolChoice) -> list[ToolName]:
@@ -108,13 +116,17 @@ class Toolbox:
         return now, waiting
 
     def _refusal(self, call: ServerCall) -> str:
-        if self._tool(call.call) is None:
+        if self._tool(call.call) is None and not isinstance(call, SearchCall):
             return f"The call did not run. {self._absence(call.call.name)}"
         if self._request.max_calls is not None and self._num_calls >= self._request.max_calls:
             self.has_refused_for_the_limit = True
             return (
                 f"`max_tool_calls` is {self._request.max_calls}, so this call did not run. Answer without it."
             )
+        if isinstance(call, SearchCall) and self._search and (refusal := self._search.refusal()):
+            # The MCP servers' tools have no such limit, so they must stay.
+            self.has_refused_for_the_limit |= not self._tools
+            return refusal
         if self._must_ask(call) and not self._request.can_ask:
             self.has_refused_to_ask = True
             return (
@@ -127,9 +139,9 @@ class Toolbox:
         return self._tools.get((call.name.namespace, call.name.name))
 
     def _must_ask(self, call: ServerCall) -> bool:
-        name = call.call.name
-        tool = self._tools[name.namespace, name.name]
-        return not call.approval_id and self._request.entries[name.namespace].needs_approval(tool)
+        if call.approval_id or (tool := self._tool(call.call)) is None:
+            return False
+        return self._request.entries[call.call.name.namespace].needs_approval(tool)
 
     def _call_request(self, call: ServerCall) -> CallRequest:
         return CallRequest(
@@ -145,25 +157,30 @@ class Toolbox:
         A tool that may write runs in order with its server's other calls, which may depend on it. In MCP
         that is any tool without `readOnlyHint: true`.
         """
-        tasks: list[asyncio.Task[Outcome]] = []
-        since_write: dict[str, list[asyncio.Task[Outcome]]] = {}
-        last_write: dict[str, list[asyncio.Task[Outcome]]] = {}
+        tasks: list[asyncio.Task[ServerResult]] = []
+        since_write: dict[str, list[asyncio.Task[ServerResult]]] = {}
+        last_write: dict[str, list[asyncio.Task[ServerResult]]] = {}
         with _cancelling(tasks):
             for call in calls:
                 label, tool = call.call.name.namespace, self._tool(call.call)
                 writes = tool is not None and not tool.read_only
                 earlier = last_write.get(label, []) + (since_write.pop(label, []) if writes else [])
-                tasks.append(task := asyncio.create_task(self._outcome(call, earlier)))
+                tasks.append(task := asyncio.create_task(self._result(call, earlier)))
                 if writes:
                     last_write[label] = [task]
                 else:
                     since_write.setdefault(label, []).append(task)
-            for call, task in zip(calls, tasks, strict=True):
-                yield ServerResult(call.call.call_id, await task)
+            for task in tasks:
+                yield await task
 
-    async def _outcome(self, call: ServerCall, earlier: Sequence[asyncio.Task[Outcome]]) -> Outcome:
+    async def _result(self, call: ServerCall, earlier: Sequence[asyncio.Task[ServerResult]]) -> ServerResult:
         if earlier:
             await asyncio.wait(earlier)
+        if isinstance(call, SearchCall) and self._search:
+            return await self._search.run(call)
+        return ServerResult(call.call.call_id, await self._outcome(call))
+
+    async def _outcome(self, call: ServerCall) -> Outcome:
         if call.problem:
             return Outcome.error(call.problem)
         try:

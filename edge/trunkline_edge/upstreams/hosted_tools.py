@@ -5,6 +5,7 @@ from collections.abc import Container
 import msgspec
 
 from trunkline_edge.core.hosted_tools import item_type
+from trunkline_edge.core.web_search import is_live
 from trunkline_edge.upstreams.wire import Json
 from trunkline_protos.conversation_pb2 import Conversation, HostedTool
 
@@ -22,7 +23,7 @@ def tool_entry(tool: HostedTool, accepted: Container[str]) -> Json | None:
     entry: Json = msgspec.json.decode(tool.json)
     if tool.type in accepted:
         return entry
-    is_limited = entry.get("filters") or entry.get("external_web_access") is False
+    is_limited = entry.get("filters") or not is_live(entry)
     if not tool.type.startswith("web_search") or is_limited:
         return None
     fields = {key: entry[key] for key in _SHARED_SEARCH_FIELDS if entry.get(key)}

@@ -12,7 +12,7 @@ from trunkline_edge.core.json_body import WholeEntries, decode_body
 from trunkline_edge.core.mcp_request import ServerToolsRequest
 from trunkline_edge.core.request import TurnRequest
 from trunkline_edge.http.error_responses import NO_THREADS
-from trunkline_protos.conversation_pb2 import Conversation, Hints, Sampling, ToolChoice
+from trunkline_protos.conversation_pb2 import Conversation, Hints, Sampling
 from trunkline_runtime.errors import InvalidRequest
 
 REFUSED = {
@@ -56,7 +56,7 @@ def decode_request(body: bytes) -> DecodedMessagesRequest:
     if not (request.messages and conversation.items):
         raise InvalidRequest("The request has no `messages` with content.")
     add_tools(turn, request, WholeEntries(body))
-    _set_tool_choice(conversation.tool_choice, request.tool_choice or wire.ToolChoice("auto"))
+    _set_tool_choice(turn, request.tool_choice or wire.ToolChoice("auto"))
     if output := (request.output_config or wire.OutputConfig()).format or request.output_format:
         fields.set_output_schema(conversation, output.schema, None, None, strict=True)
     last = request.messages[-1]
@@ -84,11 +84,14 @@ def _effort(request: wire.Request) -> str:
     return next((effort for limit, effort in _EFFORTS_BY_BUDGET.items() if budget < limit), "high")
 
 
-def _set_tool_choice(choice: ToolChoice, declared: wire.ToolChoice) -> None:
+def _set_tool_choice(turn: TurnRequest, declared: wire.ToolChoice) -> None:
+    choice, search = turn.conversation.tool_choice, turn.server_tools.search
     choice.mode = fields.MODES[_MODES[declared.type]]
     choice.single_call = bool(declared.disable_parallel_tool_use) or declared.type in ("tool", "mcp")
     if declared.type == "mcp":
         choice.among.add(namespace=declared.server_label, name=declared.name, server_side=True)
+    elif declared.type == "tool" and search and declared.name == "web_search":
+        choice.hosted_types.append(search.type)
     elif declared.type == "tool":
         if not declared.name:
             raise InvalidRequest("A `tool_choice` of type `tool` needs a `name`.")

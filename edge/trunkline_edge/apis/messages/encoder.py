@@ -7,6 +7,7 @@ import msgspec
 from trunkline_edge.apis.fields import Json, object_text
 from trunkline_edge.apis.mcp_steps import McpSteps
 from trunkline_edge.apis.messages.signatures import signature
+from trunkline_edge.apis.messages.web_search import call_block, result_block
 from trunkline_edge.apis.responses.mcp_output import McpEvent
 from trunkline_edge.core.errors import report_for
 from trunkline_edge.core.events import (
@@ -15,6 +16,8 @@ from trunkline_edge.core.events import (
     Ending,
     Finished,
     ReasoningDelta,
+    SearchCall,
+    SearchResult,
     TextDelta,
     TurnEvent,
 )
@@ -35,6 +38,7 @@ class MessageEncoder:
         self._usage = _usage(Usage())
         self._blocks: list[Json] = []
         self._mcp = McpSteps()
+        self._num_searches = 0
         # The client's calls follow the server-side ones of their round, whose results they carry.
         self._held_calls: list[ToolCall] = []
         self._events: list[Json] = []
@@ -133,12 +137,19 @@ class MessageEncoder:
             for call in self._held_calls:
                 self._add_call(call)
             self._finish(event)
+        elif isinstance(event, SearchCall):
+            self._add_call(event.call, call_block(event.call))
+        elif isinstance(event, SearchResult):
+            self._num_searches += not event.outcome.is_error
+            self._begin(result_block(event))
+            self._emit("stop")
         elif isinstance(event, McpEvent) and (steps := self._mcp.encode(event)):
             self._events.append({"type": "ping", "mcp": steps})
 
-    def _add_call(self, call: ToolCall) -> None:
+    def _add_call(self, call: ToolCall, head: Json | None = None) -> None:
         arguments = object_text(call.arguments)
-        block = self._begin({"type": "tool_use", "id": call.call_id, "name": call.name.name, "input": {}})
+        head = head or {"type": "tool_use", "id": call.call_id, "name": call.name.name}
+        block = self._begin(head | {"input": {}})
         block["input"] = msgspec.Raw(arguments)
         self._emit("delta", delta={"type": "input_json_delta", "partial_json": arguments})
         self._emit("stop")
@@ -152,6 +163,11 @@ class MessageEncoder:
             "stop_sequence": finished.stop_sequence if reason == "stop_sequence" else None,
         }
         self._usage = _usage(finished.usage)
+        if self._num_searches:
+            self._usage["server_tool_use"] = {
+                "web_search_requests": self._num_searches,
+                "web_fetch_requests": 0,
+            }
         self._events.append(
             {"type": "message_delta", "delta": self._end, "usage": self._usage, **self._mcp.field}
         )

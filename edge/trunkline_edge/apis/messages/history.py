@@ -7,6 +7,7 @@ from trunkline_edge.apis.fields import ROLES, file_part, unshown_note
 from trunkline_edge.apis.mcp_steps import add_steps
 from trunkline_edge.apis.messages import wire
 from trunkline_edge.apis.messages.signatures import signed_reasoning
+from trunkline_edge.apis.messages.web_search import add_own_block, is_own_block
 from trunkline_edge.core.errors import quoted
 from trunkline_edge.core.json_body import arguments_text
 from trunkline_edge.core.request import TurnRequest
@@ -72,6 +73,8 @@ def _add_item(turn: TurnRequest, block: wire.Block) -> None:
     elif block.type in ("thinking", "redacted_thinking"):
         if reasoning := signed_reasoning(block.thinking or "", block.signature or block.data or ""):
             items.append(reasoning)
+    elif is_own_block(block):
+        add_own_block(turn.conversation, block)
     elif block.type.endswith(_TRACE_ENDINGS):
         turn.left_out.add(block.type)
     else:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from trunkline_edge.apis import fields
 from trunkline_edge.apis.messages import wire
+from trunkline_edge.apis.messages.web_search import search_request
 from trunkline_edge.core.json_body import WholeEntries
 from trunkline_edge.core.request import TurnRequest
 from trunkline_protos.conversation_pb2 import Conversation
@@ -26,6 +27,10 @@ def add_tools(turn: TurnRequest, request: wire.Request, whole: WholeEntries) -> 
     for index, tool in enumerate(tools):
         if tool.type == "mcp":
             turn.server_tools.add(whole.tools[index])
+        elif (tool.type or "").startswith("web_search"):
+            if turn.server_tools.search:
+                raise InvalidRequest("`tools` has more than one web search.")
+            turn.server_tools.search = search_request(whole.tools[index])
         elif not _is_callable(tool):
             turn.left_out.add(tool.type or "")
         elif not tool.name:

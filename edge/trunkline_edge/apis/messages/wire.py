@@ -49,6 +49,8 @@ class Block(Struct, gc=False):
     content: "str | list[Block] | Block | None" = None
     is_error: bool | None = None
     tool_name: str | None = None
+    encrypted_content: str | None = None
+    error_code: str | None = None
     tool: ToolChange | None = None
     mcp: list[Item] | None = None
 

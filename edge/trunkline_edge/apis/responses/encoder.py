@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 
 from trunkline_edge.apis.fields import Json, object_text, token_logprobs
-from trunkline_edge.apis.responses.mcp_output import McpEvent, McpOutput
+from trunkline_edge.apis.responses.mcp_output import McpEvent
 from trunkline_edge.apis.responses.output import Output
 from trunkline_edge.apis.responses.prose import OpenMessage, OpenReasoning
+from trunkline_edge.apis.responses.web_search import ServerToolOutput
 from trunkline_edge.core.errors import report_for
 from trunkline_edge.core.events import (
     Accepted,
@@ -58,7 +59,7 @@ class ResponseEncoder:
             **echo,
         }
         self._output = Output()
-        self._mcp = McpOutput(self._output)
+        self._mcp = ServerToolOutput(self._output)
         self._open: OpenMessage | OpenReasoning | None = None
         self._settled: Json | None = None
 

@@ -8,6 +8,7 @@ from trunkline_edge.apis import fields
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.apis.responses.mcp_history import MCP_ITEMS, McpHistory
 from trunkline_edge.apis.responses.tool_search import SEARCH_TOOL, is_client_search
+from trunkline_edge.apis.responses.web_search import carried_search, is_own_search
 from trunkline_edge.core.errors import quoted
 from trunkline_edge.core.json_body import WholeEntries, arguments_text, json_text
 from trunkline_edge.core.request import TurnRequest
@@ -36,11 +37,11 @@ def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: WholeEntries
     mcp = McpHistory(conversation, items, turn.server_tools.answers)
     replaced = _replaced_by_a_summary(items)
     for index, item in enumerate(items):
-        if index < replaced and item.role in (None, "assistant"):
+        if (index < replaced and item.role in (None, "assistant")) or is_own_search(item):
             continue
         try:
-            if item.type in MCP_ITEMS:
-                mcp.add(item)
+            if step := item if item.type in MCP_ITEMS else carried_search(item):
+                mcp.add(step)
                 continue
             mcp.end_round()
             if item.type in _HOSTED:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 COUNT = {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}
+SEARCH = {"name": "find", "inputSchema": {"type": "object"}}
 TOOLS = [
     {"name": "tally", "inputSchema": COUNT},
     {"name": "write", "inputSchema": {"type": "object"}, "annotations": {"readOnlyHint": False}},
@@ -17,7 +18,8 @@ TOOLS = [
 ]
 
 
-def serve(journal):
+def serve(journal, pages=None):
+    """With `pages`, it is a search server that always finds that text."""
     lock, meeting = threading.Lock(), threading.Barrier(2, timeout=5)
 
     def note(entry):
@@ -35,7 +37,10 @@ def serve(journal):
         content = [{"type": "text", "text": f"{name} {json.dumps(request['params'].get('arguments'))}"}]
         if name == "meet":
             meeting.wait()
-        if name == "picture":
+        if name == "find":
+            note(json.dumps(request["params"]["arguments"]))
+            content = [{"type": "text", "text": pages}]
+        if name in ("picture", "find"):
             content.append({"type": "image", "mimeType": "image/png", "data": PIXEL})
         if name != "hang":
             answer(request, result={"content": content, "isError": name == "fail"})
@@ -47,7 +52,7 @@ def serve(journal):
             greeting = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
             answer(request, result=greeting)
         elif method == "tools/list":
-            answer(request, result={"tools": TOOLS})
+            answer(request, result={"tools": TOOLS if pages is None else [SEARCH]})
         elif method == "tools/call":
             threading.Thread(target=call, args=[request], daemon=True).start()
         elif method == "notifications/cancelled":
@@ -57,4 +62,4 @@ def serve(journal):
 
 
 if __name__ == "__main__":
-    serve(Path(sys.argv[1]))
+    serve(Path(sys.argv[1]), *sys.argv[2:])
