@@ -15,7 +15,7 @@ from trunkline_edge.upstreams.copilot import CopilotAccess
 from trunkline_edge.upstreams.github import GITHUB_URL, GitHubAccount
 from trunkline_edge.upstreams.listing import ModelList
 from trunkline_edge.upstreams.transport import Transport, open_transport
-from trunkline_runtime.config import Config
+from trunkline_runtime.config import Config, default_config_file
 from trunkline_runtime.errors import StartupError, TrunklineError
 
 
@@ -78,7 +78,7 @@ def show_quota(config: Config, upstream_name: str | None) -> None:
 def _chosen(config: Config, wanted: str | None) -> str:
     names = [name for name, upstream in config.upstreams.items() if upstream.kind == "copilot"]
     if not names:
-        raise StartupError('No upstream has kind = "copilot". Add one, and pass its file with --config.')
+        raise StartupError(f'No upstream has kind = "copilot". Add one to {default_config_file()}.')
     if wanted in names or (wanted is None and len(names) == 1):
         return wanted or names[0]
     raise StartupError(f"Name one of the upstreams of kind copilot: {', '.join(names)}.")

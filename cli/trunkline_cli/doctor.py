@@ -18,7 +18,13 @@ from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.hardware import Hardware, detect_hardware
 from trunkline_inference.models.sizes import format_size
 from trunkline_protos.toolbroker_pb2 import ServerStatus
-from trunkline_runtime.config import Config, find_config_file, load_config
+from trunkline_runtime.config import (
+    Config,
+    default_config_file,
+    find_config_file,
+    load_config,
+    unread_file_advice,
+)
 from trunkline_runtime.errors import StartupError, TrunklineError
 
 _WORKER_SECONDS = 3
@@ -53,7 +59,7 @@ class _Findings:
 def examine(config_file: Path | None, model: str | None) -> None:
     """Runs every check, and raises StartupError at the end if any found a fault."""
     findings = _Findings()
-    config = _check_config(findings, find_config_file(config_file))
+    config = _check_config(findings, config_file)
     hardware = _check_hardware(findings)
     if hardware:
         needed = _check_models(findings, config, model, hardware) if config else set()
@@ -67,18 +73,16 @@ def examine(config_file: Path | None, model: str | None) -> None:
     print("No faults.")
 
 
-def _check_config(findings: _Findings, path: Path | None) -> Config | None:
+def _check_config(findings: _Findings, named: Path | None) -> Config | None:
+    path = find_config_file(named)
     try:
         config = load_config(path)
     except StartupError as error:
         findings.fault("Configuration", f"{error}\nModels, MCP servers and upstreams are not checked.")
         return None
-    if path is None and Path("trunkline.toml").exists():
-        findings.note(
-            "Configuration", "./trunkline.toml is not read unless you pass --config trunkline.toml."
-        )
-    else:
-        findings.fine("Configuration", str(path or "none, so the defaults apply"))
+    if not named and (advice := unread_file_advice()):
+        findings.note("Configuration", advice)
+    findings.fine("Configuration", str(path or f"no {default_config_file()}, so the defaults apply"))
     nearest = next(each for each in (config.state_path, *config.state_path.parents) if os.path.lexists(each))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         findings.fault("State folder", f"{nearest} is no folder that you can write to. Set `state_dir`.")
@@ -214,12 +218,12 @@ async def _check_mcp_servers(findings: _Findings, config: Config) -> None:
 async def _check_upstream(findings: _Findings, config: Config, name: str) -> None:
     """Checks one upstream by itself, since one that lacks its key would keep the others from starting."""
     from trunkline_edge.upstreams.pool import connected_upstreams
+    from trunkline_edge.upstreams.trial import try_upstream
 
     subject = f"Upstream {name}"
     with findings.checking(subject):
         alone = msgspec.structs.replace(config, upstreams={name: config.upstreams[name]})
         async with connected_upstreams(alone) as upstreams:
-            if problem := (await upstreams.check())[name]:
-                findings.fault(subject, f"{problem}\nMend or remove [upstreams.{name}].")
-            else:
-                findings.fine(subject, "answers")
+            async for verdict, text in try_upstream(upstreams.upstreams[0]):
+                cure = f"\nMend or remove [upstreams.{name}]." if verdict == "fault" else ""
+                getattr(findings, verdict)(subject, text + cure)

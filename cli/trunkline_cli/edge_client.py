@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from trunkline_cli.containers import published_key
+from trunkline_cli.serve import records
 from trunkline_runtime.allowed_urls import is_loopback
 from trunkline_runtime.config import Config
 from trunkline_runtime.credentials import API_KEY
@@ -52,7 +53,7 @@ def find_key(url: str, config: Config) -> str | None:
 
     The key in the state folder is sent only to this machine, and a container's only to its published port.
     """
-    if not is_local(url):
+    if not (is_local(url) or any(server.url == url for server in records.running(records.Choice()))):
         return os.environ.get(API_KEY.variable)
     if not os.environ.get(API_KEY.variable) and _demands_key(url) and (key := published_key(url)):
         return key
@@ -91,7 +92,7 @@ def call(
     except OSError as error:
         raise NoEdge(
             f"No edge answers at {url} ({getattr(error, 'reason', error)}). "
-            "Start one with `trunkline serve`, or name another with --url."
+            "Start one with `trunkline serve --detach`, or name another with --url."
         ) from error
     except msgspec.DecodeError as error:
         raise StartupError(f"What answers at {url} is no Trunkline edge: it sent no model list.") from error

@@ -11,6 +11,7 @@ import typer
 from trunkline_cli import keys
 from trunkline_cli.options import ConfigFile, Context, Host, Model, Port, Url, applied_config, chosen_url
 from trunkline_cli.serve import commands as serve_commands
+from trunkline_cli.serve.offer import with_server
 from trunkline_runtime.config import load_config
 from trunkline_runtime.errors import TrunklineError
 
@@ -71,7 +72,7 @@ def codex(
     if print_config:
         codex.print_config(chosen_url(url), tool_search)
     else:
-        codex.run(chosen_url(url), args or [], tool_search)
+        with_server(url, lambda at: codex.run(at, args or [], tool_search))
 
 
 @app.command(context_settings=_PASSES_ARGUMENTS_ON)
@@ -86,7 +87,7 @@ def claude(
     if print_config:
         claude.print_config(chosen_url(url), args or [])
     else:
-        claude.run(chosen_url(url), args or [])
+        with_server(url, lambda at: claude.run(at, args or []))
 
 
 @app.command()

@@ -1,8 +1,12 @@
 from pathlib import Path
 
+import msgspec
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from trunkline_runtime.config import Config, ModelConfig, load_config
+from trunkline_runtime.config import Config, ModelConfig, UpstreamConfig, load_config
+from trunkline_runtime.config.tables import TableReader
 from trunkline_runtime.errors import StartupError
 
 CODER = '[models.coder]\nsource = "org/repo:Q4_K_M"\ncontext = 65536\n'
@@ -73,10 +77,12 @@ def test_relative_paths_start_at_the_file(load, tmp_path):
             CODER + 'aliases = ["b"]\n[models.b]\nsource = "x"',
             "The alias 'b' in [models.coder] already names b",
         ),
-        ('[upstreams.a]\nkind = "openai"', 'Known values: "chat", "copilot", "responses".'),
+        ('[upstreams.a]\nkind = "openai"', 'Known values: "chat", "copilot", '),
         (CODER + "cache_bits = 6", "Known values: 4, 8, 16."),
         ('[mcp_servers.a]\noauth.grant = "x"', '"authorization_code", "client_credentials".'),
         ('[mcp_servers.a]\nenv_vars = [{ name = "A", source = "x" }]', '"local", "remote".'),
+        ('allowed_mcp_urls = ["https://*.example"]', "with no wildcard"),
+        ("port = 0", "$.port"),
         ("memory_gb = 0", "memory_gb"),
         ('allowed_hosts = "lab"', "allowed_hosts"),
         ('state_dir = "~no-such-user/state"', "`state_dir` starts with a home folder that is unknown"),
@@ -87,3 +93,73 @@ def test_a_mistake_is_reported_with_the_file_and_its_cause(load, text, advice):
     with pytest.raises(StartupError, match=r"trunkline\.toml: ") as raised:
         load(text + "\n")
     assert advice in str(raised.value)
+
+
+MANY_MISTAKES = """
+prot = 1
+memory_gb = 0
+mcp_server_files = ["absent.json"]
+[models.a]
+sorce = "org/a"
+context = "64k"
+[models.b]
+aliases = ["a"]
+[upstreams.lab]
+kind = "chat"
+base_url = "lab"
+[routes.auto]
+models = ["served-by-lab"]
+[mcp_servers.one]
+[mcp_servers.two]
+url = "nowhere"
+[store]
+retention_days = -1
+"""
+
+
+def test_every_error_is_named_at_once_and_none_that_only_follows_from_another(load):
+    with pytest.raises(StartupError) as raised:
+        load(MANY_MISTAKES)
+    heading, *lines = str(raised.value).splitlines()
+    causes = [
+        "`prot`",
+        "memory_gb",
+        "`sorce`",
+        "$.context",
+        "`base_url` must",
+        "`models` must",
+        "retention_days",
+    ]
+    causes += ["[models.b] needs", "alias 'a'", "[mcp_servers.one]", "[mcp_servers.two]", "absent.json"]
+    assert heading.endswith(f"trunkline.toml: {len(causes)} errors.")
+    assert all(cause in line for cause, line in zip(causes, lines, strict=True)), lines
+
+
+_KEYS = sorted({*Config.__struct_fields__, *ModelConfig.__struct_fields__, *UpstreamConfig.__struct_fields__})
+_VALUES = st.recursive(
+    st.sampled_from([0, 300, -1.5, True, "", "chat", "http://127.0.0.1/v1", [], ["a"]]),
+    lambda values: st.dictionaries(st.sampled_from([*_KEYS, "a"]), values, max_size=3),
+)
+
+
+@given(st.dictionaries(st.sampled_from(Config.__struct_fields__), _VALUES, max_size=3))
+def test_no_mistake_is_passed_over_in_silence(table):
+    reader = TableReader()
+    config = reader.read(table, Config)
+    assert reader.errors or config == msgspec.convert(table, Config)
+
+
+def test_the_users_file_is_read_and_never_the_working_directorys(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for port, folder in enumerate([".", "xdg/trunkline", "home/.config/trunkline"], 1):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / folder / "trunkline.toml").write_text(f"host = '::'\nport = {port}")
+    for folder, url in [
+        (tmp_path / "xdg", "http://[::1]:2"),
+        ("xdg", "http://[::1]:3"),
+        ("", "http://[::1]:3"),
+        (tmp_path / "absent", "http://127.0.0.1:8750"),
+    ]:
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(folder))
+        assert load_config(None).url == url

@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 import msgspec
 
+from trunkline_runtime.allowed_urls import is_plain_url
 from trunkline_runtime.config.mcp_servers import McpServerConfig, complete_servers
 from trunkline_runtime.config.models import MIN_CONTEXT, ModelConfig, complete_models
 from trunkline_runtime.config.routes import RouteConfig, complete_routes
 from trunkline_runtime.config.services import ServicesConfig
 from trunkline_runtime.config.store import StoreConfig
-from trunkline_runtime.config.tables import check_named_tables, read_table
+from trunkline_runtime.config.tables import TableReader
 from trunkline_runtime.config.upstreams import UpstreamConfig
 from trunkline_runtime.config.web_search import WebSearchConfig
 from trunkline_runtime.errors import StartupError
@@ -25,17 +26,6 @@ DEFAULT_PORT = 8750
 
 _WILDCARD_HOSTS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
-_TABLES: dict[str, type[msgspec.Struct]] = {
-    "web_search": WebSearchConfig,
-    "store": StoreConfig,
-    "services": ServicesConfig,
-}
-_NAMED_TABLES: dict[str, type[msgspec.Struct]] = {
-    "models": ModelConfig,
-    "upstreams": UpstreamConfig,
-    "routes": RouteConfig,
-    "mcp_servers": McpServerConfig,
-}
 
 
 class Config(msgspec.Struct, frozen=True):
@@ -115,33 +105,38 @@ def load_config(path: Path | None) -> Config:
     if (path := find_config_file(path)) is None:
         return Config()
     try:
-        return _complete(_convert(tomllib.loads(read_text(path))), path.resolve().parent)
+        table = tomllib.loads(read_text(path))
     except ValueError as error:
         raise StartupError(f"{path}: {error}") from error
+    reader = TableReader()
+    config = _complete(reader.read(table, Config) or Config(), path.resolve().parent, reader)
+    if len(reader.errors) > 1:
+        raise StartupError("\n  ".join([f"{path}: {len(reader.errors)} errors.", *reader.errors]))
+    if reader.errors:
+        raise StartupError(f"{path}: {reader.errors[0]}")
+    return config
 
 
-def _convert(table: dict[str, Any]) -> Config:
-    for key, section in _NAMED_TABLES.items():
-        check_named_tables(table, key, section)
-    for key, section in _TABLES.items():
-        if isinstance(entries := table.get(key), dict):
-            read_table(entries, section, f"[{key}]")
-    return read_table(table, Config)
-
-
-def _complete(config: Config, folder: Path) -> Config:
+def _complete(config: Config, folder: Path, reader: TableReader) -> Config:
+    """Anchors paths and checks what tables say of each other. A table that was left out is not missed."""
+    done: dict[str, Any] = {"services": config.services.anchored(folder)}
     try:
-        state_dir = folder / config.state_path
-    except RuntimeError as error:
-        raise ValueError("`state_dir` starts with a home folder that is unknown.") from error
-    servers = complete_servers(config.mcp_servers, config.mcp_server_files, folder)
-    if config.web_search:
-        config.web_search.check_server(servers)
-    return msgspec.structs.replace(
-        config,
-        state_dir=str(state_dir),
-        services=config.services.anchored(folder),
-        models=complete_models(config.models, folder),
-        routes=complete_routes(config.routes, config.models, config.upstreams),
-        mcp_servers=servers,
-    )
+        done["state_dir"] = str(folder / config.state_path)
+    except RuntimeError:
+        reader.errors.append("`state_dir` starts with a home folder that is unknown.")
+    reader.errors += [
+        f"`allowed_mcp_urls` has {url!r}. Write each as http(s)://HOST[:PORT][/PATH], "
+        "with no wildcard or password."
+        for url in config.allowed_mcp_urls
+        if not is_plain_url(url)
+    ]
+    with reader.collecting():
+        done["models"] = complete_models(config.models, folder)
+    with reader.collecting():
+        if reader.incomplete.isdisjoint({"models", "upstreams", "routes"}):
+            done["routes"] = complete_routes(config.routes, config.models, config.upstreams)
+    with reader.collecting():
+        done["mcp_servers"] = complete_servers(config.mcp_servers, config.mcp_server_files, folder)
+        if config.web_search and "mcp_servers" not in reader.incomplete:
+            config.web_search.check_server(done["mcp_servers"])
+    return msgspec.structs.replace(config, **done)

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from trunkline_runtime.config import mcp_files
-from trunkline_runtime.config.tables import read_table
+from trunkline_runtime.config.tables import raise_all, read_table
+from trunkline_runtime.errors import StartupError
 
 DEFAULT_STARTUP_SECONDS = 30.0
 
@@ -138,25 +139,32 @@ def complete_servers(
 ) -> dict[str, McpServerConfig]:
     """The enabled servers of the configuration and of the files that it names. Raises ValueError."""
     found: dict[str, McpServerConfig] = {}
+    errors = []
     for name, server in servers.items():
         try:
             if server.enabled:
                 found[name] = _complete(server, folder)
         except ValueError as error:
-            raise ValueError(f"[mcp_servers.{name}]: {error}") from error
+            errors.append(f"[mcp_servers.{name}]: {error}")
     sources = dict.fromkeys(found, "[mcp_servers]")
     for path in (_anchored(file, folder) for file in files):
-        for name, entry in mcp_files.read_entries(path).items():
+        try:
+            entries = mcp_files.read_entries(path)
+        except (ValueError, StartupError) as error:
+            errors.append(str(error))
+            continue
+        for name, entry in entries.items():
             switched_off = name in servers and not servers[name].enabled
             if switched_off or not (server := _imported(entry, path)).enabled:
                 continue
             if name in found and not _same(found[name], server):
-                raise ValueError(
+                errors.append(
                     f"the MCP server `{name}` is in both {sources[name]} and {path}, with different "
                     "settings. Rename or remove one."
                 )
             found.setdefault(name, server)
             sources.setdefault(name, str(path))
+    raise_all(errors)
     return found
 
 

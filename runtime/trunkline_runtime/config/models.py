@@ -1,11 +1,13 @@
 """`[models.NAME]`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+
+from trunkline_runtime.config.tables import raise_all
 
 MIN_CONTEXT = 256
 _MAX_LAYERS = 9999
@@ -65,17 +67,21 @@ class ModelConfig(msgspec.Struct, frozen=True, omit_defaults=True):
 
 def complete_models(models: Mapping[str, ModelConfig], folder: Path) -> dict[str, ModelConfig]:
     """The models with their paths anchored at the folder. Raises ValueError."""
+    raise_all(_errors(models))
+    return {name: _anchored(model, folder) for name, model in models.items()}
+
+
+def _errors(models: Mapping[str, ModelConfig]) -> Iterator[str]:
     owners = {name: name for name in models}
     for name, model in models.items():
         if not name:
-            raise ValueError("A model needs a name, as in [models.coder].")
+            yield "A model needs a name, as in [models.coder]."
         if bool(model.source) == bool(model.workers):
-            raise ValueError(f"[models.{name}] needs either `source` or `workers`.")
+            yield f"[models.{name}] needs either `source` or `workers`."
         for alias in model.aliases:
             if alias in owners:
-                raise ValueError(f"The alias {alias!r} in [models.{name}] already names {owners[alias]}.")
-            owners[alias] = name
-    return {name: _anchored(model, folder) for name, model in models.items()}
+                yield f"The alias {alias!r} in [models.{name}] already names {owners[alias]}."
+            owners.setdefault(alias, name)
 
 
 def _anchored(model: ModelConfig, folder: Path) -> ModelConfig:

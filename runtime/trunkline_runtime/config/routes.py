@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from trunkline_runtime.config.models import ModelConfig
+from trunkline_runtime.config.tables import raise_all
 from trunkline_runtime.config.upstreams import UpstreamConfig
 
 
@@ -27,14 +28,16 @@ def complete_routes(
 ) -> dict[str, RouteConfig]:
     """The routes, in which aliases and other routes are replaced by their models. Raises ValueError."""
     local = {alias: name for name, model in models.items() for alias in (name, *model.aliases)}
+    errors = []
     for name, route in routes.items():
         if not name or name in local:
-            raise ValueError(f"[routes.{name}] needs a name of its own, which no local model or alias has.")
+            errors.append(f"[routes.{name}] needs a name of its own, which no local model or alias has.")
         for model in route.models:
             is_remote = any(upstream.serves(model) for upstream in upstreams.values())
             if not (is_remote or model in local or model in routes):
                 patterns = [pattern for upstream in upstreams.values() for pattern in upstream.models]
-                raise ValueError(f"[routes.{name}] {_unknown(model, [*local, *patterns])}")
+                errors.append(f"[routes.{name}] {_unknown(model, [*local, *patterns])}")
+    raise_all(errors)
     expanded: dict[str, tuple[str, ...]] = {}
     for name in _inner_first(routes):
         lists = (expanded.get(model) or [local.get(model, model)] for model in routes[name].models)

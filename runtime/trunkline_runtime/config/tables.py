@@ -1,9 +1,11 @@
-"""Reads a table of the configuration into its struct, with errors that say where and suggest a key."""
+"""Reads tables of the configuration into their structs, and finds every error, with its place and advice."""
 
+import contextlib
 import difflib
 import json
 import re
-from collections.abc import Sequence
+import typing
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,26 +16,93 @@ _Section = TypeVar("_Section", bound=msgspec.Struct)
 _UNKNOWN_VALUE = re.compile(r"Invalid enum value .* - at `\$(.*)`")
 
 
-def check_named_tables(table: dict[str, Any], key: str, section: type[msgspec.Struct]) -> None:
-    """Checks each [key.NAME] alone, because in the whole file msgspec would not say which is wrong."""
-    entries = table.get(key)
-    for name, entry in entries.items() if isinstance(entries, dict) else ():
-        if not isinstance(entry, dict):
-            raise ValueError(f"`{name}` stands under [{key}]; each entry needs its own [{key}.NAME] table.")
-        read_table(entry, section, f"[{key}.{name}]")
+def raise_all(errors: Iterable[str]) -> None:
+    """Raises one ValueError with a line for each error, if there is any."""
+    if message := "\n".join(errors):
+        raise ValueError(message)
 
 
-def read_table(table: dict[str, Any], section: type[_Section], title: str = "") -> _Section:
-    """Converts a table to its struct. Raises ValueError, as the struct's `__post_init__` may."""
-    _check_keys(table, section, f" in {title}" if title else "")
-    try:
-        return msgspec.convert(table, section)
-    except msgspec.ValidationError as error:
-        message = f"{title}: {error}" if title else str(error)
-        if unknown := _UNKNOWN_VALUE.fullmatch(str(error)):
-            values = _values(inspect.type_info(section), re.findall(r"\.(\w+)", unknown[1]))
-            message += f". Known values: {', '.join(map(json.dumps, values))}."
-        raise ValueError(message) from error
+class TableReader:
+    """Reads what is valid and leaves out the rest, so that one error hides no other."""
+
+    def __init__(self) -> None:
+        self.errors: list[str] = []
+        # The top-level keys under which a whole table was left out.
+        self.incomplete: set[str] = set()
+        # The title and key of each value that was left out. Its absence is no further error.
+        self._left_out: list[tuple[str, str]] = []
+
+    @contextlib.contextmanager
+    def collecting(self, title: str = "") -> Iterator[None]:
+        """Notes each line of the block's ValueError."""
+        try:
+            yield
+        except ValueError as error:
+            for line in str(error).splitlines():
+                line = f"{title}: {line}" if title else line
+                if not any(where and where in line and f"`{key}`" in line for where, key in self._left_out):
+                    self.errors.append(line)
+
+    def read(
+        self, table: dict[str, Any], section: type[_Section], path: Sequence[str] = ()
+    ) -> _Section | None:
+        title = f"[{'.'.join(path)}]" if path else ""
+        kinds = {field.encode_name: field.type for field in msgspec.structs.fields(section)}
+        values, wrong = {}, []
+        for key, value in table.items():
+            if key not in kinds:
+                wrong += (close := difflib.get_close_matches(key.lower(), kinds, n=1))
+                self.errors.append(_unknown_key(key, value, close, kinds, title))
+                continue
+            try:
+                values[key] = self._value(value, kinds[key], [*path, key])
+            except msgspec.ValidationError as error:
+                wrong.append(key)
+                self.errors.append(_wrong_value(error, key, section, title))
+        self._left_out += [(title, key) for key in wrong]
+        with self.collecting(title):
+            return msgspec.convert({key: each for key, each in values.items() if each is not None}, section)
+        self.incomplete.update(path[:1])
+        return None
+
+    def _value(self, value: Any, kind: Any, path: Sequence[str]) -> Any:
+        """Reads a table, or each named table, on its own. Any other value may raise ValidationError."""
+        section = next(filter(_is_section, (kind, *typing.get_args(kind))), None)
+        if section is None or not isinstance(value, dict):
+            return msgspec.convert(value, kind)
+        if typing.get_origin(kind) is not dict:
+            return self.read(value, section, path)
+        tables, key = {}, ".".join(path)
+        for name, entry in value.items():
+            if not isinstance(entry, dict):
+                self.errors.append(
+                    f"`{name}` stands under [{key}]; each entry needs its own [{key}.NAME] table."
+                )
+            elif (table := self.read(entry, section, [*path, name])) is not None:
+                tables[name] = table
+        return tables
+
+
+def read_table(table: dict[str, Any], section: type[_Section]) -> _Section:
+    """Converts a table to its struct. Raises ValueError."""
+    reader = TableReader()
+    result = reader.read(table, section)
+    if result is None or reader.errors:
+        raise ValueError(" ".join(reader.errors))
+    return result
+
+
+def _is_section(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, msgspec.Struct)
+
+
+def _wrong_value(error: msgspec.ValidationError, key: str, section: type[msgspec.Struct], title: str) -> str:
+    cause, _, inner = str(error).partition(" - at `$")
+    message = f"{cause} - at `$.{key}{inner or '`'}"
+    if unknown := _UNKNOWN_VALUE.fullmatch(message):
+        values = _values(inspect.type_info(section), re.findall(r"\.(\w+)", unknown[1]))
+        message += f". Known values: {', '.join(map(json.dumps, values))}."
+    return f"{title}: {message}" if title else message
 
 
 def _values(kind: inspect.Type, keys: Sequence[str]) -> list[object]:
@@ -51,15 +120,11 @@ def _values(kind: inspect.Type, keys: Sequence[str]) -> list[object]:
     return []
 
 
-def _check_keys(table: dict[str, Any], section: type[msgspec.Struct], where: str) -> None:
-    known = section.__struct_encode_fields__
-    for key, value in table.items():
-        if key in known:
-            continue
-        if close := difflib.get_close_matches(key.lower(), known, n=1):
-            advice = f"Did you mean `{close[0]}`?"
-        elif where and isinstance(value, dict):
-            advice = 'Quote a name that has a dot, as in [models."qwen3.5"].'
-        else:
-            advice = f"The keys are {', '.join(known)}."
-        raise ValueError(f"unknown key `{key}`{where}. {advice}")
+def _unknown_key(key: str, value: Any, close: Sequence[str], known: Iterable[str], title: str) -> str:
+    if close:
+        advice = f"Did you mean `{close[0]}`?"
+    elif title and isinstance(value, dict):
+        advice = 'Quote a name that has a dot, as in [models."qwen3.5"].'
+    else:
+        advice = f"The keys are {', '.join(known)}."
+    return f"unknown key `{key}`{f' in {title}' if title else ''}. {advice}"

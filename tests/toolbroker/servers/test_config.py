@@ -100,7 +100,7 @@ def test_codex_tables_work_in_our_file_and_in_its_own(load, tmp_path, is_own):
 def test_a_mistake_in_our_own_file_is_refused_by_name(load, table, message):
     with pytest.raises(StartupError, match=message) as refusal:
         load(f"[mcp_servers.one]\n{table}")
-    assert "[mcp_servers.one]" in str(refusal.value)
+    assert "[mcp_servers.one" in str(refusal.value)
 
 
 def test_an_editors_file_is_read_as_it_is(load, tmp_path, monkeypatch):

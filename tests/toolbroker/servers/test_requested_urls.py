@@ -8,7 +8,6 @@ from tests.toolbroker.servers.http_server import http_server
 from trunkline_protos.toolbroker_pb2 import ServerChoice
 from trunkline_runtime.allowed_urls import is_allowed
 from trunkline_runtime.config import McpServerConfig
-from trunkline_runtime.errors import StartupError
 from trunkline_toolbroker.servers import requested
 
 ALLOWED = ["https://tools.example/team/mcp"]
@@ -57,12 +56,6 @@ def test_the_http_client_reads_an_allowed_url_as_we_do(pieces):
                 None,
                 ["team", "mcp"],
             )
-
-
-async def test_an_entry_with_a_wildcard_is_refused_at_the_start():
-    with pytest.raises(StartupError, match="allowed_mcp_urls"):
-        async with broker_with(allowed=["https://*.example"]):
-            pass
 
 
 async def test_a_url_or_header_that_is_not_allowed_contacts_nobody(remote):

@@ -10,9 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from trunkline_protos.toolbroker_pb2 import ServerChoice
-from trunkline_runtime.allowed_urls import is_allowed, is_plain_url
+from trunkline_runtime.allowed_urls import is_allowed
 from trunkline_runtime.config import Config, McpServerConfig
-from trunkline_runtime.errors import StartupError
 from trunkline_toolbroker.servers.endpoint import Endpoint, ServerError
 from trunkline_toolbroker.servers.server import Server
 
@@ -42,12 +41,6 @@ class RequestedServers:
     """A bounded pool of connections, keyed by tenant, label, URL and headers."""
 
     def __init__(self, config: Config) -> None:
-        for url in config.allowed_mcp_urls:
-            if not is_plain_url(url):
-                raise StartupError(
-                    f"`allowed_mcp_urls` has {url!r}. Write each as http(s)://HOST[:PORT][/PATH], with no "
-                    "wildcard or password."
-                )
         self._config = config
         # The least recently used entry comes first.
         self._entries: dict[_Key, _Entry] = {}

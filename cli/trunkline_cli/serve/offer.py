@@ -1,0 +1,42 @@
+"""Offers to start a server when a launcher finds none."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import typer
+
+from trunkline_cli.edge_client import NoEdge
+from trunkline_cli.serve import detach, records
+from trunkline_cli.serve.flags import ServeFlags
+from trunkline_runtime.config import load_config
+
+
+def with_server(url: str | None, launch: Callable[[str], object]) -> None:
+    """Launches an agent against --url, or else against the configuration's server, which it may start."""
+    if url is not None:
+        launch(url)
+        return
+    config = load_config(None)
+    try:
+        launch(config.url)
+    except NoEdge as error:
+        if records.running(records.Choice(config.port)):
+            raise NoEdge(
+                f"The server at {config.url} does not answer yet. See `trunkline status`."
+            ) from error
+        question = f"No server runs at {config.url}. Start one in the background?"
+        if not (_can_ask() and typer.confirm(question, default=True, err=True)):
+            raise
+        # It serves every project, so its MCP servers must not run in this one's folder.
+        detach.start(ServeFlags(), Path.home())
+        launch(config.url)
+
+
+def _can_ask() -> bool:
+    """Whether a person can see a question and answer it. A background job that reads would be suspended."""
+    try:
+        return sys.stderr.isatty() and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
