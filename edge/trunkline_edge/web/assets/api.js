@@ -4,11 +4,13 @@ import { askForKey } from "./dialogs.js";
 import { preferences } from "./preferences.js";
 
 const READ_TIMEOUT_MS = 10_000;
+export const UNREACHABLE = "Trunkline cannot be reached.";
 
 /** The edge answered with an error status. */
 export class ApiError extends Error {
-  constructor(message, code) {
+  constructor(message, code, status) {
     super(message);
+    this.status = status;
     this.code = code;
   }
 }
@@ -24,18 +26,23 @@ export async function request(path, { body, signal, timeout, method = "GET" } = 
       body: body && JSON.stringify(body),
       signal: timeout ? AbortSignal.timeout(timeout) : signal,
     });
-    if (answer.ok) return answer;
+    if (answer.ok) {
+      if (key === preferences.get("key") && key && !preferences.get("key-worked"))
+        preferences.set("key-worked", "yes");
+      return answer;
+    }
     const error = (await answer.json().catch(() => null))?.error;
     // An upstream's 401 is not about our key. Only the edge's own has this header.
     if (answer.status !== 401 || !answer.headers.has("www-authenticate")) {
-      throw new ApiError(error?.message ?? `The server answered with status ${answer.status}.`, error?.code);
+      const message = error?.message ?? `The server answered with status ${answer.status}.`;
+      throw new ApiError(message, error?.code, answer.status);
     }
-    if (key === preferences.get("key")) await askForKey(key !== "");
+    if (key === preferences.get("key")) await askForKey();
   }
 }
 
 export function reasonOf(error) {
-  return error instanceof ApiError ? error.message : "Trunkline cannot be reached.";
+  return error instanceof ApiError ? error.message : UNREACHABLE;
 }
 
 /** The events of a streamed answer, one to a `data:` line. */
@@ -54,6 +61,9 @@ export async function* streamedEvents(answer) {
 export class Polled extends EventTarget {
   value = null;
   problem = "";
+  /** Why the last action failed. If an outage was the cause, the next good fetch clears it. */
+  refusal = "";
+  #isRefusalPassing = false;
   #path;
   #interval;
   #timer;
@@ -68,6 +78,19 @@ export class Polled extends EventTarget {
     document.addEventListener("visibilitychange", () => document.hidden || this.refresh());
   }
 
+  /** Posts to a route that changes the value, and resolves to whether that worked. */
+  async act(path, body, failure) {
+    this.refusal = "";
+    const error = await request(path, { method: "POST", body }).then(
+      () => null,
+      (thrown) => thrown,
+    );
+    if (error)
+      [this.refusal, this.#isRefusalPassing] = [`${failure} ${reasonOf(error)}`, !(error.status < 500)];
+    await this.refresh();
+    return !error;
+  }
+
   async refresh() {
     clearTimeout(this.#timer);
     const number = ++this.#asked;
@@ -77,6 +100,7 @@ export class Polled extends EventTarget {
     if (number < this.#answered) return;
     this.#answered = number;
     Object.assign(this, outcome);
+    if (!this.problem && this.#isRefusalPassing) this.refusal = "";
     if (number === this.#asked) {
       const wait = this.problem ? 1500 : this.#interval(this.value);
       this.#timer = setTimeout(() => document.hidden || this.refresh(), wait);

@@ -1,7 +1,7 @@
 // The modal dialogs. Their markup is in index.html.
 
 import { byId } from "./dom.js";
-import { preferences } from "./preferences.js";
+import { preferences, SAMPLING } from "./preferences.js";
 
 /** Opens a dialog, and resolves to whether the user confirmed. Concurrent callers share the answer. */
 function show(dialog) {
@@ -15,13 +15,19 @@ function show(dialog) {
   });
 }
 
-export async function askForKey(wasWrong) {
+export async function askForKey() {
   const dialog = byId("key-dialog");
   if (!dialog.open) {
     byId("key").value = "";
-    byId("key-wrong").hidden = !wasWrong;
+    byId("key-wrong").hidden = !preferences.get("key");
+    // The server keeps no record of a revoked key, so only this browser can tell one from a typo.
+    byId("key-wrong").textContent = preferences.get("key-worked")
+      ? "The key that this browser used has been revoked or replaced."
+      : "The server refused that key.";
   }
-  if (await show(dialog)) preferences.set("key", byId("key").value.trim());
+  if (!(await show(dialog))) return;
+  preferences.set("key-worked", "");
+  preferences.set("key", byId("key").value.trim());
 }
 
 export async function askForTitle(title) {
@@ -35,7 +41,7 @@ export function confirmDeletion(title) {
 }
 
 export async function editSettings() {
-  const names = ["theme", "instructions", "temperature"];
+  const names = ["theme", "instructions", ...SAMPLING];
   for (const name of names) byId(name).value = preferences.get(name);
   byId("forget-key").hidden = !preferences.get("key");
   byId("forget-key").onclick = () => {

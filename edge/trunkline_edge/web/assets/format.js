@@ -16,6 +16,11 @@ export function duration(seconds) {
   return seconds < 1 ? `${count(seconds * 1000)} ms` : `${rate(seconds)} s`;
 }
 
+export function size(bytes) {
+  const power = Math.min(Math.floor(Math.log10(Math.max(bytes, 1)) / 3), 3);
+  return `${power ? rate(bytes / 1000 ** power) : count(bytes)} ${["B", "kB", "MB", "GB"][power]}`;
+}
+
 export function percent(share) {
   return `${Math.round(share * 100)}%`;
 }

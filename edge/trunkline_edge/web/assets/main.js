@@ -3,15 +3,18 @@
 import { Polled } from "./api.js";
 import { Chat } from "./chat/chat.js";
 import { Conversations, newId } from "./chat/conversations.js";
+import { saveAsMarkdown } from "./chat/export.js";
+import { Search } from "./chat/search.js";
 import { conversationList } from "./chat/sidebar.js";
 import { ChatView } from "./chat/view.js";
 import { editSettings } from "./dialogs.js";
 import { byId, memo, paced, patch } from "./dom.js";
+import { ModelsView } from "./models/view.js";
 import { MonitorView } from "./monitor/view.js";
 import { preferences } from "./preferences.js";
 import { ServersView } from "./servers/view.js";
 
-const TITLES = { chat: "New chat", servers: "Servers", monitor: "Monitor" };
+const TITLES = { chat: "New chat", models: "Models", servers: "Servers", monitor: "Monitor" };
 const narrow = matchMedia("(max-width: 800px)");
 
 const conversations = new Conversations();
@@ -21,6 +24,11 @@ const servers = new Polled("mcp", (value) =>
 );
 const monitor = new MonitorView();
 const chat = new Chat(conversations, models, servers);
+const search = new Search(conversations, drawFrame);
+const modelsView = new ModelsView(models, (name) => {
+  preferences.set("model", name);
+  location.hash = "chat";
+});
 new ChatView(chat);
 new ServersView(servers);
 
@@ -44,11 +52,13 @@ function drawFrame() {
   patch(byId("title"), title);
   if (document.title !== `${title} · Trunkline`) document.title = `${title} · Trunkline`;
   byId("to-chat").hash = entry ? `chat/${entry.id}` : "chat";
-  const search = byId("search").value;
+  byId("export").hidden = view !== "chat" || !entry;
+  byId("export").onclick = () => saveAsMarkdown(title, chat.exchanges);
+  const query = byId("search").value;
   const shownId = view === "chat" && current.id;
   const running = list.filter(({ id }) => conversations.runsHere(id)).length;
-  const build = () => conversationList(conversations, search, shownId);
-  patch(byId("conversations"), memo(list, [search, shownId, running], build));
+  const build = () => conversationList(conversations, search.find(query), shownId);
+  patch(byId("conversations"), memo(list, [query, search.texts, shownId, running], build));
 }
 
 async function route() {
@@ -59,6 +69,7 @@ async function route() {
   }
   if (narrow.matches) showSidebar(false);
   if (view === "monitor") monitor.refresh();
+  if (view === "models") modelsView.refresh();
   if (view === "servers") servers.refresh();
   if (view === "chat") await conversations.open(id || newId());
   if (view === "chat" && !narrow.matches) byId("message").focus();
@@ -77,6 +88,12 @@ function wireFrame() {
     void (narrow.matches && target.closest("a") && showSidebar(false));
   narrow.onchange = () => showSidebar(!narrow.matches);
   byId("search").oninput = drawFrame;
+  addEventListener("keydown", (event) => {
+    if (event.key !== "k" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault();
+    showSidebar(true);
+    byId("search").select();
+  });
   byId("settings").onclick = editSettings;
   byId("flip-theme").onclick = () => {
     const isDark = preferences.get("theme")
@@ -90,6 +107,14 @@ function wireFrame() {
   );
 }
 
+/** The second click of a double click lands on whatever took the button's place, such as Stop or Allow. */
+function ignoreSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button:is(.button, .round)")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+addEventListener("click", ignoreSecondClick, true);
 wireFrame();
 showSidebar(!narrow.matches);
 conversations.addEventListener("change", paced(drawFrame));

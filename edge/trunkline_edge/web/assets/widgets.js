@@ -6,8 +6,12 @@ export function icon(name) {
   return h("svg", { class: `icon icon-${name}`, "aria-hidden": "true" }, h("use", { href: `#i-${name}` }));
 }
 
-export function iconButton(name, label, onclick) {
-  return h("button", { class: "icon-button", "aria-label": label, title: label, onclick }, icon(name));
+export function iconButton(name, label, onclick, disabled = false) {
+  return h(
+    "button",
+    { class: "icon-button", "aria-label": label, title: label, onclick, disabled },
+    icon(name),
+  );
 }
 
 export function copyButton(label, text) {
@@ -37,9 +41,29 @@ export function badge(tone, text) {
   return h("span", { class: `badge ${tone}` }, text);
 }
 
+/** The server's messages put names and commands between backticks. */
+function withCode(text) {
+  return text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? h("code", null, part) : part));
+}
+
 export function notice(tone, ...content) {
   const role = tone === "bad" ? "alert" : null;
-  return h("div", { class: `notice ${tone}`, role }, icon("alert"), h("div", null, content));
+  const shown = content.map((part) => (typeof part === "string" ? withCode(part) : part));
+  return h("div", { class: `notice ${tone}`, role }, icon("alert"), h("div", null, shown));
+}
+
+/** What is wrong with some `Polled` routes, and with the last action on each. */
+export function problemNotices(...sources) {
+  const texts = sources.flatMap((source) => [
+    source?.problem && `${source.problem} Trying again…`,
+    source?.refusal,
+  ]);
+  return [...new Set(texts)].filter(Boolean).map((text) => notice("bad", text));
+}
+
+export function configAdvice(start) {
+  const where = "`~/.config/trunkline/trunkline.toml`, or to the file that `serve` got with `--config`";
+  return h("p", null, withCode(`${start} to ${where}. Then run \`trunkline reload\`.`));
 }
 
 export function emptyState(iconName, title, ...content) {

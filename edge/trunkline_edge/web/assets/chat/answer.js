@@ -51,7 +51,9 @@ export class Answer {
     this.#last = Date.now();
     if (this.#hasOutput || !event.item || event.item.type === "mcp_list_tools") return;
     this.#hasOutput = true;
-    if (["message", "reasoning"].includes(event.item.type)) this.#modelMs = 0;
+    if (!["message", "reasoning"].includes(event.item.type)) return;
+    this.#modelMs = 0;
+    this.#exchange.firstTokenSeconds = (Date.now() - this.#exchange.started) / 1000;
   }
 
   #end({ status, usage, error, incomplete_details: details }) {

@@ -6,6 +6,7 @@ import { coloured } from "../markdown/views.js";
 import { badge, copyButton, icon } from "../widgets.js";
 import { isOpen } from "./answer.js";
 import { isUndecided } from "./approvals.js";
+import { argumentsView } from "./arguments.js";
 import { errorText } from "./results.js";
 
 const MAX_SHOWN_LENGTH = 50_000;
@@ -17,6 +18,10 @@ const UNCONFIRMED =
   "You allowed this call and no result came. If the approval arrived, the call may have run, and it will " +
   "not run twice. If not, it runs only if you allow it again.";
 
+function callName({ name, server }) {
+  return h("span", { class: "call-name" }, server && h("span", { class: "muted" }, `${server} / `), name);
+}
+
 function block({ tone, state, iconName = "tool", name, server, time, open = true }, ...body) {
   const seconds = (time?.ended - time?.started) / 1000;
   const took = seconds >= MIN_SHOWN_SECONDS ? ` · ${duration(seconds)}` : "";
@@ -24,7 +29,7 @@ function block({ tone, state, iconName = "tool", name, server, time, open = true
     "summary",
     null,
     icon(iconName),
-    h("span", { class: "call-name" }, server && h("span", { class: "muted" }, `${server} / `), name),
+    callName({ name, server }),
     time && h("span", { class: "call-time" }, clock(time.started) + took),
     badge(tone, state),
     icon("chevron"),
@@ -41,30 +46,6 @@ function section(label, text, language = "") {
     h("pre", null, coloured(text.slice(0, MAX_SHOWN_LENGTH), language)),
     hidden > 0 && h("p", { class: "muted" }, `${count(hidden)} more characters. Copy gives them all.`),
   );
-}
-
-/** Indents JSON without parsing it, which would round large numbers and hide a repeated key. */
-function indented(json) {
-  if (json.length < 80 || !json.startsWith("{")) return json;
-  let depth = 0;
-  const newLine = () => `\n${"  ".repeat(Math.max(0, Math.min(depth, 12)))}`;
-  return json.replace(/"[^"\\]*(?:\\.[^"\\]*)*"?|\{\}|\[\]|[{}[\],:]|\s+/g, (token) => {
-    if (token === "{" || token === "[") depth++;
-    if (token === "}" || token === "]") depth--;
-    if (token === "{" || token === "[" || token === ",") return token + newLine();
-    if (token === "}" || token === "]") return newLine() + token;
-    return token === ":" ? ": " : token.trim() && token;
-  });
-}
-
-/** Shows a call's arguments in full, because a user must be able to read all that they allow. */
-function argumentsOf(item) {
-  const text = String(item.arguments ?? item.input ?? "");
-  const label = h("div", { class: "call-label" }, "Arguments", copyButton("Copy arguments", text));
-  // Characters that reorder or hide text could make one path read as another.
-  const shown = indented(text).replace(/\p{Cf}/gu, (mark) => `\\u{${mark.codePointAt(0).toString(16)}}`);
-  const code = h("pre", null, coloured(shown, "json", !isOpen(item)));
-  return h("div", { class: "call-section arguments" }, label, code);
 }
 
 function remark(text) {
@@ -100,7 +81,7 @@ export function serverCall(item, time, cut) {
         server: item.server_label,
         time,
       },
-      argumentsOf(item),
+      argumentsView(item, !isOpen(item) || item.status === "calling"),
       item.output && section("Result", item.output),
       images(item),
       item.error && section("Error", errorText(item.error)),
@@ -117,7 +98,7 @@ export function serverCall(item, time, cut) {
 export function approval({ request: item, state }, chat) {
   if (state === "called") return null;
   const head = { name: item.name, server: item.server_label, iconName: "shield" };
-  const shown = memo(item, [], () => argumentsOf(item));
+  const shown = memo(item, [], () => argumentsView(item, true));
   const unsent = chat.decisions.has(item.id) && (chat.decisions.get(item.id) ? "allowed" : "denied");
   if (unsent || !isUndecided({ state })) {
     return block({ ...head, tone: "plain", state: DECIDED[state] ?? DECIDED[unsent], open: false }, shown);
@@ -127,9 +108,11 @@ export function approval({ request: item, state }, chat) {
   const buttons = h(
     "div",
     { class: "call-section choices", role: "group", "aria-label": `Run ${item.name}?` },
+    h("p", null, "Run ", callName(head), "?"),
     button("Allow once", "button primary", () => chat.decide([item], true)),
     button("Deny", "button", () => chat.decide([item], false)),
-    button(`Always allow ${item.server_label}`, "button quiet", () => chat.alwaysAllow(item.server_label)),
+    chat.mayAlwaysAllow(item) &&
+      button(`Always allow ${item.server_label}`, "button quiet", () => chat.alwaysAllow(item.server_label)),
   );
   const why = state === "unconfirmed" && remark(UNCONFIRMED);
   return block({ ...head, tone: "busy", state: "Needs approval" }, shown, why, buttons);
@@ -137,7 +120,11 @@ export function approval({ request: item, state }, chat) {
 
 export function clientCall(item, time) {
   const head = { tone: "plain", state: "Not run", name: item.name, server: item.namespace, time };
-  return block(head, argumentsOf(item), remark("The model called a tool that was not offered. Nothing ran."));
+  return block(
+    head,
+    argumentsView(item, !isOpen(item)),
+    remark("The model called a tool that was not offered. Nothing ran."),
+  );
 }
 
 export function otherItem(item, time) {

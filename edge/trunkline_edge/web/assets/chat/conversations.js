@@ -1,6 +1,9 @@
 // This tab's conversations, synchronized with IndexedDB and with other tabs.
 
 import { close } from "./answer.js";
+import { openApprovals } from "./approvals.js";
+import { branchTo } from "./branches.js";
+import { isMessage, textOf } from "./history.js";
 import { Run } from "./run.js";
 import { Outdated, Store } from "./store.js";
 
@@ -67,14 +70,16 @@ export class Conversations extends EventTarget {
       await this.open(this.current.id);
       return false;
     }
-    this.#save({ ...start, ...fields, times: [] }, []);
+    const { input, output, ...head } = exchange;
+    this.#save(head, []);
     this.#listChanged();
     this.dispatchEvent(new CustomEvent("began", { detail: id }));
-    run.send(body).then(() => this.#ended(exchange));
+    run.send(body).then(() => this.#ended(exchange, exchanges));
     return true;
   }
 
-  #ended(exchange) {
+  async #ended(exchange, exchanges) {
+    await this.amend(exchange.id, { waits: openApprovals(branchTo(exchanges, exchange.number)).length > 0 });
     this.#runs.delete(exchange.id);
     // The run may have saved once more after its conversation was deleted.
     this.#enqueue(async () => {
@@ -90,8 +95,16 @@ export class Conversations extends EventTarget {
     this.#tabs.postMessage({ type: "stop", id });
   }
 
-  async rename(id, title) {
-    await this.#store.rename(id, title).catch((error) => this.#report(error));
+  /** The text of each conversation's messages, by its id. */
+  async texts() {
+    const texts = new Map();
+    const add = (item, id) => isMessage(item) && texts.set(id, `${texts.get(id) ?? ""}${textOf(item)}\n`);
+    await this.#store.visitItems(add).catch((error) => this.#report(error));
+    return texts;
+  }
+
+  async amend(id, changes) {
+    await this.#store.amend(id, changes).catch((error) => this.#report(error));
     await this.#listChanged();
   }
 

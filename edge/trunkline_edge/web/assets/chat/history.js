@@ -1,4 +1,4 @@
-// Builds the next request's input from a conversation's exchanges.
+// Builds the next request's input from the exchanges of one branch of a conversation.
 //
 // An exchange is one request and its answer: `input` holds the items that it added, and `output` those that
 // came back. Exchanges are only ever appended, so nothing can erase the record of a call.
@@ -100,12 +100,13 @@ export function mayHideCalls(exchange) {
   return Boolean(exchange.callsUnasked) && wasLost(exchange);
 }
 
-/** Whether a tool may have run since the user last wrote. */
-export function mayHaveRunTools(exchanges) {
-  const asked = exchanges.findLastIndex((exchange) => exchange.input.some(isQuestion));
-  return exchanges
-    .slice(asked)
-    .some((exchange) => exchange.status === "stopped" || wasLost(exchange) || exchange.output.some(isCall));
+export function mayHaveRunTools(exchange) {
+  return exchange.status === "stopped" || wasLost(exchange) || exchange.output.some(isCall);
+}
+
+/** The exchanges since the user last wrote. */
+export function sinceQuestion(exchanges) {
+  return exchanges.slice(exchanges.findLastIndex((exchange) => exchange.input.some(isQuestion)));
 }
 
 export function textOf(item) {

@@ -15,7 +15,7 @@ export function errorText(error) {
   return typeof detail === "string" ? detail : JSON.stringify(detail, null, 2);
 }
 
-function resultText(call) {
+export function resultText(call) {
   return call.error ? errorText(call.error) : (call.output ?? "");
 }
 

@@ -1,6 +1,6 @@
 // Sends one request to /v1/responses, and saves its answer while it streams.
 
-import { ApiError, request, streamedEvents } from "../api.js";
+import { ApiError, request, streamedEvents, UNREACHABLE } from "../api.js";
 import { Answer, close } from "./answer.js";
 
 const SAVE_MS = 250;
@@ -13,7 +13,7 @@ export class Run {
   #saved = [];
   #timer = null;
 
-  /** `onSave` gets the exchange without its output, and the output items that changed, by index. */
+  /** `onSave` gets the exchange without its input and output, and the output items that changed, by index. */
   constructor(exchange, onChange, onSave) {
     this.#exchange = exchange;
     this.#onChange = onChange;
@@ -27,14 +27,17 @@ export class Run {
   async send(body) {
     const exchange = this.#exchange;
     const { signal } = this.#abort;
-    let apiError;
+    let [response, apiError] = [];
     try {
-      await this.#follow(await request("v1/responses", { method: "POST", body, signal }));
+      response = await request("v1/responses", { method: "POST", body, signal });
+      await this.#follow(response);
     } catch (error) {
       if (error instanceof ApiError) apiError = error;
     }
     if (apiError) close(exchange, "failed", apiError);
-    else if (exchange.status === "running") close(exchange, signal.aborted ? "stopped" : "interrupted");
+    else if (exchange.status === "running" && signal.aborted) close(exchange, "stopped");
+    else if (exchange.status === "running")
+      close(exchange, "interrupted", { message: response ? "" : UNREACHABLE });
     this.#abort.abort();
     await this.#save();
   }
@@ -53,7 +56,7 @@ export class Run {
   #save() {
     clearTimeout(this.#timer);
     this.#timer = null;
-    const { output, ...head } = this.#exchange;
+    const { input, output, ...head } = this.#exchange;
     const changed = [...output.entries()].filter(([index, item]) => item !== this.#saved[index]);
     this.#saved = output;
     return this.#onSave(structuredClone(head), changed);

@@ -1,6 +1,8 @@
-// Conversations in IndexedDB. Each output item is a record of its own, so a large image is written once.
+// Conversations in IndexedDB. The input and each output item are records of their own, so a large image is written once.
 
 const TABLES = ["conversations", "exchanges", "items"];
+// The index under which an exchange's input is kept among its items. Version 0.2.0 kept it in the exchange.
+const INPUT = -1;
 
 /** Another tab added to the conversation first, or deleted it. */
 export class Outdated extends Error {}
@@ -40,7 +42,7 @@ export class Store {
     return (await Promise.all([work(tables), committed]))[0];
   }
 
-  /** Each conversation's `{id, title, updated}`, newest first. */
+  /** Each conversation's `{id, title, updated, waits}`, newest first. `waits` is for an approval. */
   async list() {
     const all = await this.#transact("readonly", ({ conversations }) => result(conversations.getAll()));
     return all.sort((one, other) => other.updated - one.updated);
@@ -52,18 +54,36 @@ export class Store {
         [exchanges, items].map((all) => result(all.getAll(within(id)))),
       );
       const loaded = heads.map((head) => ({ ...head, output: [] }));
-      for (const { number, index, item } of rows) loaded[number].output[index] = item;
+      for (const { number, index, item } of rows) {
+        if (index === INPUT) loaded[number].input = item;
+        else loaded[number].output[index] = item;
+      }
       return loaded;
     });
   }
 
+  /** Calls `visit` with each item of any conversation, and that one's id. Only one is in memory at a time. */
+  visitItems(visit) {
+    return this.#transact("readonly", async ({ exchanges, items }) => {
+      for (const table of [exchanges, items]) {
+        const walk = table.openCursor();
+        for (let cursor = await result(walk); cursor; cursor = await result(walk)) {
+          const { id, input = [], item = input } = cursor.value;
+          for (const each of [item].flat()) visit(each, id);
+          cursor.continue();
+        }
+      }
+    });
+  }
+
   /** Stores a new exchange. It fails if another tab has taken that place in the conversation. */
-  begin({ output, ...head }, title) {
-    return this.#transact("readwrite", async ({ conversations, exchanges }) => {
+  begin({ input, output, ...head }, title) {
+    return this.#transact("readwrite", async ({ conversations, exchanges, items }) => {
       if ((await result(exchanges.count(within(head.id)))) !== head.number) throw new Outdated();
       const known = await result(conversations.get(head.id));
-      conversations.put({ id: head.id, title, ...known, updated: head.started });
+      conversations.put({ id: head.id, title, ...known, updated: head.started, waits: false });
       exchanges.add(head);
+      items.add({ id: head.id, number: head.number, index: INPUT, item: input });
     });
   }
 
@@ -78,10 +98,11 @@ export class Store {
     });
   }
 
-  rename(id, title) {
+  /** Changes a conversation's entry in the list, unless it has been deleted. */
+  amend(id, changes) {
     return this.#transact("readwrite", async ({ conversations }) => {
       const known = await result(conversations.get(id));
-      if (known) conversations.put({ ...known, title });
+      if (known) conversations.put({ ...known, ...changes });
     });
   }
 

@@ -1,11 +1,13 @@
 // The view of a conversation's exchanges.
 
 import { h, memo } from "../dom.js";
-import { count, counted, duration, rate } from "../format.js";
+import { count, counted, duration, percent, rate } from "../format.js";
 import { markdown } from "../markdown/views.js";
 import { copyButton, icon, iconButton, notice } from "../widgets.js";
 import { isOpen } from "./answer.js";
 import { approvalRequests, approvalStates } from "./approvals.js";
+import { attachmentsOf, attachmentViews } from "./attachments.js";
+import { parentOf, versionsByParent } from "./branches.js";
 import { approval, clientCall, otherItem, serverCall } from "./calls.js";
 import {
   answerText,
@@ -29,17 +31,22 @@ const CUT_OFF = new Map([
   ["content_filter", "The upstream's content filter ended the answer."],
 ]);
 
-export function transcript(exchanges, chat) {
-  const shared = { chat, approvals: approvalStates(exchanges), cuts: cutsOf(exchanges) };
+export function transcript(chat) {
+  const { exchanges, edited, conversations } = chat;
+  const shared = { chat, edited, approvals: approvalStates(exchanges), cuts: cutsOf(exchanges) };
+  const byParent = versionsByParent(conversations.current.exchanges);
+  const positions = new Map(exchanges.map((exchange, index) => [exchange, index]));
   return groupedAttempts(exchanges).flatMap((attempts) => {
     const standing = standingAttempt(attempts);
     return attempts.map((exchange) => {
-      const [previous, next] = [exchanges[exchange.number - 1], exchanges[exchange.number + 1]];
-      const build = () => exchangeView({ ...shared, exchange, previous, next, attempts, standing });
+      const [previous, next] = [-1, 1].map((step) => exchanges[positions.get(exchange) + step]);
+      const versions = byParent.get(parentOf(exchange));
+      const build = () => exchangeView({ ...shared, exchange, previous, next, attempts, standing, versions });
       // Later exchanges change an approval request's block.
       if (!next || approvalRequests(exchange).length) return build();
       const cuts = exchange.output.map((item) => shared.cuts.get(item.id));
-      return memo(exchange, [exchange.output, exchange.status, next, standing, ...cuts], build);
+      const controls = [exchange === edited, versions.length, versions.length > 1 && conversations.isBusy];
+      return memo(exchange, [exchange.output, exchange.status, next, standing, ...controls, ...cuts], build);
     });
   });
 }
@@ -55,8 +62,8 @@ function exchangeView(place) {
   const isReplaced = next?.isRetry && exchange !== standing;
   return h(
     "article",
-    { class: "exchange", key: `${exchange.id}/${exchange.number}`, "aria-busy": String(isRunning) },
-    exchange.input.filter(isQuestion).map(question),
+    { class: "exchange", key: `${exchange.id}/${parentOf(exchange)}`, "aria-busy": String(isRunning) },
+    exchange.input.filter(isQuestion).map((item) => question(item, place)),
     exchange.lacksTools &&
       !isReplaced &&
       notice("busy", "Sent without tools: the servers could not be listed."),
@@ -70,10 +77,40 @@ function exchangeView(place) {
   );
 }
 
-function question(item) {
-  const bubble = h("div", { class: "bubble" }, textOf(item));
-  const who = h("h2", { class: "unseen" }, "You");
-  return h("div", { class: "question" }, who, copyButton("Copy message", textOf(item)), bubble);
+function question(item, place) {
+  const { exchange, edited, versions, chat } = place;
+  const text = textOf(item);
+  const attached = memo(item, [], () =>
+    h("div", { class: "attachments" }, attachmentViews(attachmentsOf(item))),
+  );
+  const actions = h(
+    "div",
+    { class: "actions" },
+    text && copyButton("Copy message", text),
+    iconButton("pencil", "Edit message", () => chat.edit(exchange)),
+    versions.length > 1 && versionPager(place),
+  );
+  return h(
+    "div",
+    { class: exchange === edited ? "question edited" : "question" },
+    h("h2", { class: "unseen" }, "You"),
+    attached,
+    text && h("div", { class: "bubble" }, text),
+    actions,
+  );
+}
+
+function versionPager({ exchange, versions, chat }) {
+  const index = versions.indexOf(exchange);
+  const button = (iconName, label, version) =>
+    iconButton(iconName, label, () => chat.showVersion(version), !version || chat.conversations.isBusy);
+  return h(
+    "div",
+    { class: "versions" },
+    button("back", "Earlier version", versions[index - 1]),
+    `${index + 1} / ${versions.length}`,
+    button("chevron", "Later version", versions[index + 1]),
+  );
 }
 
 function itemView(item, index, place) {
@@ -121,13 +158,13 @@ function ending({ exchange, attempts }) {
   }
   if (status === "failed") return notice("bad", error || "The answer failed.");
   if (status === "incomplete") return notice("busy", CUT_OFF.get(error) ?? "The answer is incomplete.");
-  if (status === "interrupted") return notice("busy", "The connection ended before the answer did.");
+  if (status === "interrupted") return notice("busy", error || "The connection ended before the answer did.");
   return status === "stopped" && notice("plain", "Stopped.");
 }
 
 /** After an overflow, offers to shorten the largest tool result and to retry. */
 function cutOffer({ exchange, chat }) {
-  const largest = hasOverflowed(exchange) && largestResult(chat.conversations.current.exchanges);
+  const largest = hasOverflowed(exchange) && largestResult(chat.exchanges);
   if (!largest) return null;
   const { call, length, images, shorter } = largest;
   const size = [length > 0 && counted(length, "character"), images > 0 && counted(images, "image")];
@@ -147,10 +184,13 @@ function cutOffer({ exchange, chat }) {
 function footer(exchange, next, chat) {
   if (approvalRequests(exchange).length && exchange.status === "completed") return null;
   const text = answerText(exchange);
-  const tokens = exchange.usage?.output_tokens;
+  const { output_tokens: tokens, input_tokens: read, input_tokens_details: details } = exchange.usage ?? {};
+  const cached = details?.cached_tokens > 0 ? ` (${percent(details.cached_tokens / read)} cached)` : "";
   const figures = [
     exchange.model,
-    tokens > 0 && counted(tokens, "token"),
+    read > 0 && `${count(read)} in${cached}`,
+    tokens > 0 && `${counted(tokens, "token")} out`,
+    exchange.firstTokenSeconds > 0 && `first after ${duration(exchange.firstTokenSeconds)}`,
     exchange.seconds > 0 && duration(exchange.seconds),
     tokens > 0 &&
       exchange.modelSeconds >= MIN_RATE_SECONDS &&

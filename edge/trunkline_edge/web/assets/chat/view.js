@@ -1,10 +1,13 @@
 // The chat view: the transcript, and the box that a message is written in.
 
+import { UNREACHABLE } from "../api.js";
 import { byId, h, paced, patch } from "../dom.js";
+import { count, percent } from "../format.js";
 import { preferences } from "../preferences.js";
 import { isAlwaysAllowed, isOn, setOn, TONES } from "../servers/choices.js";
 import { announce, emptyState, icon, notice } from "../widgets.js";
 import { approvalRequests } from "./approvals.js";
+import { Composer } from "./composer.js";
 import { answerText } from "./history.js";
 import { transcript } from "./transcript.js";
 
@@ -13,16 +16,16 @@ const ANNOUNCED_LENGTH = 600;
 
 export class ChatView {
   #chat;
-  #input = byId("message");
+  #composer;
   #scroller = byId("scroller");
   #shownId;
   #followsEnd = true;
-  #isSending = false;
 
   constructor(chat) {
     this.#chat = chat;
+    this.#composer = new Composer(chat, () => this.#scrollToEnd());
     const redraw = paced(() => this.#draw());
-    for (const source of [chat.conversations, chat.models, chat.servers, preferences]) {
+    for (const source of [chat, chat.conversations, chat.models, chat.servers, preferences]) {
       source.addEventListener("change", redraw);
     }
     chat.conversations.addEventListener("ended", ({ detail }) => this.#announce(detail));
@@ -32,28 +35,9 @@ export class ChatView {
       target.closest("details").querySelector("summary").focus({ preventScroll: true });
       redraw();
     });
-    this.#wireComposer();
+    byId("model").onchange = ({ target }) => chat.pickModel(target.value);
+    byId("effort").onchange = ({ target }) => preferences.set("effort", target.value);
     this.#wireScrolling();
-  }
-
-  #wireComposer() {
-    const { conversations } = this.#chat;
-    this.#input.oninput = () => this.#keepDraft();
-    this.#input.onkeydown = (event) => {
-      // On a touch screen Enter is the only way to start a line.
-      const sends = event.key === "Enter" && !event.shiftKey && !matchMedia("(pointer: coarse)").matches;
-      if (event.isComposing) return;
-      if (event.key === "Escape") conversations.stop(conversations.current.id);
-      if (!sends) return;
-      event.preventDefault();
-      this.#send();
-    };
-    byId("send").onclick = () => this.#send();
-    byId("stop").onclick = () => {
-      conversations.stop(conversations.current.id);
-      this.#input.focus();
-    };
-    byId("model").onchange = ({ target }) => this.#chat.pickModel(target.value);
   }
 
   #wireScrolling() {
@@ -79,37 +63,6 @@ export class ChatView {
     this.#scroller.scrollTop = this.#scroller.scrollHeight;
   }
 
-  get #draftKey() {
-    return `draft.${this.#chat.conversations.current.exchanges.length ? this.#shownId : "new"}`;
-  }
-
-  #keepDraft() {
-    this.#fitInput();
-    sessionStorage.setItem(this.#draftKey, this.#input.value);
-  }
-
-  #fitInput() {
-    this.#input.style.height = "auto";
-    if (this.#input.value) this.#input.style.height = `${this.#input.scrollHeight}px`;
-    byId("send").disabled = !this.#canSend;
-  }
-
-  get #canSend() {
-    return Boolean(this.#input.value.trim() && this.#chat.isModelServed);
-  }
-
-  async #send() {
-    const [text, draftKey] = [this.#input.value, this.#draftKey];
-    if (!this.#canSend || this.#chat.conversations.isBusy || this.#isSending) return;
-    this.#isSending = true;
-    const wasSent = await this.#chat.ask(text).finally(() => (this.#isSending = false));
-    if (!wasSent) return;
-    sessionStorage.removeItem(draftKey);
-    this.#input.value = this.#input.value.replace(text, "");
-    this.#keepDraft();
-    this.#scrollToEnd();
-  }
-
   #announce(exchange) {
     if (exchange.id !== this.#shownId || exchange.status !== "completed") return;
     const waiting = approvalRequests(exchange).map((request) => request.name);
@@ -121,23 +74,17 @@ export class ChatView {
 
   #draw() {
     const chat = this.#chat;
-    const { current, isBusy } = chat.conversations;
-    if (current.id !== this.#shownId) {
-      // What was typed while the page was loading is kept.
-      const typed = this.#shownId ? "" : this.#input.value;
-      this.#shownId = current.id;
-      this.#followsEnd = true;
-      this.#input.value = typed || (sessionStorage.getItem(this.#draftKey) ?? "");
-      this.#fitInput();
-    }
+    const { current } = chat.conversations;
+    if (current.id !== this.#shownId) [this.#shownId, this.#followsEnd] = [current.id, true];
     byId("chat").classList.toggle("new", !current.exchanges.length);
-    patch(byId("transcript"), current.exchanges.length ? transcript(current.exchanges, chat) : welcome(chat));
+    patch(byId("transcript"), current.exchanges.length ? transcript(chat) : welcome(chat));
     patch(byId("problems"), problems(chat));
     patch(byId("switches"), chat.servers.value?.servers.map(serverSwitch));
+    patch(byId("context"), contextUse(chat));
     patch(byId("model"), modelOptions(chat));
-    byId("stop").hidden = !isBusy;
-    byId("send").hidden = isBusy;
-    byId("send").disabled = !this.#canSend;
+    patch(byId("effort"), effortOptions(chat));
+    byId("effort").hidden = !chat.efforts.length;
+    this.#composer.draw();
     if (this.#followsEnd) this.#scrollToEnd();
   }
 }
@@ -156,12 +103,33 @@ function modelOptions({ model, modelNames, isModelServed }) {
   return [!isModelServed && option(model, `${model} (not served)`), served];
 }
 
+function effortOptions({ efforts }) {
+  const chosen = efforts.includes(preferences.get("effort")) ? preferences.get("effort") : "";
+  return ["", ...efforts].map((value) =>
+    h("option", { key: value, value, selected: value === chosen }, `Reasoning: ${value || "default"}`),
+  );
+}
+
+/** How much of the context the last answer filled. The usage of several rounds is their sum, so says nothing. */
+function contextUse({ exchanges, model, modelFacts }) {
+  const last = exchanges.findLast(({ usage }) => usage);
+  const beginsRound = (item) => item.type === "mcp_call" && !item.approval_request_id;
+  if (!modelFacts || last?.model !== model || last.output.some(beginsRound)) return null;
+  const [used, context] = [last.usage.total_tokens, modelFacts.context_window];
+  return h(
+    "span",
+    { title: `${count(used)} of ${count(context)} tokens` },
+    `${percent(used / context)} of context`,
+  );
+}
+
 function problems({ conversations, models, servers, model, isModelServed }) {
   const absence = model
     ? `The model ${model} is not served now. Wait for it, or pick another to send the whole chat there.`
     : "No model is served yet.";
-  const fetching =
-    models.problem || (servers.problem && `The MCP servers cannot be listed. ${servers.problem}`);
+  const isAboutServers = servers.problem !== UNREACHABLE && servers.value?.servers.length !== 0;
+  const subject = isAboutServers ? "The MCP servers cannot be listed. " : "";
+  const fetching = models.problem || (servers.problem && subject + servers.problem);
   return [
     conversations.problem && notice("bad", conversations.problem),
     fetching && notice("busy", `${fetching} Trying again…`),

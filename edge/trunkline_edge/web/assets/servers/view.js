@@ -1,11 +1,10 @@
 // The servers view: each MCP server's state, reason and tools.
 
-import { reasonOf, request } from "../api.js";
 import { byId, h, patch } from "../dom.js";
 import { counted } from "../format.js";
 import { codeBlock } from "../markdown/views.js";
 import { preferences } from "../preferences.js";
-import { badge, emptyState, icon, notice } from "../widgets.js";
+import { badge, configAdvice, emptyState, icon, notice, problemNotices } from "../widgets.js";
 import { isAlwaysAllowed, isOn, setAlwaysAllowed, setOn, TONES } from "./choices.js";
 
 const EXAMPLE = `[mcp_servers.files]
@@ -14,48 +13,31 @@ args = ["-y", "@modelcontextprotocol/server-filesystem", "/path/to/project"]`;
 
 export class ServersView {
   #servers;
-  #problem = "";
 
   constructor(servers) {
     this.#servers = servers;
     for (const source of [servers, preferences]) source.addEventListener("change", () => this.#draw());
   }
 
-  async #reconnect(name) {
-    this.#problem = await request(`mcp/${encodeURIComponent(name)}/reconnect`, { method: "POST" }).then(
-      () => "",
-      (error) => `${name} was not reconnected. ${reasonOf(error)}`,
-    );
-    await this.#servers.refresh();
+  #reconnect(name) {
+    this.#servers.act(`mcp/${encodeURIComponent(name)}/reconnect`, undefined, `${name} was not reconnected.`);
   }
 
   #draw() {
-    const { value, problem } = this.#servers;
-    const notices = [problem && `${problem} Trying again…`, this.#problem].filter(Boolean);
+    const { value } = this.#servers;
     const cards = value?.servers.map((server) =>
       card(server, value.servers.length === 1, () => this.#reconnect(server.name)),
     );
     patch(
       byId("servers-content"),
-      h(
-        "div",
-        { class: "stack" },
-        notices.map((text) => notice("bad", text)),
-      ),
+      h("div", { class: "stack" }, problemNotices(this.#servers)),
       h("div", { class: "stack" }, cards?.length === 0 ? noServers() : cards),
     );
   }
 }
 
 function noServers() {
-  const text = h(
-    "p",
-    null,
-    "Add one to ",
-    h("code", null, "trunkline.toml"),
-    ", then start Trunkline again.",
-  );
-  return emptyState("plug", "No MCP servers yet", text, codeBlock(EXAMPLE, "toml"));
+  return emptyState("plug", "No MCP servers yet", configAdvice("Add one"), codeBlock(EXAMPLE, "toml"));
 }
 
 function toggle(label, isChecked, set) {
@@ -63,7 +45,8 @@ function toggle(label, isChecked, set) {
   return h("button", { ...props, onclick: () => set(!isChecked) }, h("span", { class: "toggle" }), label);
 }
 
-function card({ name, state, reason, transport, tools }, isAlone, reconnect) {
+function card(server, isAlone, reconnect) {
+  const { name, state, reason, transport, tools, drops, drop_reason: dropReason } = server;
   const header = h(
     "header",
     null,
@@ -76,7 +59,9 @@ function card({ name, state, reason, transport, tools }, isAlone, reconnect) {
     "div",
     { class: "choices" },
     toggle("Use in chats", isOn(name), (isWanted) => setOn(name, isWanted)),
-    toggle("Always allow its calls", isAlwaysAllowed(name), (isAllowed) => setAlwaysAllowed(name, isAllowed)),
+    tools.length > 0 && tools.every((tool) => tool.needs_approval)
+      ? h("span", { class: "switch muted" }, "The configuration has every call ask first.")
+      : toggle("Always allow its calls", isAlwaysAllowed(name), (isSet) => setAlwaysAllowed(name, isSet)),
   );
   const names = h("span", { class: "tool-description" }, tools.map((tool) => tool.name).join(", "));
   const summary = h("summary", null, counted(tools.length, "tool"), icon("chevron"), names);
@@ -86,16 +71,23 @@ function card({ name, state, reason, transport, tools }, isAlone, reconnect) {
     header,
     choices,
     reason && notice("bad", reason),
+    drops > 0 &&
+      notice(
+        "busy",
+        `It has gone down ${counted(drops, "time")}.`,
+        dropReason !== reason && ` The last reason: ${dropReason}`,
+      ),
     tools.length > 0 &&
       h("details", { open: isAlone }, summary, h("ul", { class: "tools" }, tools.map(toolRow))),
   );
 }
 
-function toolRow({ name, description, input_schema: schema, read_only: isReadOnly }) {
+function toolRow({ name, description, input_schema: schema, read_only: isReadOnly, needs_approval: asks }) {
+  const marks = [isReadOnly && badge("plain", "read-only"), asks && badge("busy", "always asks")];
   const summary = h(
     "summary",
     null,
-    h("span", { class: "tool-name" }, h("code", null, name), isReadOnly && badge("plain", "read-only")),
+    h("span", { class: "tool-name" }, h("code", null, name), marks),
     h("span", { class: "tool-description" }, description),
   );
   return h(
