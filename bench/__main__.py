@@ -15,6 +15,8 @@ BENCHMARKS = {
     "prompts": "rendering a warm turn under each template, against plain jinja2",
     "parsing": "parsing a long tool call in each syntax",
     "cpu": "tool calls and plain text with a real model, against llama.cpp's server",
+    "editors": "embeddings and keystrokes' completions, against llama.cpp's server",
+    "workday": "how long a user waits in a stretch of agent work, against llama.cpp's server",
     "accuracy": "how often trained models call tools rightly, against llama.cpp's server",
     "gateway": "edge and worker overhead per request and per token, against LiteLLM and SMG",
     "limits": "how long the costliest requests within the limits stall another stream",

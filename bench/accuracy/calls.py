@@ -99,7 +99,7 @@ def _ask(name: str, side: str, port: int, case: Case) -> Reply:
 @contextlib.contextmanager
 def serving(side: str, gguf: Path, context: int) -> Iterator[int]:
     if side == PEER:
-        with servers.peer(gguf, {"n_ctx": context, "n_parallel": 1}) as port:
+        with servers.peer(gguf, {"n_ctx": context, "n_parallel": 1}) as (port, _):
             yield port
     else:
         with trunkline_serve(_CONFIG.format(source=json.dumps(str(gguf)), context=context)) as (port, _):

@@ -10,17 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import cached_assets_path
-
 from bench.cpu import conversations, prose, servers
 from bench.cpu.client import Answer, ask
 from bench.cpu.figures import DEFAULT, OURS, Answers, prefill_figures, prose_figures, tool_figures
 from bench.cpu.peer import Flags
 from bench.replay.materials import TEMPLATE
-from trunkline_inference.models import plans
-from trunkline_inference.models.hardware import detect_hardware
 from trunkline_inference.models.host import usable_cores
-from trunkline_inference.models.sources import parse_source
 from trunkline_runtime.errors import StartupError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> dict[str, Any]:
     figures: dict[str, Any] = {"model": arguments.model, "threads": usable_cores()}
     with tempfile.TemporaryDirectory() as folder:
-        gguf = _with_template(arguments.model, arguments.template, Path(folder))
+        gguf = with_template(arguments.model, arguments.template, Path(folder))
         for part in arguments.only:
             best = _BEST_FOR_TOOLS if part in _TOOL_SETS else _BEST_FOR_PROSE
             peers: dict[str, Flags] = {DEFAULT: {}, **(best if arguments.peers is None else arguments.peers)}
@@ -69,10 +64,9 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
     return figures
 
 
-def _with_template(source: str, template: Path, folder: Path) -> Path:
+def with_template(source: str, template: Path, folder: Path) -> Path:
     """A copy of the model's GGUF, with a template from which both sides can parse calls."""
-    plan = plans.make_plan(parse_source(source), detect_hardware())
-    original, copy = plans.fetch(plan, cached_assets_path("trunkline", "bench")), folder / "model.gguf"
+    original, copy = servers.fetch_gguf(source), folder / "model.gguf"
     command = ["-m", "gguf.scripts.gguf_new_metadata", "--force", "--chat-template-file", str(template)]
     result = subprocess.run([sys.executable, *command, original, copy], capture_output=True, text=True)
     if result.returncode:
@@ -84,9 +78,9 @@ def _with_template(source: str, template: Path, folder: Path) -> Path:
 def _cold_sides(gguf: Path, peers: Mapping[str, Flags]) -> Iterator[dict[str, int]]:
     """Starts every server afresh, and yields their ports. An idle server takes no processor time."""
     with contextlib.ExitStack() as running:
-        ports = {OURS: running.enter_context(servers.trunkline(gguf))}
+        ports = {OURS: running.enter_context(servers.trunkline(gguf))[0]}
         for name, flags in peers.items():
-            ports[name] = running.enter_context(servers.peer(gguf, flags))
+            ports[name] = running.enter_context(servers.peer(gguf, flags))[0]
         yield ports
 
 

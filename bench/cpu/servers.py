@@ -1,28 +1,38 @@
-"""Starts Trunkline and llama.cpp's server as a user would. Each context manager yields the port."""
+"""Starts Trunkline and llama.cpp's server as a user would. Each context manager yields the port and process."""
 
 import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+from huggingface_hub import cached_assets_path
+
 from bench.cpu.peer import Flags
 from bench.ports import free_port
 from bench.servers import module, running, trunkline_serve
+from trunkline_inference.models import plans
+from trunkline_inference.models.hardware import detect_hardware
 from trunkline_inference.models.host import usable_cores
+from trunkline_inference.models.sources import parse_source
+
+
+def fetch_gguf(source: str) -> Path:
+    plan = plans.make_plan(parse_source(source), detect_hardware())
+    return plans.fetch(plan, cached_assets_path("trunkline", "bench"))
 
 
 @contextlib.contextmanager
-def trunkline(gguf: Path) -> Iterator[int]:
+def trunkline(gguf: Path) -> Iterator[tuple[int, psutil.Process]]:
     # With a disk cache, one part of the benchmark would start with the prompts of the part before.
     config = f'state_dir = "state"\ndisk_cache_gb = 0\n[models.bench]\nsource = {json.dumps(str(gguf))}\n'
-    with trunkline_serve(config) as (port, _):
-        yield port
+    with trunkline_serve(config) as (port, started):
+        yield port, started.processes["serve"]
 
 
 @contextlib.contextmanager
-def peer(gguf: Path, flags: Flags) -> Iterator[int]:
+def peer(gguf: Path, flags: Flags) -> Iterator[tuple[int, psutil.Process]]:
     port = free_port()
-    with running(
-        {"llama.cpp": module("bench.cpu.peer", gguf, port, usable_cores(), json.dumps(flags))}, port
-    ):
-        yield port
+    command = module("bench.cpu.peer", gguf, port, usable_cores(), json.dumps(flags))
+    with running({"peer": command}, port) as started:
+        yield port, started.processes["peer"]

@@ -43,7 +43,7 @@ def decode_request(body: bytes) -> TurnRequest:
 
 
 class EmbeddingEncoder:
-    """Encodes each vector as it comes, so that a large answer never stalls the event loop. It has no stream."""
+    """Encodes each vector as it comes, so a large answer never stalls the event loop. It has no stream."""
 
     def __init__(self, model: str, wanted: Embedding) -> None:
         self._model = model

@@ -70,7 +70,7 @@ async def test_codex_shows_a_lasting_limit_and_does_not_retry(edge, mock, tmp_pa
 def llama_cpp_port():
     threads = {"cpuparams.n_threads": 1, "cpuparams_batch.n_threads": 1}
     flags = {"n_ctx": 2048, "n_parallel": 1, "warmup": False, "chat_template": template_source("json_calls")}
-    with servers.peer(real_model_gguf(), flags | threads) as port:
+    with servers.peer(real_model_gguf(), flags | threads) as (port, _):
         yield port
 
 

@@ -1,0 +1,1 @@
+"""Times embeddings and keystrokes' completions, side by side with llama.cpp's server."""
