@@ -32,7 +32,7 @@ from trunkline_edge.turn.server_toolbox import Toolbox
 from trunkline_edge.turn.validation import check_conversation
 from trunkline_edge.turn.web_search import WebSearch, declare_search
 from trunkline_edge.upstreams.embeddings import MAX_UPSTREAM_INPUTS
-from trunkline_edge.upstreams.extras import ModelWithExtras, takes_pdfs
+from trunkline_edge.upstreams.extras import ModelWithExtras, randomness_settings, takes_pdfs
 from trunkline_edge.upstreams.model import UpstreamModel
 from trunkline_edge.workers.router import conversation_key
 from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, Conversation, Usage
@@ -133,7 +133,8 @@ async def _start(
     model, left_out, search = await _find_model(services, request)
     server_tools = request.server_tools
     keeps_pdfs = request.purpose is Purpose.ANSWER and bool(request.file_part_type) and takes_pdfs(model)
-    if isinstance(model, UpstreamModel) and (keeps_pdfs or request.extra_fields):
+    has_extras = keeps_pdfs or request.extra_fields or randomness_settings(conversation)
+    if isinstance(model, UpstreamModel) and has_extras:
         model = ModelWithExtras(model, tenant, request.extra_fields, left_out)
     else:
         leave_out_fields((name for name in request.extra_fields if name not in TEMPLATE_FIELDS), left_out)

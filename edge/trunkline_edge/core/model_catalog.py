@@ -53,7 +53,7 @@ def model_list(models: Sequence[DescribeResponse], created: int, query: CatalogQ
         "has_more": False,
         "data": [model_entry(model.model, created) for model in models],
         "models": [
-            _codex_entry(model, priority) | {"supports_search_tool": query.tool_search}
+            _codex_entry(model, priority) | {"supports_search_tool": query.tool_search or model.limits_tools}
             for priority, model in enumerate(filter(chats, models))
         ],
     }

@@ -1,4 +1,4 @@
-"""Sends an upstream what a turn can do without: PDFs in place of their text, and a client's extra fields."""
+"""Sends an upstream what a turn can do without: PDFs, a temperature, and a client's extra fields."""
 
 import re
 from collections.abc import AsyncGenerator, Mapping, Sequence, Set
@@ -31,6 +31,11 @@ _MAX_NAME_LENGTH = 100
 
 def takes_pdfs(model: Model) -> bool:
     return isinstance(model, UpstreamModel) and (model.facts.takes_pdfs or model.vendor.takes_pdfs)
+
+
+def randomness_settings(conversation: Conversation) -> set[str]:
+    """Returns the names of those that are set. Some models have none, and are asked without."""
+    return {field.name for field, _ in conversation.sampling.ListFields()} & {"temperature", "top_p"}
 
 
 class ModelWithExtras:
@@ -66,6 +71,7 @@ class ModelWithExtras:
                         if not has_output:
                             has_output = True
                             remembered.update(dict.fromkeys(refused))
+                            self._left_out |= randomness_settings(conversation) & self._model.refused_fields()
                             # The model may have been moved to another endpoint meanwhile.
                             if not self._is_chat(bool(conversation.tools)):
                                 leave_out_fields(self._fields, self._left_out)

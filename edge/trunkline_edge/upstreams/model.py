@@ -6,6 +6,7 @@ import re
 from collections.abc import AsyncGenerator, Callable, Sequence, Set
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 from cachetools import LRUCache, TTLCache
@@ -87,7 +88,15 @@ def _fingerprint(model: str, item: Item) -> int:
 def _encoded(spec: UpstreamRequestSpec) -> tuple[UpstreamRequest, bytes]:
     write, _ = _FORMATS[spec.endpoint]
     request = write(spec)
-    return request, msgspec.json.encode(request.body)
+    return request, msgspec.json.encode(_merged(request.body, spec.extra_body))
+
+
+def _merged(own: Any, extra: Any) -> Any:
+    if not isinstance(extra, dict):
+        return extra
+    own = msgspec.json.decode(own) if isinstance(own, msgspec.Raw) else own
+    table = own if isinstance(own, dict) else {}
+    return table | {key: _merged(table.get(key), value) for key, value in extra.items()}
 
 
 def _advice(spec: UpstreamRequestSpec) -> str:
@@ -131,9 +140,10 @@ class UpstreamModel:
     def left_out(self, conversation: Conversation) -> Set[str]:
         takes_hosted = self.endpoint(bool(conversation.tools)) == "responses"
         accepted = self.transport.config.accepted_tool_types if takes_hosted else ()
-        refused = self._quirks().refused_hints.intersection(("temperature", "top_p"))
-        settings = {name for name in refused if conversation.sampling.HasField(name)}  # type: ignore[arg-type]
-        return hosted_tools.left_out(conversation, accepted) | settings
+        return hosted_tools.left_out(conversation, accepted)
+
+    def refused_fields(self) -> Set[str]:
+        return self._quirks().refused_hints
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         accepted = Event(accepted=Accepted(worker=self.transport.name))
@@ -190,6 +200,7 @@ class UpstreamModel:
             quirks=self._quirks(),
             max_output_tokens=limit and min(limit, self.facts.max_output_tokens or limit),
             keeps=lambda item: not refused or _fingerprint(self.name, item) not in refused,
+            extra_body=config.extra_body,
         )
 
     def _learn(self, retries: "_RetryPolicy") -> None:

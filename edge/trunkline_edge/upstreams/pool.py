@@ -10,12 +10,14 @@ from trunkline_edge.core.errors import UnknownModel, quoted
 from trunkline_edge.upstreams.access import Access, KeyAccess
 from trunkline_edge.upstreams.copilot import CopilotAccess, listed_name
 from trunkline_edge.upstreams.github import GitHubAccount
-from trunkline_edge.upstreams.listing import ModelFacts, ModelList
+from trunkline_edge.upstreams.listing import LISTED_PREFIX, ModelFacts, ModelList
 from trunkline_edge.upstreams.model import LearnedQuirks, UpstreamModel
 from trunkline_edge.upstreams.quirks import COPILOT_ENDPOINTS
 from trunkline_edge.upstreams.transport import Transport, open_transport
+from trunkline_edge.upstreams.vendors import vendor_of
 from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_runtime.config import Config, UpstreamConfig
+from trunkline_runtime.config.upstreams import fits
 from trunkline_runtime.reloading import SharedResources
 
 # The context size when nothing states one. If it is too high, an overflow makes the agent compact.
@@ -23,7 +25,9 @@ ASSUMED_CONTEXT = 128_000
 _MAX_NAME_CHARACTERS = 256
 
 
-class _Upstream:
+class Upstream:
+    """One configured upstream, with its list of models and what has been learned of them."""
+
     def __init__(self, transport: Transport, state_dir: Path, delta_interval_ms: float) -> None:
         self.name = transport.name
         self._config = config = transport.config
@@ -56,15 +60,23 @@ class _Upstream:
 
     def label(self, name: str) -> str:
         own_name = self._own_name(name)
-        is_known = name in self._exact_names or own_name in self.list.models
+        is_known = name in self._exact_names or any(
+            each + own_name in self.list.models for each in ("", LISTED_PREFIX)
+        )
         return own_name if is_known else f"{self.name}/*"
 
     def _own_name(self, name: str) -> str:
         return listed_name(name, self.list.models) if self._is_copilot else name
 
+    def listed(self, name: str) -> ModelFacts | None:
+        return self.list.find(self._own_name(name))
+
     def _facts(self, name: str) -> ModelFacts:
         facts = self.list.facts(self._own_name(name))
-        return facts if facts.context else replace(facts, context=self._config.context)
+        # Ollama loads the model again for a request that has its own context.
+        asked = self._config.ollama_context if facts.server == "ollama" else None
+        context = asked or facts.context or self._config.context
+        return facts if context == facts.context else replace(facts, context=context)
 
     def _has_supported_endpoint(self, facts: ModelFacts) -> bool:
         if not self._is_copilot or facts.endpoints is None:
@@ -73,13 +85,17 @@ class _Upstream:
 
     def names(self, wanted: str = "") -> list[str]:
         listed = [
-            name
+            name if self.matches(name) else name.removeprefix(LISTED_PREFIX)
             for name, facts in self.list.models.items()
             if facts.is_usable and self._has_supported_endpoint(facts)
         ]
         if self._has_supported_endpoint(self._facts(wanted)):
             listed.append(wanted)
         return list(dict.fromkeys([*self._exact_names, *filter(self.matches, listed)]))
+
+    def idle_patterns(self) -> list[str]:
+        names = self.names()
+        return [pattern for pattern in self.patterns if not any(fits(name, pattern) for name in names)]
 
     def describe(self, name: str) -> DescribeResponse:
         """Describes a model. Unknown abilities count as present, since a refused request is adapted."""
@@ -90,13 +106,10 @@ class _Upstream:
             reasons=facts.efforts != (),
             efforts=facts.efforts,
             sees=facts.sees is not False,
+            limits_tools=vendor_of(self._config, facts.server, name).max_tools is not None,
             engine="GitHub Copilot" if self._is_copilot else f"{self._config.kind.capitalize()} API",
             device=f"upstream {self.name}",
         )
-
-    async def problem(self) -> str | None:
-        await asyncio.wait([self.list.fetch()])
-        return f"Its models cannot be listed. {self.list.error}" if self.list.error else self.absence()
 
     def absence(self) -> str | None:
         """Explains why none of this upstream's models is in the catalog, or returns None if one is."""
@@ -111,11 +124,11 @@ class _Upstream:
 class UpstreamPool:
     """Routes a model name to its upstream."""
 
-    def __init__(self, upstreams: Sequence[_Upstream]) -> None:
-        self._upstreams = upstreams
+    def __init__(self, upstreams: Sequence[Upstream]) -> None:
+        self.upstreams = upstreams
 
-    def _owner(self, name: str) -> _Upstream | None:
-        return next((upstream for upstream in self._upstreams if upstream.matches(name)), None)
+    def _owner(self, name: str) -> Upstream | None:
+        return next((upstream for upstream in self.upstreams if upstream.matches(name)), None)
 
     async def model(self, name: str) -> UpstreamModel | None:
         """Returns the model from the first upstream whose patterns match the name."""
@@ -129,32 +142,27 @@ class UpstreamPool:
 
     async def descriptions(self, wanted: str = "") -> list[DescribeResponse]:
         """Describes every model. An upstream that is down gives its configured names and its last list."""
-        await asyncio.gather(*(upstream.list.update(insist=True) for upstream in self._upstreams))
+        await asyncio.gather(*(upstream.list.update(insist=True) for upstream in self.upstreams))
         return [
             upstream.describe(name)
-            for upstream in self._upstreams
+            for upstream in self.upstreams
             for name in upstream.names(wanted)
             if self._owner(name) is upstream
         ]
 
     def absences(self) -> list[str]:
-        return [reason for upstream in self._upstreams if (reason := upstream.absence())]
+        return [reason for upstream in self.upstreams if (reason := upstream.absence())]
 
     def patterns(self) -> list[str]:
-        return [pattern for upstream in self._upstreams for pattern in upstream.patterns]
-
-    async def check(self) -> dict[str, str | None]:
-        """Lists each upstream's models now, which costs no quota. Returns each one's problem, or None."""
-        problems = await asyncio.gather(*(upstream.problem() for upstream in self._upstreams))
-        return {upstream.name: problem for upstream, problem in zip(self._upstreams, problems, strict=True)}
+        return [pattern for upstream in self.upstreams for pattern in upstream.patterns]
 
 
 @contextlib.asynccontextmanager
 async def _connected(
     name: str, settings: UpstreamConfig, state_dir: Path, delta_interval_ms: float
-) -> AsyncIterator[_Upstream]:
+) -> AsyncIterator[Upstream]:
     async with open_transport(name, settings) as transport:
-        upstream = _Upstream(transport, state_dir, delta_interval_ms)
+        upstream = Upstream(transport, state_dir, delta_interval_ms)
         try:
             yield upstream
         finally:

@@ -48,6 +48,7 @@ class UpstreamRequestSpec:
     max_output_tokens: int | None
     # Whether an item of reasoning may be sent.
     keeps: Callable[[Item], bool]
+    extra_body: Json = field(default_factory=dict)
 
     @property
     def endpoint(self) -> Endpoint:

@@ -54,6 +54,8 @@ class UpstreamConfig(msgspec.Struct, frozen=True):
         for name, value in self.headers.items():
             if not is_plain_header(name, value):
                 yield f"the header {name!r} needs a plain name and one line of printable ASCII."
+        for key in sorted(_OWN_FIELDS.intersection(self.extra_body)):
+            yield f"`extra_body` cannot set `{key}`, which Trunkline writes itself."
         yield from self._kind_errors()
         if not self.models:
             yield '`models` must list the names that go to this upstream, such as ["gpt-*"].'

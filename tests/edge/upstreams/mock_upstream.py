@@ -41,6 +41,8 @@ COPILOT_MODELS = {
         _listed("claude-opus-5.5", [CHAT, MESSAGES], vision=True, reasoning_effort=["low", "medium", "high"]),
         _listed("claude-haiku-4.5", [CHAT, MESSAGES]),
         _listed("claude-sonnet-4.6", [CHAT]),
+        _listed("gpt-9", [RESPONSES]),
+        _listed("gemini-9", [CHAT]),
         _listed("co-disabled", [CHAT], policy="disabled"),
         _listed("co-embedding", None, kind="embeddings"),
     )
@@ -67,6 +69,8 @@ class MockUpstream:
         self.models = [{"id": "chat-1", "max_model_len": 32_768}, {"id": "resp-1"}, {"id": "unmatched"}]
         self.tool_types = {"function", "web_search_preview"}
         self.claude = MockClaude()
+        # The fields that its Chat Completions takes beyond the usual ones.
+        self.known_fields = set()
         self.refresh_in = 1500
         self.num_exchanges = 0
         self.valid_tokens = set()
@@ -94,7 +98,8 @@ class MockUpstream:
             await runner.cleanup()
 
     async def _handle(self, request):
-        reply = self.overrides.get(request.path) or await self._reply(request)
+        reply = self.overrides.get(request.path_qs) or self.overrides.get(request.path)
+        reply = reply or await self._reply(request)
         response = web.StreamResponse(status=reply.status, headers=reply.headers)
         await response.prepare(request)
         for piece in reply.pieces:
@@ -145,7 +150,7 @@ class MockUpstream:
             if seen.path == MESSAGES:
                 self.claude.accept(seen)
             elif seen.path == CHAT:
-                check_chat(body)
+                check_chat(body, self.known_fields)
                 if "claude-" in body["model"]:
                     self.claude.accept_chat(body, "copilot_" * (root == "copilot") + "cache_control")
             else:

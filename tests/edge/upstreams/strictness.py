@@ -44,6 +44,12 @@ def _check_tools(body, known_fields, tool_types):
     _require(
         body.get("tools") or not {"tools", "tool_choice", "parallel_tool_calls"} & body.keys(), "No tools"
     )
+    _require(
+        (count := len(body.get("tools", ()))) <= 128 or "gpt" not in body["model"],
+        "Invalid 'tools': array too long. Expected an array with maximum length 128, "
+        f"but got an array with length {count} instead.",
+        "array_above_max_length",
+    )
     names = []
     for tool in body.get("tools", ()):
         _require(tool["type"] in tool_types, f"No tool of type {tool['type']}", "unsupported_value")
@@ -59,8 +65,34 @@ def _check_tools(body, known_fields, tool_types):
         _require(choice.get("function", choice)["name"] in names, "The chosen tool is not declared")
 
 
-def check_chat(body):
-    _check_tools(body, _CHAT, {"function"})
+def _has_union(schema):
+    if not isinstance(schema, dict):
+        return False
+    inner = [schema.get("items"), *schema.get("anyOf", ()), *schema.get("properties", {}).values()]
+    return isinstance(schema.get("type"), list) or any(map(_has_union, inner))
+
+
+def _check_vendors_chat(body):
+    """A model's name says whose rules apply."""
+    model, tools = body["model"], body.get("tools", ())
+    if "deepseek" in model:
+        _require(
+            all("reasoning_content" in each for each in body["messages"] if each["role"] == "assistant"),
+            "The `reasoning_content` in the thinking mode must be passed back to the API.",
+        )
+    if "gpt-6" in model:
+        _require(
+            not tools or body.get("reasoning_effort") == "none",
+            f"Function tools with reasoning_effort are not supported for {model} in /v1/chat/completions. "
+            "To use function tools, use /v1/responses or set reasoning_effort to 'none'.",
+        )
+    if "gemini" in model:
+        _require(not any(_has_union(tool["function"]["parameters"]) for tool in tools), "Bad Request")
+
+
+def check_chat(body, known_fields=frozenset()):
+    _check_tools(body, _CHAT | known_fields, {"function"})
+    _check_vendors_chat(body)
     _require("max_tokens" not in body or not body["model"].startswith("gpt-5"), "Use max_completion_tokens")
     owed, ids, last_role = [], [], None
     for message in body["messages"]:

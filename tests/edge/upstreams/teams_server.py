@@ -1,9 +1,10 @@
-"""An MCP server on stdio with one tool. It imports no SDK, so that it starts at once."""
+"""An MCP server on stdio with one tool, and `argv[1]` idle ones. With no SDK, it starts at once."""
 
 import json
 import sys
 
 TOOL = {"name": "ListChats", "inputSchema": {"type": "object", "properties": {"top": {"type": "integer"}}}}
+IDLE = [TOOL | {"name": f"idle{n}"} for count in sys.argv[1:] for n in range(int(count))]
 
 
 def answer(method, params):
@@ -13,7 +14,7 @@ def answer(method, params):
             "result": {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
         }
     if method == "tools/list":
-        return {"result": {"tools": [TOOL]}}
+        return {"result": {"tools": [TOOL, *IDLE]}}
     if method == "tools/call":
         return {
             "result": {"content": [{"type": "text", "text": f"{params['arguments']['top']} chat: General"}]}

@@ -36,11 +36,20 @@ def mock(mock):
 async def test_the_catalog_has_a_loaded_models_context_also_once_it_is_unloaded(config, mock):
     async with connected_upstreams(config) as upstreams:
         for _ in range(2):
-            await upstreams.check()
+            await upstreams.upstreams[0].list.fetch()
             contexts = {each.model: each.context for each in await upstreams.descriptions("chat-o")}
             assert (contexts["chat-o:latest"], contexts["chat-o"]) == (4096, 4096)
             assert contexts["chat-hub/org/o:Q4"] == ASSUMED_CONTEXT
             mock.overrides["/api/ps"] = whole({"models": []})
+
+
+@pytest.mark.parametrize("settings", ["extra_body = { options = { num_ctx = 65536 } }"])
+async def test_a_context_in_extra_body_is_asked_for_and_is_in_the_catalog(edge, mock):
+    mock.will(lines({"content": "Hello."}))
+    await edge.respond(model="chat-o", top_k=5)
+    assert mock.last["options"] == {"top_k": 5, "num_ctx": 65_536}
+    catalog = (await edge.http.get("/v1/models")).json()["models"]
+    assert {each["slug"]: each["context_window"] for each in catalog}["chat-o:latest"] == 65_536
 
 
 async def test_a_turn_forbids_cutting_and_keeps_its_reasoning_calls_and_images(edge, mock):
@@ -96,8 +105,9 @@ async def test_a_server_that_only_names_its_models_alike_keeps_its_api(config, m
 
 async def test_an_ollama_that_starts_late_is_known_at_its_first_turn(config):
     port = free_port()
-    late = replace(config.upstreams["cloud"], base_url=f"http://127.0.0.1:{port}/v1")
+    late = replace(config.upstreams["cloud"], base_url=f"http://127.0.0.1:{port}/v1", models=("resp-*",))
     async with connected_upstreams(replace(config, upstreams={"late": late})) as upstreams:
-        assert (await upstreams.check())["late"]
+        await upstreams.descriptions()
+        assert "cannot be reached" in upstreams.absences()[0]
         async with as_ollama(MockUpstream()).running(port):
             assert (await upstreams.model("resp-1")).endpoint(False) == "api/chat"

@@ -1,9 +1,9 @@
-"""Configuration, routing, the catalog and the check."""
+"""Configuration, routing and the catalog."""
 
 import pytest
 
 from tests.edge.upstreams.mock_upstream import CHAT
-from tests.edge.upstreams.replies import HANG, Raw, Turn, error
+from tests.edge.upstreams.replies import HANG, Raw, Turn
 from trunkline_edge.upstreams import listing
 from trunkline_edge.upstreams.pool import ASSUMED_CONTEXT, connected_upstreams
 from trunkline_runtime.config import load_config
@@ -40,18 +40,6 @@ async def test_an_upstream_that_hangs_keeps_its_exact_names_and_holds_up_no_othe
     assert names[:2] == ["gpt-5", "co-responses"]
 
 
-async def test_the_check_says_how_to_mend_each_upstream(config, mock, monkeypatch):
-    async with connected_upstreams(config) as upstreams:
-        assert await upstreams.check() == {"lab": None, "cloud": None, "plan": None}
-        monkeypatch.setenv("MOCK_GITHUB_TOKEN", "gho_revoked")
-        monkeypatch.setenv("MOCK_KEY", "sk-wrong-key")
-        problems = await upstreams.check()
-        assert "Check its key" in problems["lab"] and "sk-wrong-key" not in problems["lab"]
-        assert "trunkline login copilot plan" in problems["plan"]
-        mock.overrides["/v1/models"] = error(404, "Not found")
-        assert "`base_url`" in (await upstreams.check())["lab"]
-
-
 @pytest.mark.parametrize(
     ("table", "complaint"),
     [
@@ -60,6 +48,7 @@ async def test_the_check_says_how_to_mend_each_upstream(config, mock, monkeypatc
         ('kind = "chat"\nbase_url = "http://me:sk-secret@lab"', "no user or password"),
         ('kind = "chat"\nbase_url = "http://lab"', "`models` must list"),
         ('kind = "chat"\nbase_url = "http://lab"\nclient_id = "c"', "only for"),
+        ('kind = "copilot"\nextra_body = { model = "m" }', "cannot set `model`"),
         ('kind = "copilot"\napi_key_env = "sk-secret"', "not the key itself"),
         ('kind = "copilot"\ntool_types = ["function", "mcp"]', "refuses `mcp`"),
         ('kind = "copilot"\nheaders = { a = "sk-secret\\nb" }', "one line"),
