@@ -8,8 +8,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
+from trunkline_edge.admin.capture_route import capture_router
 from trunkline_edge.admin.local_models_route import local_models_router
 from trunkline_edge.admin.metrics_route import metrics_router
+from trunkline_edge.admin.monitor_route import monitor_router
 from trunkline_edge.admin.pulls_route import pulls_router
 from trunkline_edge.api_docs.routes import docs_router
 from trunkline_edge.apis.chat.routes import chat_router
@@ -41,6 +43,8 @@ def create_app(services: Services) -> FastAPI:
     # This comes before the web page's router, which matches every other path under /assets.
     app.include_router(docs_router())
     app.include_router(web_router(services))
+    app.include_router(monitor_router(services))
+    app.include_router(capture_router(services.monitor.captures))
     app.include_router(local_models_router(services.workers))
     app.include_router(pulls_router(services.workers))
 
@@ -58,12 +62,12 @@ def create_app(services: Services) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def report_bad_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {quoted(request.scope['path'])}."
-        note_error(error.status_code, code := HTTPStatus(error.status_code).name.lower())
+        note_error(error.status_code, code := HTTPStatus(error.status_code).name.lower(), message)
         return ErrorResponse(Report(error.status_code, code, headers=error.headers or {}), message)
 
     @app.exception_handler(ClientDisconnect)
     async def drop_abandoned_request(_request: Request, _error: ClientDisconnect) -> Response:
-        note_error(400, "incomplete_body")
+        note_error(400, "incomplete_body", "The client left before its request had begun.")
         return Response(status_code=400)
 
     return app

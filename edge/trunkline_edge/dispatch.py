@@ -20,6 +20,7 @@ from trunkline_edge.core.extra_fields import TEMPLATE_FIELDS, leave_out_fields
 from trunkline_edge.core.interfaces import LocalModel, Model
 from trunkline_edge.core.request import Purpose, TurnRequest
 from trunkline_edge.core.thread_offload import HEAVY_ITEMS, off_loop_if
+from trunkline_edge.core.token_estimate import estimate_tokens
 from trunkline_edge.model_routes import Affinity, RoutePlan
 from trunkline_edge.services import Services
 from trunkline_edge.telemetry.request_context import current_context
@@ -39,8 +40,6 @@ from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, Conversation, Usag
 from trunkline_protos.inference_pb2 import GenerateRequest
 
 ESTIMATE_HEADER = "x-trunkline-estimate"
-_BYTES_PER_TOKEN = 4
-_TOKENS_PER_IMAGE = 1500
 
 # Cancels its block if the client hangs up.
 ClientWatch = AbstractAsyncContextManager[None]
@@ -157,9 +156,7 @@ async def _start(
     else:
         events = run_turn(conversation, services.offers, model)
     events = services.keys.caller(tenant).until_revoked(events)
-    return RunningTurn(
-        services.monitor.watch(events, model=request.model, left_out=left_out, tenant=tenant), left_out
-    )
+    return RunningTurn(services.monitor.watch(events, model=request.model, left_out=left_out), left_out)
 
 
 async def count_tokens(services: Services, request: TurnRequest, tenant: str) -> TokenCount:
@@ -174,7 +171,7 @@ async def _count(services: Services, request: TurnRequest) -> TokenCount:
     shown = await _first_round(services, request)
     if isinstance(model, LocalModel):
         return TokenCount(await model.count_tokens(shown), {}, left_out)
-    return TokenCount(_estimate(shown.conversation), {ESTIMATE_HEADER: "true"}, left_out)
+    return TokenCount(estimate_tokens(shown.conversation), {ESTIMATE_HEADER: "true"}, left_out)
 
 
 async def _upstream(services: Services, name: str) -> UpstreamModel | None:
@@ -234,12 +231,3 @@ async def _prewarm(services: Services, request: TurnRequest, model: Model) -> Tu
                 if batch and batch[-1].HasField("finish"):
                     usage = batch[-1].finish.usage
     yield [Finished(usage, Ending.COMPLETE)]
-
-
-def _estimate(conversation: Conversation) -> int:
-    """Estimates the token count from the size in bytes, since an upstream's tokenizer is not available."""
-    parts = (part for item in conversation.items for part in (*item.message.parts, *item.result.parts))
-    images = [len(part.image_url) for part in parts if part.image_url]
-    sealed = sum(item.reasoning_state.ByteSize() for item in conversation.items)
-    text_bytes = conversation.ByteSize() - sum(images) - sealed
-    return -(-text_bytes // _BYTES_PER_TOKEN) + len(images) * _TOKENS_PER_IMAGE

@@ -65,7 +65,7 @@ async def running(
             in_background(follow(generations)),
         ):
             services = generations.current
-            server = _Server(RequestLog(_CurrentApp(generations, host), services.telemetry))
+            server = _Server(RequestLog(_CurrentApp(generations, host), services.telemetry, services.monitor))
             serving = asyncio.create_task(server.serve([listener]))
             try:
                 yield port

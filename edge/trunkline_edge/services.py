@@ -13,6 +13,7 @@ from trunkline_edge.files.reader import FileReader
 from trunkline_edge.http.shutdown import SHUTTING_DOWN, Drain
 from trunkline_edge.model_routes import Routes
 from trunkline_edge.store.responses import ResponseStore, opened_store
+from trunkline_edge.telemetry.ledger import opened_ledger
 from trunkline_edge.telemetry.recent_turns import Monitor
 from trunkline_edge.toolbroker_client import RemoteBroker
 from trunkline_edge.turn.tool_offers import Offers
@@ -83,7 +84,7 @@ async def connected(
 ) -> AsyncIterator[Generations[Services]]:
     """What `configured` builds follows each reload. All else lasts as long as the edge."""
     broker, shared = RemoteBroker(toolbroker, config), SharedResources()
-    offers, monitor, telemetry, files = Offers(broker), Monitor(), Telemetry("edge"), FileReader()
+    offers, telemetry, files = Offers(broker), Telemetry("edge"), FileReader()
     drain, stopping = Drain(), asyncio.get_running_loop().create_future()
 
     @contextlib.asynccontextmanager
@@ -112,14 +113,17 @@ async def connected(
 
     def on_reload(config: Config) -> None:
         keys.follow_aliases(config)
+        monitor.ledger.prices = config.prices
 
     generations: Generations[Services] = Generations(configured, config, on_reload)
     try:
         async with (
             in_background(broker.watch()),
             opened_store(config.store, config.state_path) as store,
-            generations,
+            opened_ledger(store.usage, config.prices) as ledger,
         ):
-            yield generations
+            monitor = Monitor(ledger)
+            async with generations:
+                yield generations
     finally:
         await broker.connection.channel.close()

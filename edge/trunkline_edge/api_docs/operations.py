@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from trunkline_edge.admin.local_models_route import Load, Unload
 from trunkline_edge.admin.metrics_route import MetricsQuery
+from trunkline_edge.admin.monitor_route import UsageQuery
 from trunkline_edge.admin.pulls_route import Source
 from trunkline_edge.apis import completions
 from trunkline_edge.apis.chat import decoder as chat_decoder
@@ -18,6 +19,7 @@ from trunkline_edge.apis.responses import decoder as responses_decoder
 from trunkline_edge.apis.responses import wire as responses
 from trunkline_edge.apis.responses.stored import Page
 from trunkline_edge.core.model_catalog import CatalogQuery
+from trunkline_edge.telemetry.captures import CaptureLimits
 from trunkline_edge.web.renderer import RenderRequest
 
 JSON = "application/json"
@@ -62,6 +64,8 @@ _RESPONSE = {
 _STREAMS = "With `stream`, the answer is server-sent events."
 _COUNTS = "Exact for a local model. For an upstream it is an estimate, marked by `x-trunkline-estimate`."
 _SERVERS = {"servers": list[Json]}
+_OWN_OR_ALL = "The owner gets those of all keys, and any other key its own."
+_CAPTURE = {"is_on": bool, "requests": list[Json]}
 _PULLS = {"pulls": list[Json]}
 _SOURCE = {"source": "ibm-granite/granite-4.0-350m"}
 _OWNERS = "Only the owner may, and only under `trunkline serve`."
@@ -211,10 +215,34 @@ OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
         "POST /mcp/{name}/reconnect": Operation(
             "Connect to an MCP server again", answer=_SERVERS, statuses=(400, 404)
         ),
+    },
+    "Usage": {
         "GET /monitor": Operation(
-            "Show the workers' totals and this key's latest requests",
-            answer={"now": float, "workers": Json, "requests": list[Json]},
+            "Show the workers' totals and the latest requests",
+            _OWN_OR_ALL,
+            answer={"now": float, "workers": Json, "upstreams": list[Json], "requests": list[Json]},
         ),
+        "GET /usage": Operation(
+            "Give the requests, tokens and cost by day, key and model",
+            _OWN_OR_ALL,
+            query=UsageQuery,
+            answer={"rows": list[Json], "budgets": list[Json]},
+        ),
+        "POST /capture": Operation(
+            "Keep the text of this key's next requests",
+            "It stays in this edge's memory, where no other key can read it, and replaces an earlier capture.",
+            body=CaptureLimits,
+            example={},
+            answer=_CAPTURE,
+        ),
+        "GET /capture": Operation("List the captured requests", answer=_CAPTURE),
+        "GET /capture/{number}": Operation(
+            "Get a captured request",
+            "`trunkline explain` takes the answer as a file.",
+            answer={"body": str, "generations": list[Json], "calls": list[Json]},
+            statuses=(404,),
+        ),
+        "DELETE /capture": Operation("End the capture, and erase it", answer=_CAPTURE),
     },
     "Pages": {
         "GET /": Operation("The web page", media_types=("text/html",), statuses=(304,)),

@@ -11,17 +11,24 @@ from typing import TypeVar
 from trunkline_edge.core.errors import Forbidden, Relayed, Report, Unauthorized, quoted
 from trunkline_edge.core.mcp_request import ServerToolsRequest
 from trunkline_edge.core.thread_offload import ThreadQuota
+from trunkline_edge.telemetry.request_context import current_context
 from trunkline_runtime.key_file import Grant
 
 _T = TypeVar("_T")
 
 REVOKED = "The API key has been revoked, or the server now needs one."
+# `trunkline keys` gives no key this name.
+OWNER = "(owner)"
 _RATE_WINDOW_SECONDS = 60
 
 
 class Caller:
-    def __init__(self, tenant: str, grant: Grant, aliases: Mapping[str, str], is_owner: bool = False) -> None:
-        self.is_owner = is_owner
+    def __init__(
+        self, tenant: str, grant: Grant, aliases: Mapping[str, str], name: str | None = None
+    ) -> None:
+        """The owner's key has no name."""
+        self.is_owner = name is None
+        self.name = OWNER if name is None else name
         self.tenant = tenant
         self.grant = grant
         self.quota = ThreadQuota()
@@ -48,6 +55,7 @@ class Caller:
             raise Forbidden(f"Only the owner's API key may {action}, and this one is from `trunkline keys`.")
 
     def check_model(self, model: str) -> None:
+        current_context().asked_model = model
         if not self.may_use(model):
             allowed = _listed(self.grant.models or ())
             raise Forbidden(f"This API key may not use the model {quoted(model)}. It may use: {allowed}.")

@@ -12,7 +12,7 @@ from trunkline_edge.core.errors import Unauthorized
 from trunkline_runtime.config import Config
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError, Unavailable
-from trunkline_runtime.key_file import Grant, KeyFile, key_hash
+from trunkline_runtime.key_file import Grant, Key, KeyFile, key_hash
 from trunkline_runtime.tasks import in_background
 
 # How soon a revoked key's running requests end. Each new request reads the file itself.
@@ -36,7 +36,7 @@ class Keyring:
         self._content: bytes | None = None
         self._problem: str | None = None
         self._named: dict[str, Caller] = {}
-        self._owner = Caller(_ANYONE, Grant(), self._aliases, is_owner=True)
+        self._owner = Caller(_ANYONE, Grant(), self._aliases)
         if os.environ.get(API_KEY.variable) or not ipaddress.ip_address(address).is_loopback:
             self._demand_keys(self._own_key())
         self.refresh()
@@ -51,6 +51,9 @@ class Keyring:
         self._aliases.update(
             {alias: name for name, model in config.models.items() for alias in model.aliases}
         )
+
+    def named(self) -> list[Caller]:
+        return list(self._named.values())
 
     def identify(self, secrets: Iterable[bytes]) -> Caller:
         """Returns the caller for the first valid secret. Hashes are compared, so timing leaks no key."""
@@ -85,7 +88,7 @@ class Keyring:
             content = self._file.content()
             if content == self._content and not self._problem:
                 return
-            self._follow({key.sha256: key.grant for key in self._file.keys_in(content)})
+            self._follow({key.sha256: key for key in self._file.keys_in(content)})
             self._content, self._problem = content, None
         except StartupError as error:
             if self._problem != str(error):
@@ -94,11 +97,12 @@ class Keyring:
         if not self.needs_key:
             self._close_loopback()
 
-    def _follow(self, grants: dict[str, Grant]) -> None:
-        for tenant in self._named.keys() - grants.keys():
+    def _follow(self, keys: dict[str, Key]) -> None:
+        for tenant in self._named.keys() - keys.keys():
             self._named.pop(tenant).revoke()
-        for tenant, grant in grants.items():
-            self._named.setdefault(tenant, Caller(tenant, grant, self._aliases)).grant = grant
+        for tenant, key in keys.items():
+            caller = self._named.setdefault(tenant, Caller(tenant, key.grant, self._aliases, key.name))
+            caller.grant = key.grant
 
     def _close_loopback(self) -> None:
         try:
@@ -117,7 +121,7 @@ class Keyring:
 
     def _demand_keys(self, own_key: str) -> None:
         self._owner.revoke()
-        self._owner = Caller(key_hash(os.fsencode(own_key)), Grant(), self._aliases, is_owner=True)
+        self._owner = Caller(key_hash(os.fsencode(own_key)), Grant(), self._aliases)
 
 
 @contextlib.asynccontextmanager

@@ -20,12 +20,13 @@ from trunkline_edge.core.json_body import count_values
 from trunkline_edge.core.limits import MAX_BODY_BYTES, MAX_VALUES, megabytes
 from trunkline_edge.core.thread_offload import HEAVY_BYTES, charge_body, off_loop_if
 from trunkline_edge.http.error_responses import ErrorResponse
-from trunkline_edge.telemetry.request_context import current_context, note_error
+from trunkline_edge.telemetry.request_context import current_context, note_body, note_error
 from trunkline_runtime.errors import InvalidRequest, TrunklineError
 
 LEFT_OUT_HEADER = "x-trunkline-left-out"
 MODEL_HEADER = "x-trunkline-model"
 CALLER_KEY = "trunkline.caller"
+NOT_CACHED = {"cache-control": "no-store"}
 _CHUNK_BYTES = 1024 * 1024
 _MAX_NAMES = 32
 _MAX_NAME_LENGTH = 64
@@ -62,6 +63,7 @@ async def admit_body(body: bytes) -> None:
     charge_body(len(body))
     if len(body) > MAX_VALUES and await off_loop_if(True, count_values, body) > MAX_VALUES:
         raise TooLarge(f"The request has more than {MAX_VALUES:,} JSON values.")
+    await note_body(body)
 
 
 def _decompressed(compressed: bytes) -> bytes:
@@ -132,7 +134,7 @@ def json_response(value: Any, status: int = 200, headers: Mapping[str, str] | No
 
 def error_response(error: TrunklineError) -> Response:
     report = report_for(error)
-    note_error(report.status, report.code)
+    note_error(report.status, report.code, str(error))
     return ErrorResponse(report, str(error))
 
 

@@ -12,6 +12,7 @@ from trunkline_edge.auth.caller import Caller
 from trunkline_edge.auth.keyring import Keyring
 from trunkline_edge.core.errors import Forbidden, Unauthorized, quoted
 from trunkline_edge.http.bodies import CALLER_KEY, error_response
+from trunkline_edge.telemetry.request_context import current_context
 from trunkline_runtime.errors import TrunklineError
 
 # The pages' own files hold no data, and a page must load before it can ask for the key.
@@ -76,7 +77,7 @@ class KeyGuard:
         if scope["type"] == "websocket":
             socket = _RevocableSocket(caller, receive, send)
             receive, send = socket.receive, socket.send
-        scope[CALLER_KEY] = caller
+        scope[CALLER_KEY] = current_context().key = caller
         with caller.quota.charged():
             await self._app(scope, receive, send)
 

@@ -71,7 +71,7 @@ class TurnStream:
 
     async def fail(self, error: TrunklineError) -> None:
         report = report_for(error)
-        note_error(report.status, report.code)
+        note_error(report.status, report.code, str(error))
         await self._write(self._opening() + self._encoder.fail(error))
 
     async def _run(self, turn: TurnBatches) -> TrunklineError | None:

@@ -13,6 +13,7 @@ from typing import TypeVar
 from trunkline_edge.store.database import DatabaseConnection, database_of
 from trunkline_edge.store.pool import Pool
 from trunkline_edge.store.rows import ID, Record, insert, remove, try_write, update
+from trunkline_edge.store.usage import StoredUsage
 from trunkline_runtime.config.store import StoreConfig
 from trunkline_runtime.errors import InvalidRequest, Unavailable
 from trunkline_runtime.tasks import in_background
@@ -39,6 +40,7 @@ class ResponseStore:
     """Stored responses by tenant. A deleted or expired one's items stay while a later one continues it."""
 
     def __init__(self, pool: Pool, retention_days: float) -> None:
+        self.usage = StoredUsage(pool)
         self._pool = pool
         self._retention_seconds = retention_days * 86_400
         self._problem: str | None = None

@@ -28,6 +28,26 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
         "CREATE INDEX output_items_by_id ON output_items (id)",
     ),
+    (
+        # A writer is one run of an edge. Only it changes its rows, so a write can be repeated.
+        """CREATE TABLE usage (
+            day TEXT NOT NULL,
+            tenant TEXT NOT NULL,
+            model TEXT NOT NULL,
+            writer TEXT NOT NULL,
+            revision BIGINT NOT NULL,
+            key_name TEXT NOT NULL,
+            requests BIGINT NOT NULL,
+            failed BIGINT NOT NULL,
+            estimated BIGINT NOT NULL,
+            input_tokens BIGINT NOT NULL,
+            cached_tokens BIGINT NOT NULL,
+            cache_write_tokens BIGINT NOT NULL,
+            output_tokens BIGINT NOT NULL,
+            cost DOUBLE PRECISION,
+            PRIMARY KEY (day, tenant, model, writer)
+        )""",
+    ),
 )
 
 

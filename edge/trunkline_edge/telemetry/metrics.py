@@ -27,7 +27,7 @@ class EdgeMetrics(Collector):
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self.num_running = 0
-        self._uncounted: list[tuple[str, RequestContext, float]] = []
+        self._uncounted: list[tuple[RequestContext, float]] = []
         # This collector is registered first, so that a scrape flushes the batch before it reads the rest.
         registry.register(self)
 
@@ -50,8 +50,8 @@ class EdgeMetrics(Collector):
         self._left_out = counter("left_out", "Turns with a tool or part that the model did not get.", "type")
         self._upstream_failures = counter("upstream_failures", "Tries that failed.", "upstream", "reason")
 
-    def add(self, api: str, context: RequestContext, seconds: float) -> None:
-        self._uncounted.append((api, context, seconds))
+    def add(self, context: RequestContext, seconds: float) -> None:
+        self._uncounted.append((context, seconds))
         if len(self._uncounted) >= _BATCH_REQUESTS:
             self._catch_up()
 
@@ -63,9 +63,9 @@ class EdgeMetrics(Collector):
         while self._uncounted:
             self._count(*self._uncounted.pop())
 
-    def _count(self, api: str, context: RequestContext, seconds: float) -> None:
-        self._requests.labels(api, context.model, context.outcome, context.error_code).inc()
-        self._seconds.labels(api, context.model).observe(seconds)
+    def _count(self, context: RequestContext, seconds: float) -> None:
+        self._requests.labels(context.api, context.model, context.outcome, context.error_code).inc()
+        self._seconds.labels(context.api, context.model).observe(seconds)
         for upstream, reason in context.upstream_failures:
             self._upstream_failures.labels(upstream, reason).inc()
         if context.turn:

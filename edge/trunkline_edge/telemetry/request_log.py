@@ -10,8 +10,10 @@ from collections.abc import Awaitable, Iterator, Mapping
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from trunkline_edge.telemetry.ledger import Key
 from trunkline_edge.telemetry.metrics import EdgeMetrics
-from trunkline_edge.telemetry.request_context import CURRENT_CONTEXT, RequestContext, note_error
+from trunkline_edge.telemetry.recent_turns import Monitor
+from trunkline_edge.telemetry.request_context import CURRENT_CONTEXT, RequestContext, note_error, shortened
 from trunkline_runtime.request_ids import CURRENT_TAG, ID_HEADER, TRACE_HEADERS, RequestTag, is_valid_id
 from trunkline_runtime.telemetry import Telemetry
 
@@ -35,6 +37,8 @@ _ANSWER_STARTS = frozenset({"http.response.start", "websocket.accept", "websocke
 # Codex's keys in a frame's `client_metadata`. Within a JSON string, the quotes would be escaped.
 _FRAME_TRACE = re.compile(rb'"ws_request_header_(traceparent|tracestate)":\s?"([^"\\]{1,512})"')
 _FRAMES_KEY = "trunkline.frames"
+# Browsers ask for these by themselves.
+_UNASKED_PATHS = re.compile(r"/(favicon\.|apple-touch-icon|\.well-known/)")
 _SPAN_ATTRIBUTES = {
     "model": "gen_ai.request.model",
     "input_tokens": "gen_ai.usage.input_tokens",
@@ -50,8 +54,9 @@ logger = logging.getLogger(__name__)
 class RequestLog:
     """ASGI middleware that tags and reports requests. Probes, scrapes and preflights are only tagged."""
 
-    def __init__(self, app: ASGIApp, telemetry: Telemetry) -> None:
+    def __init__(self, app: ASGIApp, telemetry: Telemetry, monitor: Monitor) -> None:
         self._app = app
+        self._monitor = monitor
         self._metrics = EdgeMetrics(telemetry.registry)
         self.tracer = telemetry.tracer
 
@@ -64,68 +69,72 @@ class RequestLog:
         request_id = headers.get(ID_HEADER, "")
         if len(request_id) > MAX_CLIENT_ID_CHARACTERS or not is_valid_id(request_id):
             request_id = f"req_{random.getrandbits(96):024x}"  # not a secret, so no system call
-        send, is_lookup = _with_id(send, request_id), scope.get("method") in ("GET", "HEAD")
-        if scope["type"] == "websocket":
-            scope[_FRAMES_KEY] = _Frames(self, request_id, headers)
-            await self._serve_socket(request_id, scope, receive, send)
-        elif scope["method"] == "OPTIONS" or (is_lookup and not scope["path"].startswith("/v1/")):
-            with _serving(RequestTag(request_id), RequestContext()):
+        method, path = scope.get("method", "GET"), scope["path"]
+        is_socket, is_lookup = scope["type"] == "websocket", method in ("GET", "HEAD")
+        context = self.context_for(request_id, "websocket" if is_socket else _APIS.get(path, "other"))
+        if path not in _APIS:
+            context.path = f"{method} {shortened(path)}"
+        send = _with_id(send, request_id)
+        if is_socket:
+            scope[_FRAMES_KEY] = _Frames(self, context, headers)
+        elif method != "OPTIONS" and (path.startswith("/v1/") or not is_lookup):
+            with self.reported(context, headers, is_lookup):
                 await self._app(scope, receive, send)
-        else:
-            with self.reported(_APIS.get(scope["path"], "other"), request_id, headers, is_lookup):
-                await self._app(scope, receive, send)
-
-    async def _serve_socket(self, request_id: str, scope: Scope, receive: Receive, send: Send) -> None:
-        """Serves a WebSocket.
-
-        Each frame is reported as a request, and the handshake only if it is refused.
-        """
+            return
+        # A WebSocket's frames are reported by themselves, and its handshake only if it is refused.
         started = time.monotonic()
-        with _serving(RequestTag(request_id), context := RequestContext()):
+        with _serving(RequestTag(request_id), context):
             await self._app(scope, receive, send)
-            if context.error:
-                self._report("websocket", context, time.monotonic() - started, is_lookup=False)
+            is_lost = context.error_status == 404 and method == "GET" and not _UNASKED_PATHS.match(path)
+            if is_lost or (is_socket and context.error):
+                self._report(context, time.monotonic() - started, is_lookup=False)
+
+    def context_for(self, request_id: str, api: str, key: Key | None = None) -> RequestContext:
+        return RequestContext(request_id, api, monitor=self._monitor, key=key)
 
     @contextlib.contextmanager
     def reported(
-        self, api: str, request_id: str, headers: Mapping[str, str], is_lookup: bool = False
+        self, context: RequestContext, headers: Mapping[str, str], is_lookup: bool = False
     ) -> Iterator[None]:
-        span = self.tracer.start(api, request_id, headers) if self.tracer else None
+        span = self.tracer.start(context.api, context.id, headers) if self.tracer else None
         started = time.monotonic()
-        with _serving(span.tag if span else RequestTag(request_id), context := RequestContext()):
+        with _serving(span.tag if span else RequestTag(context.id), context):
             self._metrics.num_running += 1
             try:
                 yield
             except BaseException:
-                note_error(500, "server_error")
+                note_error(500, "server_error", "The edge failed. Its log has the cause.")
                 raise
             finally:
                 self._metrics.num_running -= 1
-                fields = self._report(api, context, time.monotonic() - started, is_lookup)
+                fields = self._report(context, time.monotonic() - started, is_lookup)
                 if span:
                     attributes = {
                         _SPAN_ATTRIBUTES.get(key, f"trunkline.{key}"): fields[key] for key in fields
                     }
                     span.end(attributes, context.error if context.outcome == "failed" else "")
 
-    def _report(self, api: str, context: RequestContext, seconds: float, is_lookup: bool) -> _Fields:
-        self._metrics.add(api, context, seconds)
-        fields = _fields(api, context, seconds)
+    def _report(self, context: RequestContext, seconds: float, is_lookup: bool) -> _Fields:
+        self._metrics.add(context, seconds)
+        self._monitor.end(context, seconds)
+        fields = _fields(context, seconds)
         level = logging.DEBUG if is_lookup and not context.error else logging.INFO
         logger.log(level, "%s", _summary(fields), extra={"fields": fields})
         return fields
 
 
 class _Frames:
-    def __init__(self, log: RequestLog, socket_id: str, headers: Mapping[str, str]) -> None:
+    def __init__(self, log: RequestLog, handshake: RequestContext, headers: Mapping[str, str]) -> None:
         self._log = log
-        self._ids = (f"{socket_id}.{number}" for number in itertools.count(1))
+        self._handshake = handshake
+        self._ids = (f"{handshake.id}.{number}" for number in itertools.count(1))
         self._headers = headers
 
     def reported(self, frame: bytes) -> contextlib.AbstractContextManager[None]:
         found = _FRAME_TRACE.findall(frame) if self._log.tracer else ()
         own = {name.decode(): value.decode("latin-1") for name, value in found}
-        return self._log.reported("websocket", next(self._ids), own or self._headers)
+        context = self._log.context_for(next(self._ids), "websocket", self._handshake.key)
+        return self._log.reported(context, own or self._headers)
 
 
 def frame_request(scope: Scope, frame: bytes) -> contextlib.AbstractContextManager[None]:
@@ -154,8 +163,10 @@ def _with_id(send: Send, request_id: str) -> Send:
     return send_with_id
 
 
-def _fields(api: str, context: RequestContext, seconds: float) -> _Fields:
-    fields: _Fields = {"api": api, "outcome": context.outcome, "seconds": round(seconds, 4)}
+def _fields(context: RequestContext, seconds: float) -> _Fields:
+    fields: _Fields = {"api": context.api, "outcome": context.outcome, "seconds": round(seconds, 4)}
+    if context.path:
+        fields["path"] = context.path
     if context.model:
         fields["model"] = context.model
     if context.route:
@@ -179,7 +190,8 @@ def _fields(api: str, context: RequestContext, seconds: float) -> _Fields:
 
 
 def _summary(fields: _Fields) -> str:
-    words = " ".join(str(fields[key]) for key in ("api", "model", "outcome", "error") if key in fields)
+    shown = ("path" if "path" in fields else "api", "model", "outcome", "error")
+    words = " ".join(str(fields[key]) for key in shown if key in fields)
     line = f"{words} in {fields['seconds']:.2f} s"
     if "input_tokens" in fields:
         line += (

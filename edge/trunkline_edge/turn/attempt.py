@@ -17,7 +17,7 @@ from trunkline_edge.core.events import (
 )
 from trunkline_edge.core.ids import new_call_id
 from trunkline_edge.core.web_search import SEARCH_ID_PREFIX, SEARCH_NAME
-from trunkline_edge.telemetry.request_context import note_repairs
+from trunkline_edge.telemetry.request_context import note_repairs, note_warning, shortened
 from trunkline_edge.turn.tool_offers import TurnTools
 from trunkline_protos.conversation_pb2 import Conversation, Event, Finish, ToolCall, ToolChoice, WrittenCall
 from trunkline_runtime.errors import ContextOverflow, Unavailable
@@ -167,6 +167,8 @@ class Attempt:
             return []
         self._delivered.calls.append(call)
         note_repairs(answer.repairs)
+        if not answer.resolved:
+            note_warning(f"The model called `{shortened(written.name)}`, which is no tool of the request.")
         repairs: list[TurnEvent] = [repair] if (repair := self._tools.repair(written, answer)) else []
         if call.name == SEARCH_NAME:
             call.call_id = new_call_id(SEARCH_ID_PREFIX)

@@ -6,12 +6,14 @@ import re
 from collections.abc import AsyncGenerator, Callable, Sequence, Set
 from contextlib import aclosing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import msgspec
 from cachetools import LRUCache, TTLCache
 
 from trunkline_edge.core.thread_offload import HEAVY_ITEMS, off_loop_if
+from trunkline_edge.telemetry.generations import Generation, metered
 from trunkline_edge.telemetry.request_context import current_context
 from trunkline_edge.upstreams import copilot, hosted_tools
 from trunkline_edge.upstreams.access import Access, Authorization
@@ -145,7 +147,12 @@ class UpstreamModel:
     def refused_fields(self) -> Set[str]:
         return self._quirks().refused_hints
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
+        return metered(self.name, request, partial(self._generate, request), self.transport.name)
+
+    async def _generate(
+        self, request: GenerateRequest, generation: Generation
+    ) -> AsyncGenerator[Sequence[Event], None]:
         accepted = Event(accepted=Accepted(worker=self.transport.name))
         if request.prefill_only:
             yield [accepted, Event(finish=Finish())]
@@ -157,7 +164,7 @@ class UpstreamModel:
                 len(request.conversation.items) > HEAVY_ITEMS, _encoded, retries.spec
             )
             authorization = await self.access.authorize()
-            batches = self._exchange(retries.spec, sent, body, authorization)
+            batches = self._exchange(retries.spec, sent, body, authorization, generation)
             if (stops := request.conversation.sampling.stop) and not retries.spec.sends_stop:
                 batches = until_stop(batches, stops)
             try:
@@ -215,7 +222,12 @@ class UpstreamModel:
                     self.learned.refused_reasoning[_fingerprint(self.name, item)] = None
 
     async def _exchange(
-        self, spec: UpstreamRequestSpec, sent: UpstreamRequest, body: bytes, authorization: Authorization
+        self,
+        spec: UpstreamRequestSpec,
+        sent: UpstreamRequest,
+        body: bytes,
+        authorization: Authorization,
+        generation: Generation,
     ) -> AsyncGenerator[list[Event], None]:
         headers = {"accept": "text/event-stream", **authorization.headers, **sent.headers}
         if spec.vendor.server == "copilot":
@@ -226,12 +238,14 @@ class UpstreamModel:
         is_ollama = endpoint == "api/chat"
         is_from_root = endpoint in ("api/chat", "v1/messages", "infill")
         base_url = server_root(authorization.base_url) if is_from_root else authorization.base_url
+        await generation.note_sent(body, self.transport.without_secrets)
         try:
             async with (
                 self.transport.post(joined_url(base_url, endpoint), headers, body) as answer,
                 aclosing(answer.payloads(are_lines=is_ollama)) as batches,
             ):
                 async for payloads in batches:
+                    generation.note_received(payloads, self.transport.without_secrets)
                     reader.read(payloads)
                     if reader.has_ended:
                         await answer.drain()
@@ -247,6 +261,8 @@ class UpstreamModel:
                 if events := reader.take():
                     yield events
                 raise
+        finally:
+            generation.count(reader.usage)
         finish = reader.finish()
         yield [*reader.take(), Event(finish=finish)]
 

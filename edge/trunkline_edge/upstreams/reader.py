@@ -9,7 +9,7 @@ from trunkline_edge.upstreams.inline_reasoning import InlineReasoning
 from trunkline_edge.upstreams.joined_arguments import is_json_object, separated
 from trunkline_edge.upstreams.leak_filter import LeakFilter, bare_name
 from trunkline_edge.upstreams.wire import MAX_CALLS, TokenLogprob, UpstreamRequestSpec
-from trunkline_protos.conversation_pb2 import Event, Finish, Logprobs, ToolChoice, WrittenCall
+from trunkline_protos.conversation_pb2 import Event, Finish, Logprobs, ToolChoice, Usage, WrittenCall
 
 
 def _is_cut_short(arguments: str) -> bool:
@@ -56,6 +56,11 @@ class Reader:
         self._reasoning: list[str] = []
         self._held_logprobs: list[Logprobs.Token] = []
         self._begin_text()
+
+    @property
+    def usage(self) -> Usage:
+        """What the upstream has counted so far."""
+        return self._finish.usage
 
     def read(self, payloads: Sequence[bytes]) -> None:
         for payload in payloads:

@@ -1,7 +1,6 @@
-"""The web page's routes: its files, Markdown rendering, the MCP servers' states and the monitor's data."""
+"""The web page's routes: its files, Markdown rendering and the MCP servers' states."""
 
 import hashlib
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,9 @@ from starlette.exceptions import HTTPException
 
 from trunkline_edge.auth.caller import Caller
 from trunkline_edge.core.json_body import decode_body
-from trunkline_edge.http.bodies import caller_of, json_response, read_decoded
+from trunkline_edge.http.bodies import NOT_CACHED, caller_of, json_response, read_decoded
 from trunkline_edge.services import Services
 from trunkline_edge.web.renderer import Renderer, RenderRequest
-from trunkline_protos.inference_pb2 import StatsResponse
 from trunkline_protos.toolbroker_pb2 import ServersResponse, ServerStatus, ServerTool
 
 ASSETS = Path(__file__).with_name("assets")
@@ -34,7 +32,6 @@ _PAGE_HEADERS = {
     "x-dns-prefetch-control": "off",
     "cache-control": "no-cache",
 }
-_LIVE = {"cache-control": "no-store"}
 
 
 def web_router(services: Services) -> APIRouter:
@@ -57,7 +54,7 @@ def web_router(services: Services) -> APIRouter:
     @router.post("/render")
     async def render(http: Request) -> Response:
         request = await read_decoded(http, lambda body: decode_body(body, RenderRequest))
-        return json_response({"pieces": await renderer.render(request)}, headers=_LIVE)
+        return json_response({"pieces": await renderer.render(request)}, headers=NOT_CACHED)
 
     @router.get("/mcp")
     async def servers(http: Request) -> Response:
@@ -69,22 +66,6 @@ def web_router(services: Services) -> APIRouter:
         caller.check_server(name)
         caller.count_request()
         return _servers_response(await services.broker.reconnect(name), caller)
-
-    @router.get("/monitor")
-    async def monitor(http: Request) -> Response:
-        caller, stats = caller_of(http), await services.workers.stats()
-        # A label is "MODEL on PLACE".
-        workers = {
-            label: _totals(totals)
-            for label, totals in stats.items()
-            if caller.may_use(label.rpartition(" on ")[0])
-        }
-        figures = {
-            "now": time.time(),
-            "workers": workers,
-            "requests": services.monitor.recent(caller.tenant),
-        }
-        return json_response(figures, headers=_LIVE)
 
     return router
 
@@ -114,7 +95,7 @@ def _servers_response(answer: ServersResponse, caller: Caller) -> Response:
         for server in answer.servers
         if caller.grant.allows_server(server.label)
     ]
-    return json_response({"servers": servers}, headers=_LIVE)
+    return json_response({"servers": servers}, headers=NOT_CACHED)
 
 
 def _tool(tool: ServerTool) -> dict[str, Any]:
@@ -125,9 +106,3 @@ def _tool(tool: ServerTool) -> dict[str, Any]:
         "read_only": tool.read_only if tool.HasField("read_only") else None,
         "needs_approval": tool.needs_approval,
     }
-
-
-def _totals(stats: StatsResponse) -> dict[str, int]:
-    """Returns a worker's integer counters only, since they reveal nothing about any one API key."""
-    values = {field.name: getattr(stats, field.name) for field in stats.DESCRIPTOR.fields}
-    return {name: value for name, value in values.items() if isinstance(value, int)}

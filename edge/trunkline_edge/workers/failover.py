@@ -9,6 +9,7 @@ from typing import Protocol
 
 from trunkline_edge.core.grpc_channel import PROBE_INTERVAL_SECONDS
 from trunkline_edge.core.hosted_tools import hosted_types
+from trunkline_edge.telemetry.generations import metered
 from trunkline_edge.workers.router import Destination, Router, conversation_key
 from trunkline_protos.conversation_pb2 import Conversation, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -43,7 +44,10 @@ class ReplicatedModel:
     def left_out(self, conversation: Conversation) -> Set[str]:
         return hosted_types(conversation)
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
+    def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
+        return metered(self.name, request, lambda _: self._generate(request))
+
+    async def _generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         """Each worker that takes the turn before its first output sends its own `accepted`."""
         tries, delivered = _Tries(self, request), _Delivered(request)
         while True:
@@ -93,6 +97,8 @@ class _Delivered:
             if kind == "resume_point":
                 self._point.MergeFrom(event.resume_point)
                 self.can_resume = True
+            elif kind == "progress":
+                events.append(event)
             elif kind != "accepted":
                 self.can_resume, self.is_whole = False, kind == "finish"
                 events.append(event)

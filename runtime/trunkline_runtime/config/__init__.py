@@ -10,6 +10,7 @@ import msgspec
 from trunkline_runtime.allowed_urls import is_plain_url
 from trunkline_runtime.config.mcp_servers import McpServerConfig, complete_servers
 from trunkline_runtime.config.models import MIN_CONTEXT, ModelConfig, complete_models
+from trunkline_runtime.config.prices import Price
 from trunkline_runtime.config.routes import RouteConfig, complete_routes
 from trunkline_runtime.config.services import ServicesConfig
 from trunkline_runtime.config.store import StoreConfig
@@ -45,6 +46,8 @@ class Config(msgspec.Struct, frozen=True):
     idle_minutes: _Amount | None = None
     models: dict[str, ModelConfig] = {}
     upstreams: dict[str, UpstreamConfig] = {}
+    # By a model's name or a pattern.
+    prices: dict[str, Price] = {}
     routes: dict[str, RouteConfig] = {}
     mcp_servers: dict[str, McpServerConfig] = {}
     # More servers: a Codex config.toml, or a JSON file with `mcpServers`.

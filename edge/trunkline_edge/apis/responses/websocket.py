@@ -95,6 +95,6 @@ class ResponsesSocket:
 
 def _error_frame(error: TrunklineError) -> dict[str, object]:
     report = report_for(error)
-    note_error(report.status, report.code)
+    note_error(report.status, report.code, str(error))
     body = openai_error(report.status, report.code, str(error))
     return {"type": "error", "status": report.status, **body, "headers": dict(report.headers)}
