@@ -1,4 +1,4 @@
-"""Starts Trunkline and llama.cpp's server as a user would. Each context manager yields the port and process."""
+"""Starts Trunkline and llama.cpp's server as a user would. Each yields its port and its process."""
 
 import contextlib
 import json

@@ -93,7 +93,7 @@ def _time_completions(sides: Mapping[str, Side], code: str) -> Json:
 
 
 def _keystroke(prefix: str, suffix: str) -> Json:
-    """The prompt has its FIM markers, as Zed's and Continue's do. llama.cpp's server would ignore `suffix`."""
+    """The prompt has its FIM markers, as Zed's and Continue's do. llama.cpp's server ignores `suffix`."""
     prompt = f"<|fim_prefix|>{prefix}<|fim_suffix|>{suffix}<|fim_middle|>"
     return {"prompt": prompt, "max_tokens": 16, "temperature": 0}
 

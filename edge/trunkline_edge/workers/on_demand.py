@@ -17,6 +17,7 @@ from trunkline_protos.switchboard_pb2 import HoldRequest, LocalModel, UnloadRequ
 from trunkline_protos.switchboard_pb2_grpc import SwitchboardStub
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import TrunklineError, Unavailable
+from trunkline_runtime.model_tasks import check_task
 from trunkline_runtime.rpc import errors_from_statuses
 
 # Asking again at once would give the same answer.
@@ -149,6 +150,8 @@ class SwitchedModel:
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         """Buffers the turn's events. Otherwise a stalled client would keep other models from loading."""
+        # This comes before the load, which might evict another model in vain.
+        check_task(self.switchboard.models[self.name].description, request.conversation)
         batches: _Batches = asyncio.Queue()
         reading = asyncio.create_task(self._read(request, batches))
         try:
