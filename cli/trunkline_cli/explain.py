@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trunkline_cli.models.templates import find_template
-from trunkline_edge.apis.responses.decoder import decode_request
+from trunkline_cli.printing import harmless
+from trunkline_cli.saved_requests import read_request
 from trunkline_edge.apis.responses.encoder import ResponseEncoder
 from trunkline_edge.core.errors import FruitlessTurn
 from trunkline_edge.core.hosted_tools import hosted_types, leave_out
@@ -98,14 +99,20 @@ class _GivenReply:
 
 
 def explain(
-    request: Path, template: str | Path, reply: Path | None, as_json: bool, config: Config | None = None
+    request: Path,
+    template: str | Path | None,
+    reply_file: Path | None,
+    as_json: bool,
+    config: Config | None = None,
 ) -> None:
-    chat_format = ChatFormat(find_template(str(template), config or Config()))
+    given = read_request(request)
+    chat_format = ChatFormat(find_template(str(template or given.model), config or Config()))
     # Editors end a file with a line break.
-    model = _GivenReply(chat_format, read_text(reply).removesuffix("\n") if reply else "")
-    response = asyncio.run(_respond(read_text(request).encode(), model))
+    reply = read_text(reply_file).removesuffix("\n") if reply_file else given.reply
+    model = _GivenReply(chat_format, reply or "")
+    response = asyncio.run(_respond(given.conversation, model))
     report: dict[str, Any] = {"prompt": model.prompt, "output": response["output"]}
-    if reply and response["error"]:
+    if reply is not None and response["error"]:
         report["error"] = response["error"]["message"]
     if model.steering:
         report["steered"] = asdict(model.steering)
@@ -114,20 +121,18 @@ def explain(
     if as_json:
         print(json.dumps(report, indent=2))
         return
-    print("=== Call syntax", *chat_format.findings, f"\n=== Prompt\n{model.prompt}", sep="\n")
-    if reply:
+    print("=== Call syntax", *chat_format.findings, f"\n=== Prompt\n{harmless(model.prompt or '')}", sep="\n")
+    if reply is not None:
         print(f"\n=== Grammar\n{model.steering or 'It allows the whole reply.'}")
         if model.repairs:
             print("\n=== Repairs", *model.repairs, sep="\n")
-        print(f"\n=== Output\n{json.dumps(report['output'], indent=2, ensure_ascii=False)}")
+        print(f"\n=== Output\n{harmless(json.dumps(report['output'], indent=2, ensure_ascii=False))}")
     if "error" in report:
-        print(f"\n=== Error\n{report['error']}")
+        print(f"\n=== Error\n{harmless(report['error'])}")
 
 
-async def _respond(body: bytes, model: _GivenReply) -> dict[str, Any]:
-    request = decode_request(body)
-    encoder = ResponseEncoder(request.echo)
-    conversation = request.turn.conversation
+async def _respond(conversation: Conversation, model: _GivenReply) -> dict[str, Any]:
+    encoder = ResponseEncoder({})
     leave_out(conversation, model.left_out(conversation))
     try:
         async for events in run_turn(conversation, Offers(_LocalBroker()), model):

@@ -1,5 +1,7 @@
 """`trunkline keys`: named API keys. Running edges follow the file, so nothing is restarted."""
 
+import contextlib
+import math
 import sys
 from typing import Annotated
 
@@ -11,11 +13,12 @@ from trunkline_runtime.allowed_urls import is_plain_url
 from trunkline_runtime.config import Config, load_config
 from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
-from trunkline_runtime.key_file import Grant, KeyFile
+from trunkline_runtime.key_file import Budget, Grant, KeyFile, Period
 
 app = typer.Typer(help="Add, list and revoke API keys. A running edge follows at once.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(metavar="NAME", help="Whose key it is.")]
+Per = Annotated[Period, typer.Option(help="The budget's calendar period, in UTC.")]
 
 
 @app.command()
@@ -33,6 +36,10 @@ def add(
     rate: Annotated[
         int | None, typer.Option(min=1, max=1_000_000, metavar="COUNT", help="The most requests a minute.")
     ] = None,
+    budget: Annotated[
+        str, typer.Option(metavar="DOLLARS", help="The most that it may spend, by the configured prices.")
+    ] = "none",
+    per: Per = "month",
     config: ConfigFile = None,
 ) -> None:
     """Make a key and print it, this once. From then on every caller needs a key, on loopback too."""
@@ -40,7 +47,10 @@ def add(
         raise StartupError("Give either --mcp or --no-mcp.")
     loaded = load_config(config)
     grant = Grant(
-        tuple(models) if models else None, tuple(servers or ()) if servers or no_servers else None, rate
+        tuple(models) if models else None,
+        tuple(servers or ()) if servers or no_servers else None,
+        rate,
+        _budget(budget, per),
     )
     _check(grant, loaded)
     file = KeyFile(loaded.state_path)
@@ -55,6 +65,27 @@ def add(
             f"Every caller now needs a key, on loopback too. Yours is the edge's {API_KEY.variable}, "
             f"or else in {loaded.state_path / API_KEY.filename}."
         )
+
+
+def _budget(dollars: str, per: Period) -> Budget | None:
+    if dollars == "none":
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= (amount := float(dollars)) < math.inf:
+            return Budget(amount, per)
+    raise StartupError(f"{dollars!r} is no budget. Give an amount in dollars, such as 20 or 0.5, or `none`.")
+
+
+@app.command("budget")
+def set_budget(
+    name: Name,
+    dollars: Annotated[str, typer.Argument(metavar="DOLLARS", help="An amount, or `none`.")],
+    per: Per = "month",
+    config: ConfigFile = None,
+) -> None:
+    """Change a key's budget. What it has spent in this period still counts."""
+    KeyFile(load_config(config).state_path).set_budget(name, budget := _budget(dollars, per))
+    print(f"{name} may spend {budget or 'any amount'}.")
 
 
 def _check(grant: Grant, config: Config) -> None:
@@ -81,11 +112,12 @@ def list_keys(config: ConfigFile = None) -> None:
             _listed(key.grant.models),
             _listed(key.grant.mcp_servers),
             str(key.grant.requests_per_minute or "any"),
+            str(key.grant.budget or "none"),
         )
         for key in file.read()
     ]
     if rows:
-        print_table(("NAME", "ADDED", "MODELS", "MCP SERVERS", "REQUESTS A MINUTE"), rows)
+        print_table(("NAME", "ADDED", "MODELS", "MCP SERVERS", "REQUESTS A MINUTE", "BUDGET"), rows)
     else:
         print(f"{file.path} has no key. Make one with `trunkline keys add NAME`.")
 

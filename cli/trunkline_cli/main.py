@@ -4,7 +4,7 @@ import io
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Literal, cast
 
 import typer
 
@@ -92,10 +92,16 @@ def claude(
 
 @app.command()
 def explain(
-    request: Annotated[Path, typer.Argument(metavar="REQUEST.json", help="A Responses request.")],
-    template: Annotated[
-        str, typer.Option(metavar="SOURCE", help="A chat template's file, a GGUF, or a model's name.")
+    request: Annotated[
+        Path, typer.Argument(metavar="REQUEST.json", help="A Responses request, or a saved capture.")
     ],
+    template: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="A chat template's file, a GGUF, or a model's name. By default a capture's model.",
+        ),
+    ] = None,
     reply: Annotated[Path | None, typer.Option(metavar="FILE", help="A model's raw reply.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     config: ConfigFile = None,
@@ -104,6 +110,22 @@ def explain(
     from trunkline_cli.explain import explain
 
     explain(request, template, reply, as_json, load_config(config))
+
+
+@app.command()
+def usage(
+    days: Annotated[int, typer.Option(min=1, max=3660, metavar="COUNT", help="Today included.")] = 30,
+    by: Annotated[
+        Literal["day", "key", "model"] | None, typer.Option(help="Sum the table by only this.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every row, as one JSON object.")] = False,
+    url: Url = None,
+    config: ConfigFile = None,
+) -> None:
+    """Show requests, tokens, cache hits and cost, by day, key and model."""
+    from trunkline_cli.usage import show_usage
+
+    show_usage(chosen_url(url, config), load_config(config), days, by, as_json=as_json)
 
 
 @app.command()

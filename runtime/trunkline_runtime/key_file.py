@@ -22,12 +22,14 @@ from trunkline_runtime.locks import locked
 VERSION = 1
 _NAME = re.compile(r"\w[\w.@-]{0,63}")
 
+Period = Literal["day", "month"]
+
 
 class Budget(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The most that a key may spend in a calendar day or month, in UTC."""
 
     dollars: Annotated[float, msgspec.Meta(ge=0)]
-    per: Literal["day", "month"] = "month"
+    per: Period = "month"
 
     def __str__(self) -> str:
         return f"${self.dollars:,.2f} a {self.per}"

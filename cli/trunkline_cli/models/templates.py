@@ -26,7 +26,7 @@ def find_template(name: str, config: Config) -> ChatTemplate:
     if Path(name).is_fifo() or Path(name).is_char_device():
         return ChatTemplate(read_text(Path(name)))
     if not name:
-        raise StartupError("Name a template's file, a GGUF or a model.")
+        raise StartupError("Name a template's file, a GGUF or a model with --template.")
     [model] = wanted_models(config, name, None, say)
     source = configured_template(model.settings)
     if source is None:

@@ -8,6 +8,7 @@ import typer
 from trunkline_cli.options import ConfigFile, Context, Host, Model, Port
 from trunkline_cli.serve.flags import ServeFlags
 from trunkline_cli.serve.records import Choice
+from trunkline_runtime.errors import StartupError
 
 app = typer.Typer()
 service = typer.Typer(help="Run the server as a systemd unit of your own.", no_args_is_help=True)
@@ -60,13 +61,29 @@ def logs(
     lines: Annotated[
         int, typer.Option("--lines", "-n", min=0, max=10**9, metavar="COUNT", help="How many to show.")
     ] = 100,
+    prompts: Annotated[
+        bool,
+        typer.Option("--prompts", help="Show your key's captured requests. With --follow, start a capture."),
+    ] = False,
+    save: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="With --prompts: write each as a file for `explain`."),
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option("--url", metavar="URL", help="With --prompts: another edge.")
+    ] = None,
     port: ItsPort = None,
     config: ItsConfig = None,
 ) -> None:
-    """Show the log of a server in the background."""
+    """Show the log of a server in the background, or what your agent sent."""
     from trunkline_cli.serve import management
 
-    management.show_log(Choice(port, config), lines, follows=follow)
+    if prompts:
+        management.show_capture(Choice(port, config), url, save, follows=follow)
+    elif save or url:
+        raise StartupError("--save and --url go with --prompts.")
+    else:
+        management.show_log(Choice(port, config), lines, follows=follow)
 
 
 @app.command()

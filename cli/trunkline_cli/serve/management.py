@@ -3,12 +3,14 @@
 import contextlib
 import sys
 import time
+from pathlib import Path
 
 import psutil
 
 from trunkline_cli.printing import say
 from trunkline_cli.serve import control, log_file, records, user_unit
 from trunkline_cli.serve.records import Choice, ServerRecord
+from trunkline_runtime.config import load_config
 from trunkline_runtime.errors import StartupError
 
 # As `systemctl status` has it.
@@ -60,6 +62,16 @@ def show_log(choice: Choice, num_lines: int, *, follows: bool) -> None:
             sys.stdout.buffer.flush()
     except FileNotFoundError as error:
         raise StartupError(f"Nothing has been logged to {path}.") from error
+
+
+def show_capture(choice: Choice, url: str | None, folder: Path | None, *, follows: bool) -> None:
+    """Asks the edge at the URL, or else the server that runs here, or else the configured address."""
+    from trunkline_cli.prompts import show_prompts  # it imports the edge, which the other commands do without
+
+    server = None if url else records.only(records.running(choice))
+    config = load_config(Path(server.config_file) if server and server.config_file else choice.config_file)
+    url = url or (server.url if server else config.listening_at(None, choice.port).url)
+    show_prompts(url, config, folder, follows=follows)
 
 
 def reload(choice: Choice) -> None:

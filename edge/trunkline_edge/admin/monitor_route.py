@@ -1,11 +1,12 @@
 """`/monitor` and `/usage`: the figures of the caller's requests. The owner gets those of every key."""
 
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
+from trunkline_edge.admin.usage_report import BudgetUse, UsageReport
 from trunkline_edge.auth.caller import Caller
 from trunkline_edge.http.bodies import NOT_CACHED, caller_of, json_response, read_query
 from trunkline_edge.services import Services
@@ -32,7 +33,8 @@ def monitor_router(services: Services) -> APIRouter:
         }
         figures = {
             "now": time.time(),
-            **_viewer(caller),
+            "key": caller.name,
+            "is_owner": caller.is_owner,
             "workers": workers,
             "upstreams": monitor.upstream_totals(_seen_tenant(caller)),
             "requests": monitor.recent(_seen_tenant(caller)),
@@ -44,26 +46,18 @@ def monitor_router(services: Services) -> APIRouter:
         caller = caller_of(http)
         rows = await monitor.ledger.report(read_query(http, UsageQuery).days, _seen_tenant(caller))
         budgets = [
-            {
-                "key": key.name,
-                **msgspec.structs.asdict(budget),
-                "spent": await monitor.ledger.spent(key.tenant, budget),
-            }
+            BudgetUse(key.name, budget.dollars, budget.per, await monitor.ledger.spent(key.tenant, budget))
             for key in (services.keys.named() if caller.is_owner else [caller])
             if (budget := key.grant.budget)
         ]
-        figures = {"today": today(), **_viewer(caller), "rows": rows, "budgets": budgets}
-        return json_response(figures, headers=NOT_CACHED)
+        report = UsageReport(today(), caller.name, caller.is_owner, rows, budgets)
+        return json_response(report, headers=NOT_CACHED)
 
     return router
 
 
 def _seen_tenant(caller: Caller) -> str | None:
     return None if caller.is_owner else caller.tenant
-
-
-def _viewer(caller: Caller) -> dict[str, Any]:
-    return {"key": caller.name, "is_owner": caller.is_owner}
 
 
 def _totals(stats: StatsResponse) -> dict[str, int]:

@@ -230,7 +230,7 @@ OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
         ),
         "POST /capture": Operation(
             "Keep the text of this key's next requests",
-            "It stays in this edge's memory, where no other key can read it, and replaces an earlier capture.",
+            "It stays in this edge's memory, where no other key can read it. It replaces any earlier one.",
             body=CaptureLimits,
             example={},
             answer=_CAPTURE,

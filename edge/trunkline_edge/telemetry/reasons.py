@@ -1,4 +1,4 @@
-"""Words a failure for the monitor. An error's message may quote the prompt, which the monitor must not keep."""
+"""Words a failure for the monitor. An error may quote the prompt, which the monitor must not keep."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Records recent requests for the monitor. It keeps counts, times, names and reasons, and none of a prompt."""
+"""Records recent requests for the monitor: counts, times, names and reasons, and nothing of a prompt."""
 
 import time
 from collections import defaultdict, deque

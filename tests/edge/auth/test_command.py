@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from trunkline_cli import main
 from trunkline_runtime.errors import StartupError
-from trunkline_runtime.key_file import Grant, key_hash
+from trunkline_runtime.key_file import Budget, Grant, key_hash
 
 VERSION_1 = """{"version": 1, "keys": [{"name": "ada", "sha256": "ab", "created": "2027-01-02T03:04:05Z",
   "grant": {"models": ["a*"], "mcp_servers": [], "requests_per_minute": 5}}]}"""
@@ -28,14 +28,27 @@ def test_a_key_is_printed_once_and_kept_only_as_a_hash(keys, file, state):
     assert (key.sha256, key.grant) == (key_hash(secret.encode()), Grant(("co*", "x"), (), 5))
     assert not any(secret in path.read_text() for path in state.iterdir())
     assert stat.S_IMODE(file.path.stat().st_mode) == 0o600
-    assert keys("list").stdout.splitlines()[-1].split()[2:] == ["co*,", "x", "none", "5"]
+    assert keys("list").stdout.splitlines()[-1].split()[2:] == ["co*,", "x", "none", "5", "none"]
     keys("revoke", "ada")
     assert "has no key" in keys("list").stdout
+
+
+def test_a_budget_is_given_changed_and_lifted_and_a_key_without_one_stays_as_released(keys, file):
+    file.path.write_text(VERSION_1)
+    keys("add", "bob", "--budget", "20")
+    assert [key.grant.budget for key in file.read()] == [None, Budget(20, "month")]
+    keys("budget", "ada", "0.5", "--per", "day")
+    assert "$0.50 a day" in keys("list").stdout and file.read()[0].grant.models == ("a*",)
+    for name in ("ada", "bob"):
+        keys("budget", name, "none")
+    assert "budget" not in file.path.read_text()
 
 
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
+        (["add", "ada", "--budget", "nan"], "is no budget"),
+        (["budget", "ada", "5"], "no key named"),
         (["add", "a\nb"], "cannot name a key"),
         (["add", "ada", "--model", "default"], "--model coder"),
         (["add", "ada", "--model", ""], "no name or pattern"),
