@@ -79,9 +79,9 @@ export class Polled extends EventTarget {
   }
 
   /** Posts to a route that changes the value, and resolves to whether that worked. */
-  async act(path, body, failure) {
+  async act(path, body, failure, method = "POST") {
     this.refusal = "";
-    const error = await request(path, { method: "POST", body }).then(
+    const error = await request(path, { method, body }).then(
       () => null,
       (thrown) => thrown,
     );

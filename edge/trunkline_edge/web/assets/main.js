@@ -10,11 +10,20 @@ import { ChatView } from "./chat/view.js";
 import { editSettings } from "./dialogs.js";
 import { byId, memo, paced, patch } from "./dom.js";
 import { ModelsView } from "./models/view.js";
+import { CaptureView } from "./monitor/capture.js";
+import { UsageView } from "./monitor/usage.js";
 import { MonitorView } from "./monitor/view.js";
 import { preferences } from "./preferences.js";
 import { ServersView } from "./servers/view.js";
 
-const TITLES = { chat: "New chat", models: "Models", servers: "Servers", monitor: "Monitor" };
+const TITLES = {
+  chat: "New chat",
+  models: "Models",
+  servers: "Servers",
+  monitor: "Monitor",
+  usage: "Usage",
+  capture: "Capture",
+};
 const narrow = matchMedia("(max-width: 800px)");
 
 const conversations = new Conversations();
@@ -23,6 +32,8 @@ const servers = new Polled("mcp", (value) =>
   value.servers.some(({ state }) => state !== "ready") ? 1000 : 4000,
 );
 const monitor = new MonitorView();
+const usage = new UsageView();
+const capture = new CaptureView();
 const chat = new Chat(conversations, models, servers);
 const search = new Search(conversations, drawFrame);
 const modelsView = new ModelsView(models, (name) => {
@@ -69,6 +80,8 @@ async function route() {
   }
   if (narrow.matches) showSidebar(false);
   if (view === "monitor") monitor.refresh();
+  if (view === "usage") usage.refresh();
+  if (view === "capture") capture.refresh();
   if (view === "models") modelsView.refresh();
   if (view === "servers") servers.refresh();
   if (view === "chat") await conversations.open(id || newId());

@@ -36,13 +36,19 @@ async function copy(text) {
   field.remove();
 }
 
+export function saveFile(name, text) {
+  const href = URL.createObjectURL(new Blob([text]));
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  URL.revokeObjectURL(href);
+}
+
 /** `tone` is "good", "busy", "bad" or "plain". */
 export function badge(tone, text) {
   return h("span", { class: `badge ${tone}` }, text);
 }
 
 /** The server's messages put names and commands between backticks. */
-function withCode(text) {
+export function withCode(text) {
   return text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? h("code", null, part) : part));
 }
 

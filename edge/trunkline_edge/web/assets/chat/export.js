@@ -1,5 +1,6 @@
 // Saves the shown branch of a conversation as a Markdown file.
 
+import { saveFile } from "../widgets.js";
 import { attachmentsOf, nameOf } from "./attachments.js";
 import { groupedAttempts, isQuestion, keptOutput, standingAttempt, textOf } from "./history.js";
 import { resultText } from "./results.js";
@@ -11,10 +12,7 @@ export function saveAsMarkdown(title, exchanges) {
       ...keptOutput(attempt, attempt === standingAttempt(attempts)).flatMap(output),
     ]),
   );
-  const file = new Blob([`${[`# ${title}`, ...blocks].filter(Boolean).join("\n\n")}\n`]);
-  const href = URL.createObjectURL(file);
-  Object.assign(document.createElement("a"), { href, download: `${title}.md` }).click();
-  URL.revokeObjectURL(href);
+  saveFile(`${title}.md`, `${[`# ${title}`, ...blocks].filter(Boolean).join("\n\n")}\n`);
 }
 
 function question(item, model) {

@@ -1,116 +1,74 @@
 // The monitor's tables of workers and of recent requests.
 
 import { h } from "../dom.js";
-import { clock, count, counted, duration, percent } from "../format.js";
-import { badge, table } from "../widgets.js";
+import { clock, count, duration, rate } from "../format.js";
+import { NONE, dollars, figureTable, outcomeBadge, share } from "./figures.js";
+import { notes } from "./notes.js";
 import { seriesClass } from "./plot.js";
+import { speedOf, splitLabel } from "./series.js";
 
-const NONE = "–";
-const OUTCOMES = {
-  running: ["busy", "running"],
-  complete: ["good", "complete"],
-  cancelled: ["plain", "cancelled"],
-  failed: ["bad", "failed"],
-  max_output_tokens: ["busy", "cut off"],
-  content_filter: ["busy", "filtered"],
-};
-
-function share(part, whole) {
-  return whole > 0 ? percent(part / whole) : NONE;
+function orNone(value, format) {
+  return value === null || value === undefined ? NONE : format(value);
 }
 
-function cells(...values) {
-  return values.map((value) => h("td", null, value));
-}
-
-/** An upstream has no totals of its own, so it gets those of its recent requests. */
-function totalsOf(requests) {
-  const sum = (name) => requests.reduce((total, request) => total + request[name], 0);
-  const totals = ["input_tokens", "cached_tokens", "output_tokens"].map((name) => [name, sum(name)]);
-  return {
-    ...Object.fromEntries(totals),
-    running: requests.filter(({ seconds }) => seconds === null).length,
-  };
-}
-
-export function workerTable(names, { workers, requests }) {
-  const rows = names.map((name, index) => {
-    const totals = Object.hasOwn(workers, name)
-      ? workers[name]
-      : totalsOf(requests.filter((request) => request.worker === name));
-    const figures = cells(
-      count(totals.running),
-      totals.waiting === undefined ? NONE : count(totals.waiting),
-      count(totals.input_tokens),
-      count(totals.output_tokens),
-      share(totals.cached_tokens, totals.input_tokens),
-      share(totals.accepted_tokens, totals.drafted_tokens),
-    );
-    return h("tr", null, h("td", null, h("span", { class: `swatch ${seriesClass(index)}` }), name), figures);
-  });
-  return table(
-    "Workers",
-    ["Worker", "Running", "Waiting", "Input", "Output", "Cached", "Drafts accepted"],
-    rows,
-  );
-}
-
-function repairNote({ written_name: written, name, has_new_arguments: hasNewArguments }) {
-  const names =
-    written === name ? h("code", null, name) : [h("code", null, written), " → ", h("code", null, name)];
-  return ["Repaired ", names, hasNewArguments && (written === name ? "’s arguments" : " and its arguments")];
-}
-
-/** Gives a note such as "2 repairs: patch lines, name marker", or nothing if there were none. */
-function kindsNote(counts, one, many) {
-  const entries = Object.entries(counts);
-  const total = entries.reduce((sum, [, times]) => sum + times, 0);
-  const kinds = entries.map(([kind, times]) => kind.replaceAll("_", " ") + (times > 1 ? ` ×${times}` : ""));
-  return total > 0 && [`${count(total)} ${total === 1 ? one : many}: ${kinds.join(", ")}`];
-}
-
-function notes(request) {
-  const all = [
-    request.error && [h("code", null, request.error)],
-    request.calls > 0 && [counted(request.calls, "call")],
-    kindsNote(request.retry_counts, "retry", "retries"),
-    kindsNote(request.repair_counts, "repair", "repairs"),
-    ...request.repairs.map(repairNote),
-    ...request.left_out.map((name) => ["Left out ", h("code", null, name)]),
-    request.cache_break && [`Cache stopped matching at ${request.cache_break}`],
+/** The totals of each worker that runs now, and of each upstream's model that has been asked. */
+export function workerRows({ workers, upstreams }) {
+  return [
+    ...Object.entries(workers).map(([label, totals]) => ({ ...splitLabel(label), ...totals })),
+    ...upstreams.map((totals) => ({ place: totals.upstream, ...totals })),
   ];
-  return h(
-    "td",
-    { class: "notes" },
-    all.filter(Boolean).map((note) => h("div", null, note)),
-  );
 }
 
-export function requestTable({ requests, now }) {
-  const rows = requests.map((request) => {
-    const hasUsage = request.input_tokens > 0;
-    const figures = cells(
-      clock(request.started * 1000),
-      request.worker ?? request.model,
-      badge(...(OUTCOMES[request.outcome] ?? ["plain", request.outcome])),
-      hasUsage ? count(request.input_tokens) : NONE,
-      share(request.cached_tokens, request.input_tokens),
-      hasUsage ? count(request.output_tokens) : NONE,
-      request.first_token_seconds === null ? NONE : duration(request.first_token_seconds),
-      duration(request.seconds ?? Math.max(0, now - request.started)),
-    );
-    return h("tr", null, figures, notes(request));
-  });
-  const headings = [
-    "Time",
-    "Worker",
-    "Outcome",
-    "Input",
-    "Cached",
-    "Output",
-    "First token",
-    "Total",
-    "Notes",
+/** `models` are in the order of their colours. */
+export function workerTable(rows, models) {
+  const swatch = (model) => h("span", { class: `swatch ${seriesClass(models.indexOf(model))}` });
+  const columns = [
+    { heading: "Model", kind: "text", cell: ({ model }) => [swatch(model), model] },
+    { heading: "Worker", kind: "text", cell: (row) => row.place },
+    { heading: "Running", cell: (row) => count(row.running) },
+    { heading: "Waiting", cell: (row) => orNone(row.waiting, count) },
+    { heading: "Input", cell: (row) => count(row.input_tokens) },
+    { heading: "Cached", cell: (row) => share(row.cached_tokens, row.input_tokens) },
+    { heading: "Output", cell: (row) => count(row.output_tokens) },
+    { heading: "Drafts accepted", cell: (row) => share(row.accepted_tokens, row.drafted_tokens) },
   ];
-  return table("Recent requests", headings, rows);
+  return figureTable("Workers", columns, rows);
+}
+
+function tokens(request, name) {
+  return request.input_tokens ? `${request.is_estimate ? "≈" : ""}${count(request[name])}` : NONE;
+}
+
+function modelCell({ model, route }) {
+  return model || route ? [model, route && h("span", { class: "muted" }, ` via ${route}`)] : NONE;
+}
+
+export function requestTable(requests, now) {
+  const columns = [
+    { heading: "Time", kind: "text", cell: (row) => h("time", { title: row.id }, clock(row.started * 1000)) },
+    { heading: "Outcome", kind: "text", cell: outcomeBadge },
+    { heading: "Model", kind: "text", cell: modelCell },
+    {
+      heading: "Worker",
+      kind: "text",
+      cell: (row) => orNone(row.worker, (label) => splitLabel(label).place),
+    },
+    requests.some(({ key }) => key !== requests[0].key) && {
+      heading: "Key",
+      kind: "text",
+      cell: (row) => row.key || NONE,
+    },
+    { heading: "Input", cell: (row) => tokens(row, "input_tokens") },
+    {
+      heading: "Cached",
+      cell: (row) => (row.is_estimate ? NONE : share(row.cached_tokens, row.input_tokens)),
+    },
+    { heading: "Output", cell: (row) => tokens(row, "output_tokens") },
+    { heading: "Tokens/s", cell: (row) => orNone(speedOf(row), rate) },
+    { heading: "First token", cell: (row) => orNone(row.first_token_seconds, duration) },
+    { heading: "Total", cell: (row) => duration(row.seconds ?? Math.max(0, now - row.started)) },
+    requests.some(({ cost }) => cost !== null) && { heading: "Cost", cell: (row) => dollars(row.cost) },
+    { heading: "Notes", kind: "notes", cell: notes },
+  ];
+  return figureTable("Recent requests", columns, requests);
 }
