@@ -103,9 +103,8 @@ class CopilotAccess:
         # Each plan has an address of its own.
         has_address = self._transport.config.base_url
         user = None if has_address else await ask("copilot_internal/user", _User, github_token)
-        return _Grant(
-            user and user.endpoints, token=github_token, expires_at=inf, refresh_in=_ADDRESS_SECONDS
-        )
+        endpoints = user.endpoints if user else None
+        return _Grant(endpoints, token=github_token, expires_at=inf, refresh_in=_ADDRESS_SECONDS)
 
     def _base_url(self, answer: _Grant) -> str:
         if configured := self._transport.config.base_url:

@@ -57,7 +57,7 @@ def _suggestion(name: str, listed: Sequence[str]) -> str:
 
 
 async def _ask_any(upstream: Upstream, names: Sequence[str]) -> Finding:
-    faults = []
+    faults: list[str] = []
     for name in names:
         verdict, text = await _ask(upstream, name)
         if verdict != "fault":

@@ -73,7 +73,7 @@ _COPILOT_CAUSES = (
     (
         r"^400.*(integrat(or|ion)|model_not_supported)|^403",
         "GitHub decides which models each plan, organisation and app may use, and keeps some for its own "
-        "products. Trunkline does not pose as one. `trunkline login copilot` lists this token's models.",
+        "products. Trunkline does not pose as one. Check the plan in Copilot's settings on GitHub.",
     ),
 )
 
