@@ -18,7 +18,8 @@ def reminder(text: str) -> str:
 
 
 def mark_messages_request(body: Json) -> None:
-    lists = [body.get("tools"), body.get("system"), *(each["content"] for each in _ends(body["messages"]))]
+    tools = [tool for tool in body.get("tools", ()) if "defer_loading" not in tool]
+    lists = [tools, body.get("system"), *(each["content"] for each in _ends(body["messages"]))]
     for blocks in filter(None, lists):
         blocks[-1]["cache_control"] = _MARK
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import msgspec
 
@@ -21,11 +21,23 @@ _VALID_ID = re.compile(r"[A-Za-z0-9_-]+")
 
 
 class MessagesHistory:
-    def __init__(self, spec: UpstreamRequestSpec, entries: Sequence[Message | ModelTurn]) -> None:
+    """A search's result refers to the `deferrable` tools that it found, and does not describe them."""
+
+    def __init__(
+        self, spec: UpstreamRequestSpec, entries: Sequence[Message | ModelTurn], deferrable: Container[str]
+    ) -> None:
         self.messages: list[Json] = []
         self.has_images = False
         self.has_reasoning = False
+        self.referred_tools: set[str] = set()
         self._spec = spec
+        # Anthropic takes references only with no other content, and the one part is their description.
+        results = [item.result for item in spec.conversation.items] if deferrable else ()
+        self._found = {
+            result.call_id: [name.name for name in result.found if name.name in deferrable]
+            for result in results
+            if len(result.parts) == 1
+        }
         for entry in entries:
             if isinstance(entry, ModelTurn):
                 self._add_turn(entry)
@@ -61,8 +73,7 @@ class MessagesHistory:
                 call, call_id = step.call, _valid_id(step.call_id)
                 arguments = msgspec.Raw(replayed_arguments(call.arguments))
                 blocks.append({"type": "tool_use", "id": call_id, "name": call.name.name, "input": arguments})
-                content = step.result if isinstance(step.result, str) else self._blocks(step.result)
-                results.append({"type": "tool_result", "tool_use_id": call_id, "content": content})
+                results.append({"type": "tool_result", "tool_use_id": call_id, "content": self._result(step)})
             elif step.HasField("message"):
                 blocks += text_blocks(text_of(step.message.parts))
             elif thinking := self._thinking(step):
@@ -72,6 +83,12 @@ class MessagesHistory:
             blocks.pop()
         self._add("assistant", blocks)
         self._add("user", results)
+
+    def _result(self, exchange: Exchange) -> str | list[Json]:
+        if found := self._found.get(exchange.call_id):
+            self.referred_tools.update(found)
+            return [{"type": "tool_reference", "tool_name": name} for name in found]
+        return exchange.result if isinstance(exchange.result, str) else self._blocks(exchange.result)
 
     def _thinking(self, item: Item) -> Json | None:
         """Returns a block exactly as this model wrote it. Other reasoning has no signature that it takes."""

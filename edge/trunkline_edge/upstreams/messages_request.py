@@ -1,5 +1,7 @@
 """Writes a conversation as a request to Anthropic's Messages API."""
 
+from collections.abc import Sequence
+
 from trunkline_edge.core.extra_fields import leave_out_fields
 from trunkline_edge.upstreams.access import ANTHROPIC_VERSION
 from trunkline_edge.upstreams.cache_marks import CACHE_MARKS, mark_messages_request
@@ -16,8 +18,11 @@ LEAST_BUDGET = 1024
 # Older models take a budget of thinking tokens. Each of these decodes to its own effort again.
 _BUDGETS = {"minimal": LEAST_BUDGET, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 32_000}
 _RANDOMNESS = ("temperature", "top_p", "top_k")
-# Without this, a model with a budget does not think between its calls.
-_INTERLEAVED_THINKING = {"anthropic-beta": "interleaved-thinking-2025-05-14"}
+# Without the first, a model with a budget does not think between its calls. Copilot needs the second.
+_BETAS = {
+    "interleaved_thinking": "interleaved-thinking-2025-05-14",
+    "deferred_tools": "advanced-tool-use-2025-11-20",
+}
 _JSON_IN_WORDS = "Give your final answer as JSON alone, with no code fence. It must match this schema: "
 
 
@@ -35,8 +40,11 @@ class _Writer:
         spec, conversation = self._spec, self._conversation
         leave_out_fields(conversation.extra_fields, set())
         arranged = arrange(conversation, spec.quirks.short_ids)
-        history = MessagesHistory(spec, arranged.entries)
         body: Json = {"model": spec.model, "max_tokens": self._limit(), "stream": True, **self._tools()}
+        history = MessagesHistory(spec, arranged.entries, self._deferrable(tools := body.get("tools", ())))
+        for tool in tools:
+            if tool["name"] in history.referred_tools:
+                tool["defer_loading"] = True
         thinking = self._thinking(body, history)
         system, output_config = text_blocks(arranged.instructions), self._effort(thinking)
         if conversation.HasField("output_format"):
@@ -49,8 +57,10 @@ class _Writer:
         body |= {**self._sampling(thinking), "messages": history.messages}
         if self._uses(CACHE_MARKS):
             mark_messages_request(body)
-        has_beta = "budget_tokens" in thinking and self._uses("interleaved_thinking")
-        headers = ANTHROPIC_VERSION | (_INTERLEAVED_THINKING if has_beta else {})
+        if "budget_tokens" in thinking:
+            self._uses("interleaved_thinking")
+        betas = ",".join(beta for feature, beta in _BETAS.items() if feature in self._features)
+        headers = ANTHROPIC_VERSION | ({"anthropic-beta": betas} if betas else {})
         return UpstreamRequest(body, history.has_images, history.has_reasoning, self._features, headers)
 
     def _uses(self, feature: str) -> bool:
@@ -89,6 +99,13 @@ class _Writer:
         if tool.strict and self._uses("strict_tools"):
             fields["strict"] = True
         return fields
+
+    def _deferrable(self, sent: Sequence[Json]) -> set[str]:
+        """Returns the found tools that need not come before the history. At least one tool must."""
+        found = {tool.name.name for tool in self._conversation.tools if tool.is_found}
+        found &= {tool["name"] for tool in sent}
+        may_defer = self._spec.vendor.defers_tools and 0 < len(found) < len(sent)
+        return found if may_defer and self._uses("deferred_tools") else set()
 
     def _thinking(self, body: Json, history: MessagesHistory) -> Json:
         """Returns the `thinking` field, which is empty for the model's default."""

@@ -45,11 +45,12 @@ _FEATURES = {
     "adaptive_thinking": _wording(r"adaptive thinking is not|(type|tag).{1,3}adaptive.{1,3}(is not|found)"),
     "thinking_budget": _wording(r"type.enabled.{1,3}is not|not support (extended )?thinking"),
     "disabled_thinking": _wording(r"type.disabled|thinking.{0,20}(cannot|can't) be disabled"),
-    "interleaved_thinking": _wording(r"interleaved-thinking|anthropic-beta|invalid beta"),
+    "interleaved_thinking": _wording(r"interleaved-thinking|invalid beta"),
     "display": _wording(r"thinking\S*\.display"),
     "output_effort": _wording(r"effort parameter|output_config(\.effort)?: extra inputs"),
     "forced_choice": _wording(r"tool_choice.{0,60}(not supported|forces tool use)"),
     "strict_tools": _wording(r"tools\.\d+\S*: for '|\bstrict\b|too complex|compiled grammar"),
+    "deferred_tools": _wording(r"defer_loading|tool_reference|advanced-tool-use|invalid beta"),
     "cache_marks": _wording(r"cache_control"),
 }
 _SWITCHES = {

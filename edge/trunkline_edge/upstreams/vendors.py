@@ -54,6 +54,8 @@ class Vendor:
     takes_plain_reasoning: bool = True
     # The thinking that its Messages shows is a summary.
     summarizes_reasoning: bool = False
+    # Its Messages loads a found tool at the search's result, which leaves the cached prefix alone.
+    defers_tools: bool = False
     # The field of its cache marks on Chat Completions, if it caches only at marks.
     chat_cache_mark: str = ""
     # Every assistant message needs `reasoning_content`, if only an empty one.
@@ -80,7 +82,7 @@ _COPILOT_CAUSES = (
 # Every row that applies counts, and a later one wins.
 VENDORS = (
     Vendor(models=("gpt-[5-9]*", "o[0-9]*"), completion_tokens=True),
-    Vendor(models=_CLAUDE, summarizes_reasoning=True, chat_cache_mark="cache_control"),
+    Vendor(models=_CLAUDE, summarizes_reasoning=True, defers_tools=True, chat_cache_mark="cache_control"),
     Vendor("copilot", models=_CLAUDE, chat_cache_mark="copilot_cache_control"),
     Vendor(hosts=("api.openai.com",), takes_pdfs=True),
     # At /chat/completions these take tools only with their reasoning off.

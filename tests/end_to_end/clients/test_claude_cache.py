@@ -52,7 +52,8 @@ async def test_codex_reads_nine_tenths_of_its_input_from_the_cache(edge, mock, p
 @pytest.mark.parametrize("model", [OPUS])
 async def test_claude_code_reads_nine_tenths_of_its_input_from_the_cache(edge, mock, project, model):  # noqa: F811
     will_read_files(mock, project, lambda file: ("Read", {"file_path": str(file)}))
+    mock.script[3].calls.append(("ToolSearch", {"query": "select:NotebookEdit"}))
     url = f"http://127.0.0.1:{edge.port}"
     *_, last = await asyncio.to_thread(run_claude, url, project, "Read.", "--model", model)
-    assert last["result"] == "Done."
+    assert last["result"] == "Done." and "NotebookEdit" in [tool["name"] for tool in mock.last["tools"]]
     assert_cached(mock)

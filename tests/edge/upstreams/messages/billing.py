@@ -2,7 +2,7 @@
 
 The prompt is the tools, the system blocks, then the messages. An entry is written only at a mark, and only if
 the prefix has the model's least length. Each of at most four marks looks at its own block and the 19 before
-it. Another model, tool choice, thinking or effort makes another prefix.
+it. Another model, tool choice, thinking or effort makes another prefix. A deferred tool is no part of it.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ def share_read(bills):
 
 def positions(body, *settings):
     """`settings` are rendered before the first message."""
-    head = [("tools", tool) for tool in body.get("tools", ())]
+    head = [("tools", tool) for tool in body.get("tools", ()) if not tool.get("defer_loading")]
     head += [("system", block) for block in blocks_of(body.get("system", []))]
     tail = [(each["role"], block) for each in body["messages"] for block in blocks_of(each["content"])]
     digest, tokens, found = hashlib.sha256(body["model"].encode()), 0, []

@@ -17,6 +17,7 @@ _BLOCKS = {
     "document": types.DocumentBlockParam,
     "tool_use": types.ToolUseBlockParam,
     "tool_result": types.ToolResultBlockParam,
+    "tool_reference": types.ToolReferenceBlockParam,
     "thinking": types.ThinkingBlockParam,
     "redacted_thinking": types.RedactedThinkingBlockParam,
 }
@@ -24,7 +25,7 @@ _BLOCKS_OF = {
     "system": {"text"},
     "user": {"text", "image", "document", "tool_result"},
     "assistant": {"text", "tool_use", "thinking", "redacted_thinking"},
-    "result": {"text", "image", "document"},
+    "result": {"text", "image", "document", "tool_reference"},
 }
 _CHOICES = {
     "auto": types.ToolChoiceAutoParam,
@@ -96,6 +97,7 @@ def check_messages(body, headers, model):
     _check_blocks(blocks_of(body.get("system", [])), "system", "system")
     _check_history(body["messages"])
     _check_tools(body, model)
+    _check_deferral(body)
     _check_thinking(body, model)
     _check_sampling(body, model)
     _check_output(body.get("output_config", {}), model)
@@ -163,6 +165,21 @@ def _check_tools(body, model):
         require(
             not (model.is_newest and choice["type"] in ("any", "tool")),
             'tool_choice: type "tool" and "any" are not supported for this model.',
+        )
+
+
+def _check_deferral(body):
+    tools = body.get("tools", ())
+    deferred = [tool for tool in tools if tool.get("defer_loading")]
+    require(not deferred or len(deferred) < len(tools), "At least one tool must have defer_loading=false.")
+    for tool in deferred:
+        require("cache_control" not in tool, "Tools with defer_loading cannot use prompt caching.")
+    for block in (block for message in body["messages"] for block in blocks_of(message["content"])):
+        names = [inner.get("tool_name") for inner in blocks_of(block.get("content", []))]
+        require(all(names) or not any(names), "Tool definitions cannot be mixed with other content")
+        require(
+            {*names} <= {None, *(tool["name"] for tool in tools)},
+            "Tool reference not found in available tools",
         )
 
 

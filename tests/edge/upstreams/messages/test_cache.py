@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.edge.client import function
+from tests.edge.client import function, namespace
 from tests.edge.upstreams.asking import calls_in, result, user
 from tests.edge.upstreams.messages.billing import PromptCache, as_messages, billed_positions
 from tests.edge.upstreams.messages.mock_claude import OPUS, claude_error
@@ -31,6 +31,27 @@ async def test_neither_a_new_system_message_nor_many_calls_cap_the_cached_part(e
         history += [{"role": "developer", "content": f"Turn {number} is over."}] * (number % 2)
     assert_each_reads_all_of_the_last(mock.claude.cache.bills)
     assert "<system-reminder>\\nTurn 1 is over." in str(mock.last["messages"])
+
+
+@pytest.mark.parametrize(
+    ("model", "is_deferred"), [(OPUS, True), ("claude-opus-5.5", True), ("unlisted-1", False)]
+)
+async def test_a_found_tool_leaves_claudes_cache_and_thinking_alone(edge, mock, model, is_deferred):
+    search = {
+        "type": "tool_search",
+        "execution": "client",
+        "parameters": function("f", query="string")["parameters"],
+    }
+    request = {"model": model, "instructions": RULES, "tools": [search]}
+    mock.will(Turn(calls=[("tool_search", {"query": "chats"})], reasoning="Plan."), Turn("Found."))
+    output = (await edge.respond(**request))["output"]
+    found = {"type": "tool_search_output", "execution": "client", "call_id": output[-1]["call_id"]}
+    found["tools"] = [namespace("mcp__teams__", function("list_chats"))]
+    await edge.respond(**request, input=[user("Hi."), *output, found])
+    assert mock.last["tools"][-1].get("defer_loading", False) == is_deferred
+    assert ("'tool_name': 'mcp__teams__list_chats'" in str(mock.last["messages"])) == is_deferred
+    first, second = mock.claude.cache.bills
+    assert second.read == (first.whole if is_deferred else 0)
 
 
 @pytest.mark.parametrize("model", ROUTES)
