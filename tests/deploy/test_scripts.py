@@ -1,4 +1,4 @@
-"""scripts/run in a copy of the checkout, whose pip only records what it is asked to install."""
+"""scripts/run in a copy of the checkout, whose uv only records what it is asked to install."""
 
 import os
 import shutil
@@ -22,10 +22,13 @@ def checkout(tmp_path):
         shutil.copy(ROOT / file, root)
     programs = root / ".venv/bin"
     programs.mkdir(parents=True)
-    pip = f'echo "$*" | tee -a "{root}/installs"; sleep "${{PIP_SECONDS:-0}}"; exit "${{PIP_STATUS:-0}}"'
+    said = 'seq 200; echo "index $UV_INDEX_URL, links $UV_FIND_LINKS, constraints $UV_CONSTRAINT"'
+    uv = f'echo "$*" >>"{root}/installs"; {said}; sleep "${{INSTALL_SECONDS:-0}}"; exit "${{UV_EXIT:-0}}"'
+    pip = '[ "$5" != config ] || printenv SETTINGS; exit'
     cuda_build = f'echo "$*" >>"{root}/installs"; exit "$CUDA_BUILD_STATUS"'
     other = f'exec "{sys.executable}" "$@"'
-    write_program(programs, "python", f"case $3 in pip) {pip} ;; *.cuda_build) {cuda_build} ;; esac\n{other}")
+    cases = f"pip) {pip} ;; uv) {uv} ;; *.cuda_build) {cuda_build} ;;"
+    write_program(programs, "python", f"case $3 in {cases} esac\n{other}")
     write_program(programs, "pip", "")
     write_program(programs, "trunkline", 'printf "%s|" "$PWD" "$@"')
     (root / "installs").touch()
@@ -48,7 +51,7 @@ def installs(checkout):
 
 
 def test_two_runs_at_once_install_once_and_keep_standard_output_and_the_directory(checkout):
-    runs = [start(checkout, "explain", "a b", PIP_SECONDS="0.3") for _ in range(2)]
+    runs = [start(checkout, "explain", "a b", INSTALL_SECONDS="0.3") for _ in range(2)]
     assert [process.communicate()[0] for process in runs] == [f"{checkout.parent}|explain|a b|"] * 2
     assert len(installs(checkout)) == 1
 
@@ -66,11 +69,29 @@ def test_a_changed_input_installs_again(checkout, file):
 
 
 def test_a_failed_install_runs_nothing_and_is_tried_again(checkout):
-    output, errors = run(checkout, PIP_STATUS="1")
+    output, errors = run(checkout, UV_EXIT="1")
     assert output == ""
-    assert "trunkline: Installing with pip failed" in errors
+    assert "Installing the packages ... failed:" in errors and "\n200\n" in errors
     assert run(checkout)[0]
     assert len(installs(checkout)) == 2
+
+
+def test_an_install_shows_its_steps_and_takes_its_packages_from_where_pip_would(checkout, monkeypatch):
+    for name in ("UV_INDEX_URL", "UV_FIND_LINKS", "UV_CONSTRAINT"):
+        monkeypatch.delenv(name, raising=False)
+    settings = [
+        ":env:.index-url='near'",
+        "global.index-url='far'",
+        "install.find-links='a\\nb'",
+        "global.constraint='own'",
+    ]
+    _, errors = run(checkout, SETTINGS="\n".join(settings))
+    assert [line.partition(" ...")[0] for line in errors.splitlines()[1:]] == [
+        "[1/2] Getting uv",
+        "[2/2] Installing the packages",
+    ]
+    log = (checkout / ".venv/trunkline-setup.log").read_text()
+    assert "index near, links a,b, constraints constraints.txt own" in log
 
 
 def test_an_engine_is_installed_only_once_trunkline_asks_for_it(checkout):

@@ -5,8 +5,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import typer
-
 from trunkline_cli.edge_client import NoEdge
 from trunkline_cli.serve import detach, records
 from trunkline_cli.serve.flags import ServeFlags
@@ -27,11 +25,16 @@ def with_server(url: str | None, launch: Callable[[str], object]) -> None:
                 f"The server at {config.url} does not answer yet. See `trunkline status`."
             ) from error
         question = f"No server runs at {config.url}. Start one in the background?"
-        if not (_can_ask() and typer.confirm(question, default=True, err=True)):
+        if not (_can_ask() and _agrees(question)):
             raise
         # It serves every project, so its MCP servers must not run in this one's folder.
         detach.start(ServeFlags(), Path.home())
         launch(config.url)
+
+
+def _agrees(question: str) -> bool:
+    print(f"{question} [Y/n] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().lower() in ("\n", "y\n", "yes\n")
 
 
 def _can_ask() -> bool:

@@ -8,6 +8,7 @@ from trunkline_inference.models import engines
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.formats import is_mlx
 from trunkline_inference.models.hardware import Device
+from trunkline_runtime.config import default_config_file
 from trunkline_runtime.errors import StartupError
 
 _FORMATS = {Engine.EXLLAMAV3: ["EXL3"], Engine.EXLLAMAV2: ["EXL2", "4-bit GPTQ"]}
@@ -33,8 +34,8 @@ def _advice(config: Mapping[str, Any], gpus: Sequence[Device]) -> str:
     others = [name for engine, names in _FORMATS.items() if _runs(engine, bare, gpus) for name in names]
     formats = f"{', '.join(others)} or GGUF" if others else "GGUF"
     return (
-        f"Use the model's {formats} version. Or serve {_server(config)}, and put that server in the "
-        f"configuration, in place of this model (docs/upstreams.md):\n{_UPSTREAM}"
+        f"Use the model's {formats} version. Or serve {_server(config)}, and put that server in "
+        f"{default_config_file()}, in place of this model (docs/upstreams.md):\n{_UPSTREAM}"
     )
 
 

@@ -100,7 +100,7 @@ def unread_file_advice() -> str | None:
     here = Path("trunkline.toml")
     if not here.exists() or here.resolve() == default_config_file().resolve():
         return None
-    return f"./{here} is not read. Move it to {default_config_file()}, or pass --config {here}."
+    return f"./{here} is not read. Put its settings in {default_config_file()}, or pass --config {here}."
 
 
 def load_config(path: Path | None) -> Config:

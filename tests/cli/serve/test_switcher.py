@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.cli.serve.fake_workers import LOADED_CONTEXT, PROMISED, Machine
+from tests.cli.serve.fake_workers import LOADED_CONTEXT, PROMISED, Machine, prepared
 from trunkline_cli.serve.switching import switcher
 from trunkline_runtime.errors import Overloaded, StartupError
 
@@ -152,3 +152,24 @@ async def test_beside_clients_that_never_pause_every_turn_runs_on_a_loaded_model
             task.cancel()
     await machine.switcher.close()
     assert not machine.running
+
+
+async def test_a_reload_drains_changed_and_removed_models_and_leaves_the_others_loaded():
+    machine = Machine(4, same=1, changed=1, removed=1)
+    await machine.use("same")
+    [same] = machine.switcher.loaded
+    machine.sizes["added"] = 1
+    async with machine.switcher.hold("changed"), machine.switcher.hold("removed"):
+        models = [same, prepared("changed", 1), prepared("added", 1)]
+        machine.switcher.reconfigure(models, {"changed", "removed"}, None)
+        later = asyncio.create_task(machine.use("changed", "added"))
+        with pytest.raises(StartupError, match="no longer in the configuration"):
+            await machine.use("removed")
+        assert machine.running == {"same", "changed", "removed"}
+    await later
+    assert sorted(machine.log[3:]) == ["+added", "+changed", "-changed", "-removed"]
+    assert [model.description.model for model in machine.switcher.status().models] == [
+        "same",
+        "changed",
+        "added",
+    ]
