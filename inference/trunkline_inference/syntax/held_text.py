@@ -49,7 +49,7 @@ class HeldText:
         calls: list[WrittenCall] = []
         while visible := _VISIBLE.search(text, position):
             opening = self.calls.open(text, visible.start(), self.tools, ended=True)
-            if isinstance(opening, Miss) or opening.trust in (Trust.STRAY, Trust.ALONE):
+            if isinstance(opening, Miss) or opening.trust is Trust.STRAY or opening.trust.needs_whole_answer:
                 return calls, False
             reader: CallReader | None = opening.reader
             while reader:

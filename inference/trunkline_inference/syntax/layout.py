@@ -53,6 +53,13 @@ class Trust(enum.Enum):
     STRAY = enum.auto()
     # The call is such JSON without the wrapper, and counts only if it is the whole answer.
     ALONE = enum.auto()
+    # The model copies a tool's entry from the prompt's list, and means that as a call. At the start of
+    # the answer it fails the attempt at once, since the copy would run to hundreds of tokens.
+    DECLARATION = enum.auto()
+
+    @property
+    def needs_whole_answer(self) -> bool:
+        return self in (Trust.ALONE, Trust.DECLARATION)
 
 
 CALL_START = Pattern().named("call")

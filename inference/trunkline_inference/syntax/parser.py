@@ -287,8 +287,12 @@ class ReplyParser:
         opening = self._calls.open(self.output, tag, self._tools, ended) if has_tools else Miss.NEVER
         if Miss.NOT_YET in (switch, opening):
             return False
-        if isinstance(opening, Opening) and opening.trust is Trust.ALONE and not self._is_whole_answer(tag):
-            opening = Miss.NEVER
+        if isinstance(opening, Opening) and opening.trust.needs_whole_answer:
+            if not self._is_whole_answer(tag):
+                opening = Miss.NEVER
+            elif opening.trust is Trust.DECLARATION:
+                self._broken_call = True
+                return False
         if isinstance(opening, Opening) and is_answer and segment.is_certain(opening, tag):
             self._open_call(opening, tag)
             return True

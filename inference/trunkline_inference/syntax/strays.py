@@ -37,7 +37,8 @@ def stray_openers(wrapper: str) -> Iterator[Opener]:
     to_value = quote + GAP + exactly(":") + GAP + quote
     other = quote + any_of([exactly("id"), exactly("type")]) + to_value + word + quote + exactly(",") + GAP
     braces = (exactly("[") + GAP).optional() + exactly("{") + exactly("{").optional() + GAP
-    envelope = braces + other.optional(2) + quote + exactly("name") + to_value + name + quote
+    named = quote + exactly("name") + to_value + name + quote
+    envelope = braces + other.optional(2) + named
     fence = (any_of(list(map(exactly, _FENCES))) + GAP).optional()
     if wrapper:
         yield Opener(exactly(wrapper) + GAP + fence + envelope, Trust.STRAY)
@@ -46,6 +47,8 @@ def stray_openers(wrapper: str) -> Iterator[Opener]:
     # A code fence is not accepted here, since that is how a model shows an example.
     yield Opener(tag.optional() + envelope, Trust.ALONE)
     yield Opener(exactly(_NAME_TAG) + name + exactly(">") + GAP + exactly("{"), Trust.ALONE)
+    function = quote + exactly("function") + quote + GAP + exactly(":") + GAP + exactly("{") + GAP
+    yield Opener(tag + braces + other.optional(2) + function + named, Trust.DECLARATION)
 
 
 def stray_calls(

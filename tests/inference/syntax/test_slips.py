@@ -48,6 +48,17 @@ def test_an_answer_that_is_nothing_but_a_call_needs_no_wrapper(family, answer):
     assert family.parse(answer, TOOLS, output_format={"schema_json": "{}"}) == Read("", answer, [])
 
 
+@families("no_tools", "json_calls", "tag_calls")
+@pytest.mark.parametrize("quote", ["'", '"'])
+def test_an_answer_that_opens_with_a_copy_of_the_tool_list_is_asked_for_again(family, quote):
+    start = "<tools>\n{'type': 'function', 'function': {'name': 'sh'".replace("'", quote)
+    copy = start + ", 'parameters': {'properties': {'cmd': 'ls'}}}}\n</tools>".replace("'", quote)
+    for answer in (start, copy):
+        assert family.parse(answer, TOOLS) == Read("", "", [], Finish.REASON_BROKEN_CALL)
+    for text in (f"My tools:\n{copy}", f"```\n{copy}\n```", copy.replace("sh", "ada"), copy[8:-9]):
+        assert family.parse(text, TOOLS) == Read("", text, [])
+
+
 @families("no_tools")
 @pytest.mark.parametrize(
     "answer",
