@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from trunkline_cli import server_records
 from trunkline_cli.containers import published_key
-from trunkline_cli.serve import records
 from trunkline_runtime.allowed_urls import is_loopback
 from trunkline_runtime.config import Config
 from trunkline_runtime.credentials import API_KEY
@@ -53,7 +53,9 @@ def find_key(url: str, config: Config) -> str | None:
 
     The key in the state folder is sent only to this machine, and a container's only to its published port.
     """
-    if not (is_local(url) or any(server.url == url for server in records.running(records.Choice()))):
+    if not (
+        is_local(url) or any(server.url == url for server in server_records.running(server_records.Choice()))
+    ):
         return os.environ.get(API_KEY.variable)
     if not os.environ.get(API_KEY.variable) and _demands_key(url) and (key := published_key(url)):
         return key

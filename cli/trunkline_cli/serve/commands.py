@@ -7,7 +7,7 @@ import typer
 
 from trunkline_cli.options import ConfigFile, Context, Host, Model, Port
 from trunkline_cli.serve.flags import ServeFlags
-from trunkline_cli.serve.records import Choice
+from trunkline_cli.server_records import Choice
 from trunkline_runtime.errors import StartupError
 
 app = typer.Typer()

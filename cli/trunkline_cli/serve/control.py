@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from trunkline_cli.serve.records import ServerRecord
+from trunkline_cli.server_records import ServerRecord
 from trunkline_runtime.errors import StartupError
 
 Request = Literal["status", "reload"]

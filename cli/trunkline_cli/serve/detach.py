@@ -4,7 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trunkline_cli.serve import lifecycle, log_file, records
+from trunkline_cli import server_records
+from trunkline_cli.serve import lifecycle, log_file
 from trunkline_cli.serve.flags import ServeFlags
 from trunkline_runtime.errors import StartupError
 
@@ -12,9 +13,9 @@ from trunkline_runtime.errors import StartupError
 def start(flags: ServeFlags, folder: Path | None = None) -> None:
     """Shows the server's start on standard error, and returns once it is ready. It runs in `folder`."""
     port = flags.load_config().port
-    records.check_free(port)
+    server_records.check_free(port)
     log = subprocess.Popen(
-        [sys.executable, "-P", "-m", log_file.__name__, records.log_path(port)],
+        [sys.executable, "-P", "-m", log_file.__name__, server_records.log_path(port)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

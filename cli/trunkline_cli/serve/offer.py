@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from trunkline_cli import server_records
 from trunkline_cli.edge_client import NoEdge
-from trunkline_cli.serve import detach, records
+from trunkline_cli.serve import detach
 from trunkline_cli.serve.flags import ServeFlags
 from trunkline_runtime.config import load_config
 
@@ -20,7 +21,7 @@ def with_server(url: str | None, launch: Callable[[str], object]) -> None:
     try:
         launch(config.url)
     except NoEdge as error:
-        if records.running(records.Choice(config.port)):
+        if server_records.running(server_records.Choice(config.port)):
             raise NoEdge(
                 f"The server at {config.url} does not answer yet. See `trunkline status`."
             ) from error

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -40,7 +40,7 @@ class _Recipe:
         files = (model.settings.template_file, model.settings.instructions_file)
         # Only the edge knows aliases.
         settings = msgspec.structs.replace(model.settings, aliases=())
-        wanted = WantedModel(**vars(model) | {"settings": settings})
+        wanted = replace(model, settings=settings)
         return cls(wanted, [read_text(Path(file)) for file in files if file])
 
 

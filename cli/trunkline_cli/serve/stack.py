@@ -16,8 +16,9 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
+from trunkline_cli import server_records
 from trunkline_cli.printing import Say, say
-from trunkline_cli.serve import control_server, lifecycle, records, summary, systemd
+from trunkline_cli.serve import control_server, lifecycle, summary, systemd
 from trunkline_cli.serve.flags import ServeFlags
 from trunkline_cli.serve.reload import LocalModels, Reloader
 from trunkline_cli.serve.supervisor import POLL_SECONDS, Commands, Service, stop_by_force, supervise
@@ -39,7 +40,7 @@ def serve(flags: ServeFlags, log_fd: int | None) -> None:
     """With `log_fd` it is detached, and writes there once its models are on disk."""
     configure_logging("serve")
     config, folder = flags.load_config(), _name_socket_folder()
-    record = records.ServerRecord(
+    record = server_records.ServerRecord(
         pid=os.getpid(),
         port=config.port,
         url=config.url,
@@ -52,7 +53,7 @@ def serve(flags: ServeFlags, log_fd: int | None) -> None:
     )
     if log_fd is not None:
         os.set_inheritable(log_fd, False)
-    with records.registered(record):
+    with server_records.registered(record):
         _check_port(config.host, config.port)
         if not flags.config and (advice := unread_file_advice()):
             say(advice)
@@ -102,7 +103,7 @@ class _Stack:
     """The running server: its services, its switchboard and its control socket."""
 
     def __init__(
-        self, flags: ServeFlags, record: records.ServerRecord, commands: Commands, models: LocalModels
+        self, flags: ServeFlags, record: server_records.ServerRecord, commands: Commands, models: LocalModels
     ) -> None:
         self._flags = flags
         self._record = record

@@ -7,8 +7,9 @@ import subprocess
 from pathlib import Path
 from typing import NoReturn
 
+from trunkline_cli import server_records
 from trunkline_cli.printing import say
-from trunkline_cli.serve import lifecycle, records
+from trunkline_cli.serve import lifecycle
 from trunkline_runtime.config import default_config_file, load_config, xdg_folder
 from trunkline_runtime.config.variables import named_variables
 from trunkline_runtime.credentials import API_KEY
@@ -86,7 +87,7 @@ def _quoted(word: str) -> str:
 
 def _command(*args: str) -> str:
     script = os.environ.get(lifecycle.COMMAND_VARIABLE)
-    program, *words = [*([script] if script else lifecycle.TRUNKLINE), *args]
+    program, *words = (script, *args) if script else (*lifecycle.TRUNKLINE, *args)
     # systemd expands variables in the arguments, but not in the program's path.
     return " ".join([_quoted(program), *(_quoted(word).replace("$", "$$") for word in words)])
 
@@ -106,8 +107,8 @@ def unit_text(config_file: Path | None) -> str:
 def install(config_file: Path | None) -> None:
     config, text = load_config(config_file), unit_text(config_file)
     _check_ours()
-    if not any(server.unit for server in records.running(records.Choice(config.port))):
-        records.check_free(config.port)
+    if not any(server.unit for server in server_records.running(server_records.Choice(config.port))):
+        server_records.check_free(config.port)
     _systemctl("daemon-reload")  # without a user's systemd this fails, and no file is left behind
     try:
         _unit_file().parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,8 @@ import pytest
 from bench.ports import free_port
 from tests.cli.processes import TRUNKLINE, is_alive, only_message, run, wait_for
 from tests.inference.models.fakes import write_program
-from trunkline_cli.serve import log_file, management, records
+from trunkline_cli import server_records
+from trunkline_cli.serve import log_file, management
 from trunkline_runtime.errors import StartupError
 
 
@@ -24,8 +25,8 @@ def port(env, tmp_path, monkeypatch):
     upstream = f"[upstreams.lab]\nkind = 'chat'\nbase_url = '{env['HF_ENDPOINT']}'\nmodels = ['big']\n"
     (folder / "trunkline.toml").write_text(f"port = {(port := free_port())}\n{upstream}")
     yield port
-    for server in records.running(records.Choice()):
-        management.stop(records.Choice(server.port))
+    for server in server_records.running(server_records.Choice()):
+        management.stop(server_records.Choice(server.port))
 
 
 def test_a_launcher_starts_a_server_only_if_asked_and_the_commands_find_it(env, port, programs, tmp_path):
@@ -44,7 +45,7 @@ def test_a_launcher_starts_a_server_only_if_asked_and_the_commands_find_it(env, 
     assert b"Start one in the background?" in os.read(keyboard, 4096)
     os.close(keyboard), os.close(terminal)
 
-    [server] = records.running(records.Choice())
+    [server] = server_records.running(server_records.Choice())
     process = psutil.Process(server.pid)
     services = process.children()
     assert process.cwd() == str(tmp_path)
@@ -57,37 +58,37 @@ def test_a_launcher_starts_a_server_only_if_asked_and_the_commands_find_it(env, 
     assert not any(map(is_alive, services))
     assert run(["status"], env).returncode == 3
     assert "Trunkline is ready" in run(["logs"], env).stdout
-    assert stat.S_IMODE(records.log_path(port).stat().st_mode) == 0o600
+    assert stat.S_IMODE(server_records.log_path(port).stat().st_mode) == 0o600
 
 
 def test_a_start_that_fails_shows_its_cause(env, port, tmp_path):
     with (tmp_path / ".config/trunkline/trunkline.toml").open("a") as file:
         file.write("[mcp_servers.dead]\ncommand = 'false'\nrequired = true")
     assert "required MCP server 'dead' failed" in only_message(run(["serve", "--detach"], env))
-    assert "required MCP server 'dead' failed" in records.log_path(port).read_text()
-    wait_for(lambda: not records.running(records.Choice()))
+    assert "required MCP server 'dead' failed" in server_records.log_path(port).read_text()
+    wait_for(lambda: not server_records.running(server_records.Choice()))
 
 
 def record(port, pid):
-    return records.ServerRecord(pid, port, f"http://127.0.0.1:{port}", port, None, "", 0, True, None)
+    return server_records.ServerRecord(pid, port, f"http://127.0.0.1:{port}", port, None, "", 0, True, None)
 
 
 def test_a_record_that_a_crash_left_gets_no_other_process_stopped(port, capsys):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
-        with records.registered(record(port, bystander.pid)):
+        with server_records.registered(record(port, bystander.pid)):
             pass
-        assert list(records.known(records.Choice())) == [record(port, bystander.pid)]
-        management.stop(records.Choice())
+        assert list(server_records.known(server_records.Choice())) == [record(port, bystander.pid)]
+        management.stop(server_records.Choice())
     assert (bystander.returncode, capsys.readouterr().out) == (0, "No server runs.\n")
 
 
 def test_of_two_servers_one_must_be_chosen(port, tmp_path):
     second = msgspec.structs.replace(record(2, os.getpid()), config_file=str(tmp_path / "b.toml"))
-    with records.registered(record(1, os.getpid())), records.registered(second):
+    with server_records.registered(record(1, os.getpid())), server_records.registered(second):
         with pytest.raises(StartupError, match="--port 1 or --port 2"):
-            records.only(records.running(records.Choice()))
-        assert records.running(records.Choice(2)) == [second]
-        assert records.running(records.Choice(config_file=tmp_path / "a/../b.toml")) == [second]
+            server_records.only(server_records.running(server_records.Choice()))
+        assert server_records.running(server_records.Choice(2)) == [second]
+        assert server_records.running(server_records.Choice(config_file=tmp_path / "a/../b.toml")) == [second]
 
 
 def test_the_log_is_bounded_and_a_follower_loses_no_line_to_rotation(tmp_path, monkeypatch):

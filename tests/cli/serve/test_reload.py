@@ -5,6 +5,7 @@ import json
 import sys
 
 import httpx2
+import msgspec
 import psutil
 import pytest
 import websockets
@@ -15,6 +16,8 @@ from tests.edge.upstreams.mock_upstream import KEY, MockUpstream
 from tests.edge.upstreams.replies import Turn
 from tests.inference.backends.llama_cpp.tiny_gguf import write_tiny_gguf
 from tests.toolbroker.servers import scripted
+from trunkline_cli.serve.config_link import decode_config
+from trunkline_runtime.config import load_config
 
 
 def mcp_server(name, tool="echo"):
@@ -133,3 +136,13 @@ async def test_an_edit_is_applied_around_what_is_running_and_a_bad_one_changes_n
     [model] = (await server.http.get("/local-models")).json()["models"][:1]
     assert (model["name"], model["state"], model["context"]) == ("tiny", "loaded", 256)
     assert not is_alive(worker)
+
+
+def test_a_service_gets_what_was_read_from_other_programs_files_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOKEN", "hidden")
+    servers = {"good": {"command": "x", "args": ["${TOKEN}"]}, "bad": {"type": "pigeon"}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    (file := tmp_path / "own.toml").write_text("mcp_server_files = ['mcp.json']")
+    config = load_config(file)
+    assert decode_config(msgspec.json.encode(config)).mcp_servers == config.mcp_servers
+    assert config.mcp_servers["good"].expansions and config.mcp_servers["bad"].problem

@@ -161,7 +161,7 @@ async def test_a_reload_drains_changed_and_removed_models_and_leaves_the_others_
     machine.sizes["added"] = 1
     async with machine.switcher.hold("changed"), machine.switcher.hold("removed"):
         models = [same, prepared("changed", 1), prepared("added", 1)]
-        machine.switcher.reconfigure(models, {"changed", "removed"}, None)
+        machine.switcher.reconfigure(models, {"changed"}, None)
         later = asyncio.create_task(machine.use("changed", "added"))
         with pytest.raises(StartupError, match="no longer in the configuration"):
             await machine.use("removed")

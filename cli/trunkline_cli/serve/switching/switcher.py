@@ -147,7 +147,7 @@ class ModelSwitcher:
         self._idle_seconds = idle_seconds
         for name, model in self._models.items():
             model.is_removed = name not in current
-            if model.load and name in stale:
+            if model.load and (model.is_removed or name in stale):
                 model.load.is_dismissed = True
             self._restart_idle_timer(model)
         self._advance()
