@@ -15,6 +15,7 @@ from tests.edge.client import Client, running_edge
 from tests.edge.scripted_worker import ScriptedWorker
 from trunkline_protos.inference_pb2 import StatsResponse
 from trunkline_runtime.config import Config, McpServerConfig
+from trunkline_runtime.config.mcp_servers import ToolConfig
 from trunkline_toolbroker import service
 
 FILESYSTEM_SERVER = (
@@ -70,7 +71,10 @@ async def running_stack():
         (files := state / "files").mkdir()
         servers = {
             "filesystem": McpServerConfig(
-                command="node", args=(str(FILESYSTEM_SERVER), str(files)), startup_timeout_sec=60
+                command="node",
+                args=(str(FILESYSTEM_SERVER), str(files)),
+                startup_timeout_sec=60,
+                tools={"move_file": ToolConfig(approval_mode="prompt")},
             ),
             "missing": McpServerConfig(command="no-such-program"),
         }

@@ -33,7 +33,7 @@ class Tab:
 
     async def open(self, always_allow=False):
         await self.page.goto(self.url)
-        await expect(self.page.get_by_label("Model")).to_have_value(MODEL)
+        await expect(self.page.get_by_label("Model", exact=True)).to_have_value(MODEL)
         if always_allow:
             await self.link("Servers").click()
             await self.server("filesystem").get_by_role("switch", name="Always allow").click()

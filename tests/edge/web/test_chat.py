@@ -63,6 +63,25 @@ async def test_only_what_was_allowed_runs(tab, stack):
     assert [path.name for path in paths if path.exists()] == ["allowed", "always", "unasked"]
 
 
+async def test_a_call_shows_text_as_text_and_an_edit_as_a_diff_and_hides_nothing(tab, stack):
+    stack.worker.say(
+        file_call("write_file", path="a\u202e.py", content='if a:\n    b("\\n")\n'),
+        file_call("edit_file", path="a.py", edits=[{"oldText": "a\nb\nc", "newText": "a\nB\nc"}]),
+        file_call("move_file", source="a", destination="b"),
+    )
+    await tab.open()
+    await tab.ask("Change it.")
+    await expect(tab.button("Deny")).to_have_count(3)
+    write, edit, move = await tab.calls.all()
+    assert await write.locator("dd").all_text_contents() == ["a\\u{202e}.py", 'if a:\n    b("\\n")\n']
+    assert await edit.locator(".diff pre > *").all_text_contents() == ["  a", "- b", "+ B", "  c"]
+    await expect(edit.locator(".choices")).to_contain_text("Run filesystem / edit_file?")
+    # The configuration has this tool ask every time.
+    await expect(move.locator(".choices button")).to_have_text(["Allow once", "Deny"])
+    await write.get_by_role("button", name="Always allow").click()
+    await expect(tab.calls).to_contain_text(["Allowed", "Allowed", "Needs approval"])
+
+
 async def test_a_stopped_call_stays_on_record_and_a_retry_asks_before_it_runs_again(tab, stack):
     os.mkfifo(pipe := stack.files / "pipe")
     read = file_call("read_text_file", path=pipe)
@@ -98,7 +117,7 @@ async def test_a_retry_replaces_the_text_and_keeps_the_calls(tab, stack):
 
 
 async def test_failures_are_shown_and_a_message_that_is_too_long_does_not_spoil_the_chat(tab, stack):
-    stack.worker.play(Overloaded("The queue is full."))
+    stack.worker.play(Overloaded("The `queue` is full."))
     stack.worker.play(ACCEPTED, text("Half an ans"), never := asyncio.Event())
     stack.worker.play(ContextOverflow("It does not fit."))
     await tab.open()

@@ -120,7 +120,7 @@ async def test_a_new_chat_waits_for_the_chosen_model(tab):
 
 async def test_a_chat_keeps_its_model_until_the_user_moves_it(tab, stack):
     other = ScriptedWorker(f"unix:{stack.config.state_path}/other", stack.config.state_path, model="other")
-    model = tab.page.get_by_label("Model")
+    model = tab.page.get_by_label("Model", exact=True)
 
     def edge(port, *workers):
         return server.running(stack.config, "127.0.0.1", port, stack.broker, [one.address for one in workers])

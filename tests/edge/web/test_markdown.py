@@ -1,14 +1,17 @@
 import asyncio
-import logging
+import json
 import random
 import re
+import signal
+import subprocess
+import sys
 
 import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
 from tests.edge.scripted_worker import text
-from trunkline_edge.web import renderer
+from trunkline_edge.web import markdown, renderer
 from trunkline_edge.web.markdown import Piece
 from trunkline_runtime.errors import Overloaded, Unavailable
 
@@ -182,18 +185,26 @@ def text_in(nodes):
     return "".join(node if isinstance(node, str) else text_in(node["children"]) for node in nodes)
 
 
-async def test_text_that_is_too_slow_or_too_deep_still_shows_and_stalls_nothing(stack, caplog):
-    caplog.set_level(logging.DEBUG)
-    # Pygments takes quadratic time over comments that never close.
-    slow, deep = "secret" + "/* " * 60_000, "> " * 200 + "secret"
-    pieces = [{"text": deep}, {"text": slow, "language": "css"}, {"text": "later"}]
-    rendering = asyncio.create_task(stack.edge.http.post("/render", json={"pieces": pieces}, timeout=60))
-    checks = 0
-    while not rendering.done():
-        checks += (await stack.edge.http.get("/health")).status_code == 200
-    assert [text_in(piece["nodes"]) for piece in rendering.result().json()["pieces"]] == [deep, slow]
-    assert checks > 10
-    assert "secret" not in caplog.text
+async def test_text_that_is_too_slow_or_too_deep_still_shows_and_is_not_logged():
+    # Pygments takes quadratic time over comments that never close. Only CPU time is limited here.
+    slow, deep = "/* " * 60_000, "> " * 200 + "word"
+    requests = [[{"text": deep}], [{"text": slow, "language": "css"}, {"text": "later"}]]
+    lines = "".join(f"{json.dumps(pieces)}\n" for pieces in requests)
+    command = [sys.executable, "-P", "-m", markdown.__name__]
+    child = await asyncio.to_thread(subprocess.run, command, input=lines, capture_output=True, text=True)
+    answers = [[text_in(piece["nodes"]) for piece in json.loads(line)] for line in child.stdout.splitlines()]
+    assert (answers, child.stderr) == ([[deep], [slow]], "")
+
+
+async def test_a_rendering_that_takes_long_stalls_nothing(stack):
+    one, request = renderer.Renderer(), renderer.RenderRequest([Piece("a")])
+    first = await one.render(request)
+    one._child.process.send_signal(signal.SIGSTOP)
+    rendering = asyncio.create_task(one.render(request))
+    assert (await stack.edge.http.get("/health")).status_code == 200
+    assert not rendering.done()
+    one._child.process.send_signal(signal.SIGCONT)
+    assert await rendering == first
 
 
 async def test_a_request_that_is_too_large_is_refused(stack):

@@ -1,5 +1,6 @@
 import re
 
+import psutil
 import pytest
 from playwright.async_api import expect
 
@@ -10,7 +11,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 
 async def test_a_failed_fetch_of_the_servers_is_retried_and_tools_come_back(tab):
-    await tab.page.route("**/mcp", lambda route: route.abort())
+    await tab.page.route("**/mcp", lambda route: route.fulfill(status=503))
     await tab.open()
     await expect(tab.page.locator("#problems")).to_contain_text("cannot be listed")
     await tab.ask("One.")
@@ -26,6 +27,21 @@ async def test_a_failed_fetch_of_the_servers_is_retried_and_tools_come_back(tab)
     async with tab.page.expect_response("**/mcp/missing/reconnect") as reconnecting:
         await tab.server("missing").get_by_role("button", name="Reconnect").click()
     assert (await reconnecting.value).status == 200
+
+
+async def test_a_crash_is_counted_and_a_failed_reconnect_is_forgotten_after_the_outage(tab, stack):
+    await tab.page.goto(f"{tab.url}#servers")
+    files = tab.server("filesystem")
+    await expect(files).to_contain_text("14 tools")
+    [process] = [child for child in psutil.Process().children() if str(stack.files) in child.cmdline()]
+    process.kill()
+    await expect(files).to_contain_text(re.compile("ready.*gone down 1 time. The last reason: The server"))
+
+    await tab.page.route("**/mcp{,/**}", lambda route: route.abort())
+    await files.get_by_role("button", name="Reconnect").click()
+    await expect(tab.page.get_by_text("filesystem was not reconnected")).to_be_visible()
+    await tab.page.unroute_all()
+    await expect(tab.page.get_by_text("filesystem was not reconnected")).to_be_hidden()
 
 
 async def test_the_monitor_plots_a_worker_and_explains_a_request_on_a_phone(tab, stack):
@@ -72,9 +88,13 @@ async def test_the_page_loads_without_the_key_and_asks_for_it(tab, stack, monkey
             await tab.button("Connect").click()
             if key == "wrong":
                 await expect(tab.page.get_by_text("The server refused that key.")).to_be_visible()
-        await expect(tab.page.get_by_label("Model")).to_have_value("scripted")
+        await expect(tab.page.get_by_label("Model", exact=True)).to_have_value("scripted")
         await tab.ask("Hi.")
         await tab.answered("Hello.")
         refused = await tab.page.request.post(f"http://127.0.0.1:{edge.port}/render", data={"pieces": []})
         assert refused.status == 401
+        revoked = {"status": 401, "headers": {"www-authenticate": "Bearer"}}
+        await tab.page.route("**/v1/models", lambda route: route.fulfill(**revoked))
+        await tab.page.reload()
+        await expect(tab.page.get_by_text("has been revoked")).to_be_visible()
         await tab.page.close()

@@ -31,12 +31,12 @@ class CountingWorker(ScriptedWorker):
 
 
 @pytest.fixture
-async def machine(state):
+async def machine(state, config):
     """It has room for a or b, and one scripted worker answers for both."""
     machine = Machine(1, a=1, b=1)
     machine.address, machine.worker = f"unix:{state}/board", CountingWorker(f"unix:{state}/counter", state)
     machine.addresses = dict.fromkeys("ab", machine.worker.address)
-    puller = Puller(Commands(state, None))
+    puller = Puller(Commands(state, config))
     async with machine.worker.running(), listening(machine.switcher, puller, machine.address, state):
         yield machine
 

@@ -27,7 +27,7 @@ export class Chat extends EventTarget {
   }
 
   get modelNames() {
-    return this.models.value?.data.map((model) => model.id) ?? [];
+    return this.models.value?.models.map(({ slug }) => slug) ?? [];
   }
 
   /** A conversation keeps its model, even one that is down: another could be off the machine. */

@@ -71,7 +71,8 @@ export class ModelsView {
   }
 
   #card(name, mark, facts, button, failure) {
-    const chat = h("button", { class: "button quiet", onclick: () => this.#onPick(name) }, "Chat");
+    const canChat = this.#catalog.value?.models.some(({ slug }) => slug === name);
+    const chat = canChat && h("button", { class: "button quiet", onclick: () => this.#onPick(name) }, "Chat");
     const shown = Object.entries(facts).filter(([, value]) => value);
     return h(
       "section",
