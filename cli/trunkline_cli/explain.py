@@ -110,7 +110,7 @@ def explain(
     # Editors end a file with a line break.
     reply = read_text(reply_file).removesuffix("\n") if reply_file else given.reply
     model = _GivenReply(chat_format, reply or "")
-    response = asyncio.run(_respond(given.conversation, model))
+    response = asyncio.run(_respond(given.conversation(), model))
     report: dict[str, Any] = {"prompt": model.prompt, "output": response["output"]}
     if reply is not None and response["error"]:
         report["error"] = response["error"]["message"]

@@ -24,9 +24,8 @@ def show_prompts(url: str, config: Config, folder: Path | None, *, follows: bool
         say("No prompt is being kept. `trunkline logs --prompts --follow` captures the next requests.")
         return
     if state.is_on:
-        say(
-            f"Capturing up to {state.max_requests} requests of the key {harmless(state.key)}, until {_clock(state.ends)}."
-        )
+        limits = f"up to {state.max_requests} requests, until {_clock(state.ends)}"
+        say(f"Capturing for the key {harmless(state.key)}: {limits}.")
     shown: set[float] = set()
     while True:
         for each in state.requests:

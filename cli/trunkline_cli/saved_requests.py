@@ -17,10 +17,23 @@ from trunkline_runtime.files import read_text
 
 @dataclass(frozen=True)
 class SavedRequest:
-    conversation: Conversation
+    api: str
+    body: bytes
     # The local model that a captured request reached, and its first reply.
     model: str = ""
     reply: str | None = None
+
+    def conversation(self) -> Conversation:
+        match self.api:
+            case "responses" | "websocket":
+                return responses.decode_request(self.body).turn.conversation
+            case "chat":
+                return chat.decode_request(self.body).turn.conversation
+            case "messages":
+                return messages.decode_request(self.body).turn.conversation
+        raise StartupError(
+            f"`explain` takes a turn of Responses, Chat or Messages, and this is {self.api!r}."
+        )
 
 
 class _Tagged(msgspec.Struct):
@@ -30,22 +43,11 @@ class _Tagged(msgspec.Struct):
 def read_request(path: Path) -> SavedRequest:
     content = read_text(path).encode()
     if decode_body(content, _Tagged).object != CAPTURE_OBJECT:
-        return SavedRequest(responses.decode_request(content).turn.conversation)
+        return SavedRequest("responses", content)
     captured = decode_body(content, RequestText)
-    conversation = _decoded(captured.api, (captured.expanded_body or captured.body).encode())
+    body = (captured.expanded_body or captured.body).encode()
     # An upstream's reply is its API's stream, which no template parses.
-    local = next((each for each in captured.generations if each.prompt and not each.upstream), None)
-    return SavedRequest(conversation, local.model, local.reply) if local else SavedRequest(conversation)
-
-
-def _decoded(api: str, body: bytes) -> Conversation:
-    match api:
-        case "responses" | "websocket":
-            return responses.decode_request(body).turn.conversation
-        case "chat":
-            return chat.decode_request(body).turn.conversation
-        case "messages":
-            return messages.decode_request(body).turn.conversation
-    raise StartupError(
-        f"A request of the API {api!r} is not rendered as it stands, so there is nothing to explain."
-    )
+    for generation in captured.generations:
+        if generation.prompt and not generation.upstream:
+            return SavedRequest(captured.api, body, generation.model, generation.reply)
+    return SavedRequest(captured.api, body)

@@ -27,9 +27,8 @@ def show_usage(url: str, config: Config, num_days: int, by: str | None, *, as_js
     if report.rows:
         _print_rows(report.rows, [by] if by else _GROUPS)
     for each in report.budgets:
-        say(
-            f"The key {harmless(each.key)} has spent {_dollars(each.spent)} of {Budget(each.dollars, each.per)}."
-        )
+        budget = Budget(each.dollars, each.per)
+        say(f"The key {harmless(each.key)} has spent {_dollars(each.spent)} of {budget}.")
 
 
 def _print_rows(rows: Sequence[UsageRow], by: Sequence[str]) -> None:

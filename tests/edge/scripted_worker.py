@@ -5,7 +5,7 @@ from collections import deque
 
 from trunkline_inference.server.multiplex import Feeds
 from trunkline_protos import inference_pb2_grpc
-from trunkline_protos.conversation_pb2 import Accepted, Event, Finish, Usage, WrittenCall
+from trunkline_protos.conversation_pb2 import Accepted, Event, Finish, Progress, Usage, WrittenCall
 from trunkline_protos.inference_pb2 import CountTokensResponse, DescribeResponse, StatsResponse
 from trunkline_runtime import rpc
 
@@ -23,6 +23,10 @@ def reasoning(delta):
 
 def call(name, arguments="{}"):
     return Event(call=WrittenCall(name=name, arguments=arguments))
+
+
+def progress(prefill_seconds=0, **usage):
+    return Event(progress=Progress(usage=Usage(**usage), prefill_seconds=prefill_seconds))
 
 
 def finish(reason=Finish.REASON_STOP, **usage):

@@ -19,6 +19,7 @@ import pytest
 from bench.ports import free_port
 from tests.edge.client import DEADLINE, Client, running_edge
 from tests.edge.store.test_stored_responses import query, texts
+from tests.edge.telemetry.figures import usage_rows
 from trunkline_cli import doctor
 from trunkline_edge.store import responses, rows
 from trunkline_edge.store.database import SQLITE_FILE, database_of
@@ -68,6 +69,7 @@ async def test_what_a_released_version_stored_opens_whole(config, broker, worker
         await edge.until_health(200)
         assert (await edge.http.get("/v1/responses/resp_second")).json()["output"][0]["id"] == "msg_second"
         await edge.respond(previous_response_id="resp_second", input=[{"id": "msg_first"}])
+        assert [row["requests"] for row in await usage_rows(edge)] == [1]
     assert texts(worker.conversation) == ["One é.", "First.", "Two.", "Second.", "First."]
 
 

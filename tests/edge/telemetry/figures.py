@@ -1,6 +1,10 @@
 """Reads Prometheus's text format."""
 
+import asyncio
+
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.edge.client import DEADLINE
 
 
 class Figures:
@@ -24,3 +28,22 @@ async def scraped(edge):
     answer = await edge.http.get("/metrics")
     assert answer.status_code == 200, answer.text
     return Figures(answer.text)
+
+
+async def rows(edge, headers=None):
+    """The monitor's rows, newest first."""
+    return (await edge.http.get("/monitor", headers=headers)).json()["requests"]
+
+
+async def newest_row(edge, headers=None):
+    return (await rows(edge, headers))[0]
+
+
+async def usage_rows(edge, headers=None, num_requests=1):
+    """Waits until so many requests are counted, since the edge notices late that a client has left."""
+    async with asyncio.timeout(DEADLINE):
+        while True:
+            found = (await edge.http.get("/usage", headers=headers)).json()["rows"]
+            if sum(row["requests"] for row in found) >= num_requests:
+                return found
+            await asyncio.sleep(0.01)

@@ -97,6 +97,13 @@ async def test_polling_writes_no_line(edge, lines):
     assert lines == []
 
 
+async def test_the_line_of_a_request_to_an_unknown_path_has_that_path(edge, lines, caplog):
+    await edge.http.post("/v1/v1/responses?key=secret")
+    await edge.http.get("/api/tags%0A%1B")
+    assert [line["path"] for line in lines] == ["POST /v1/v1/responses", r"GET /api/tags\n\x1b"]
+    assert "POST /v1/v1/responses refused not_found in " in caplog.text
+
+
 async def test_a_turn_counts_its_tokens_calls_repairs_and_what_was_left_out(edge, worker, stream):
     tools = [namespace("docs", function("find", n="integer")), {"type": "web_search_preview"}]
     calls = [call("docs.find"), call("docs__find", '{"n": "7"}'), call("docs__find"), call("nothing")]

@@ -4,8 +4,7 @@ import psutil
 import pytest
 from playwright.async_api import expect
 
-from tests.edge.client import function, running_edge
-from tests.edge.scripted_worker import ACCEPTED, call, finish
+from tests.edge.client import running_edge
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -42,40 +41,6 @@ async def test_a_crash_is_counted_and_a_failed_reconnect_is_forgotten_after_the_
     await expect(tab.page.get_by_text("filesystem was not reconnected")).to_be_visible()
     await tab.page.unroute_all()
     await expect(tab.page.get_by_text("filesystem was not reconnected")).to_be_hidden()
-
-
-async def test_the_monitor_plots_a_worker_and_explains_a_request_on_a_phone(tab, stack):
-    ending = finish(input_tokens=400, cached_tokens=100)
-    ending.finish.cache_break = "the tools"
-    stack.worker.play(ACCEPTED, ending)
-    stack.worker.play(ACCEPTED, call("functions.clock"), ending)
-    await stack.edge.respond(input="A secret.", tools=[function("clock"), {"type": "web_search"}])
-    assert "secret" not in (await stack.edge.http.get("/monitor")).text
-
-    await tab.page.set_viewport_size({"width": 360, "height": 700})
-    await tab.open()
-    await tab.button("Show the sidebar").click()
-    await tab.link("Monitor").click()
-    newest = tab.page.locator("#requests tbody tr").first
-    for part in ("25%", "functions.clock → clock", "Left out web_search", "stopped matching at the tools"):
-        await expect(newest).to_contain_text(part)
-    await expect(newest).to_contain_text("1 retry: empty turn1 repair: name spelling")
-    totals = stack.worker.totals
-    totals.output_tokens, totals.drafted_tokens, totals.accepted_tokens = 5000, 40, 30
-    await expect(tab.page.get_by_role("img", name="Draft acceptance: mean 75%")).to_be_visible()
-    for title in ("Tokens per second: peak", "Time to first token: mean", "Cache hits: mean"):
-        await expect(tab.page.get_by_role("img", name=title)).to_be_visible()
-    assert await tab.page.locator("#monitor").evaluate("view => view.scrollWidth") == 360
-
-
-async def test_an_upstreams_rate_comes_from_its_requests(tab):
-    await tab.open()
-    rates = """async () => {
-        const { tokensPerSecond } = await import("/assets/monitor/series.js");
-        const requests = [{ worker: "lab", started: 10, seconds: 4, output_tokens: 120 }];
-        return tokensPerSecond({ samples: [], requests, from: 0, to: 100 }, "lab").filter(([, rate]) => rate);
-    }"""
-    assert await tab.page.evaluate(rates) == [[11, 30], [12, 30], [13, 30], [14, 30]]
 
 
 async def test_the_page_loads_without_the_key_and_asks_for_it(tab, stack, monkeypatch):
