@@ -27,8 +27,8 @@ from typing import Any
 
 from bench.gateway.callers import Call, caller
 from bench.gateway.gateways import Gateway, MockUpstream
-from bench.gateway.measures import FEW_TOKENS, idle_cpu_seconds
-from bench.gateway.requests import Json, Requests
+from bench.gateway.measures import idle_cpu_seconds
+from bench.gateway.requests import FEW_TOKENS, Json, Requests
 from bench.gateway.upstream_cpu import MANY_STREAMS_STEP_SECONDS
 from trunkline_edge.store.database import database_of
 from trunkline_edge.store.rows import Record, insert

@@ -11,8 +11,8 @@ from typing import Any
 from bench.gateway import gateways, measures
 from bench.gateway.api_cpu import ApiCpu, fill_store
 from bench.gateway.gateways import Gateway, ModelFiles
-from bench.gateway.requests import RELAYED_MODEL
-from bench.gateway.upstream_cpu import UpstreamCpu
+from bench.gateway.requests import MODEL_OF_KIND
+from bench.gateway.upstream_cpu import LITELLM_KINDS, UpstreamCpu
 from bench.replay.materials import TEMPLATE, TOKENIZER, tokenizer_folder
 from trunkline_runtime.files import read_text
 
@@ -37,7 +37,8 @@ class Scale:
     tokens_per_stream: int = 250
     large_request_bytes: int = 60_000_000
     turns: int = 1000
-    upstream_requests: int = 50
+    upstream_requests: int = 10
+    upstream_rounds: int = 7
     tokens_of_one_stream: int = 800
     stored_responses: int = 100_000
     api_kilobytes: tuple[int, ...] = (40, 400)
@@ -71,15 +72,18 @@ def upstream_cpu(scale: Scale, has_peer: bool) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         upstream = stack.enter_context(gateways.mock_upstream())
         ours = stack.enter_context(gateways.trunkline_before(upstream))
-        sides = {"trunkline_chat": ours, "trunkline_responses": replace(ours, model=RELAYED_MODEL)}
+        sides = {f"trunkline_{kind}": replace(ours, model=model) for kind, model in MODEL_OF_KIND.items()}
         if has_peer:
-            sides["litellm"] = stack.enter_context(gateways.litellm(upstream))
+            peer = stack.enter_context(gateways.litellm(upstream))
+            sides |= {
+                f"litellm_{kind}": replace(peer, model=MODEL_OF_KIND[kind]) for kind in LITELLM_KINDS.values()
+            }
             sides["smg"] = stack.enter_context(gateways.smg(upstream))
         cpu = UpstreamCpu(upstream, sides)
         return {
             "trunkline_processes": len(ours.processes),
-            "ms_per_40_KB_request": cpu.per_request(40_000, scale.upstream_requests),
-            "ms_per_400_KB_request": cpu.per_request(400_000, scale.upstream_requests),
+            "ms_per_40_KB_request": cpu.per_request(40_000, scale.upstream_requests, scale.upstream_rounds),
+            "ms_per_400_KB_request": cpu.per_request(400_000, scale.upstream_requests, scale.upstream_rounds),
             "us_per_token_1_stream": cpu.per_token(1, scale.tokens_of_one_stream),
             f"us_per_token_{scale.streams}_streams": cpu.per_token(scale.streams, scale.tokens_per_stream),
         }

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from bench.gateway.client import API_KEY
-from bench.gateway.requests import MODEL, RELAYED_MODEL
+from bench.gateway.requests import MODEL, MODEL_OF_KIND
 from bench.ports import free_port
 from bench.servers import bare_environment, module, running, trunkline_serve
 from trunkline_runtime.errors import StartupError
@@ -97,27 +97,31 @@ def mock_upstream() -> Iterator[MockUpstream]:
 
 @contextlib.contextmanager
 def trunkline_before(upstream: MockUpstream, state_dir: Path = Path("state")) -> Iterator[Gateway]:
-    """Runs `trunkline serve` with a `chat` and a `responses` upstream. Its children are measured too."""
+    """Runs `trunkline serve` with an upstream of each kind. Its children are measured too."""
     tables = [
         f'[upstreams.{kind}]\nkind = "{kind}"\nbase_url = "{upstream.url}/v1"\nmodels = ["{model}"]\n'
-        for kind, model in (("chat", MODEL), ("responses", RELAYED_MODEL))
+        'api_key_env = "MOCK_KEY"\n'
+        for kind, model in MODEL_OF_KIND.items()
     ]
     config = "".join([f"state_dir = {json.dumps(str(state_dir))}\n", *tables])
-    with trunkline_serve(config, environment=bare_environment()) as (port, servers):
+    with trunkline_serve(config, environment=bare_environment(MOCK_KEY=API_KEY)) as (port, servers):
         yield Gateway(port, _with_children(servers.processes))
 
 
 @contextlib.contextmanager
 def litellm(upstream: MockUpstream) -> Iterator[Gateway]:
     port = free_port()
-    bridge = {
-        "model": "openai/mock",
-        "api_key": "none",
-        "api_base": f"{upstream.url}/v1",
-        "use_chat_completions_api": True,
+    providers: dict[str, dict[str, object]] = {
+        "chat": {"model": "openai/mock", "api_base": f"{upstream.url}/v1", "use_chat_completions_api": True},
+        # It streams Responses only from a model that it knows.
+        "responses": {"model": "openai/gpt-5.1", "api_base": f"{upstream.url}/v1"},
+        "messages": {"model": "anthropic/claude-sonnet-4-6", "api_base": upstream.url},
     }
     config = {
-        "model_list": [{"model_name": MODEL, "litellm_params": bridge}],
+        "model_list": [
+            {"model_name": MODEL_OF_KIND[kind], "litellm_params": provider | {"api_key": "none"}}
+            for kind, provider in providers.items()
+        ],
         "litellm_settings": {"telemetry": False},
         "general_settings": {"master_key": API_KEY},
     }

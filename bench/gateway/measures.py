@@ -11,11 +11,10 @@ from typing import Any
 
 from bench.gateway.client import Answer, Refused, ask
 from bench.gateway.gateways import Gateway
-from bench.gateway.requests import Json, Requests
+from bench.gateway.requests import FEW_TOKENS, Json, Requests
 
 _WARM_UPS = 2
 _IDLE_CPU_SECONDS = 0.002
-FEW_TOKENS = 4
 _TURNS_PER_CONVERSATION = 5
 _CONVERSATIONS_AT_ONCE = 4
 _LARGE_OUTPUT_CHARACTERS = 20_000

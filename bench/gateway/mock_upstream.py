@@ -1,4 +1,4 @@
-"""A Chat Completions and Responses server that takes no time: `python -m bench.gateway.mock_upstream PORT`.
+"""An upstream of every kind that takes no time: `python -m bench.gateway.mock_upstream PORT`.
 
 It writes one event for each token, up to the request's limit. `GET /pace/SECONDS` sets the time between them.
 """
@@ -16,7 +16,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from bench.gateway.requests import MODEL, RELAYED_MODEL
+from bench.gateway.requests import FEW_TOKENS, MODEL_OF_KIND
+
+# LiteLLM raises a lower limit to this one, which is the least that OpenAI's Responses takes.
+_RAISED_LIMIT = 16
 
 
 class _Limit(msgspec.Struct):
@@ -31,9 +34,12 @@ def _chunk(delta: dict[str, str], finish_reason: str | None = None, **fields: An
     return b"data: %b\n\n" % msgspec.json.encode(chunk | fields)
 
 
+def _named(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))
+
+
 def _event(kind: str, **fields: Any) -> bytes:
-    event = {"type": f"response.{kind}", **fields}
-    return b"event: response.%b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode(event))
+    return _named(f"response.{kind}", **fields)
 
 
 async def _chat(words: AsyncIterator[str], count: int) -> AsyncIterator[bytes]:
@@ -59,6 +65,19 @@ async def _responses(words: AsyncIterator[str], count: int) -> AsyncIterator[byt
     yield _event("output_item.done", output_index=0, item=done) + _event("completed", response=whole)
 
 
+async def _messages(words: AsyncIterator[str], count: int) -> AsyncIterator[bytes]:
+    message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "mock", "content": []}
+    yield _named("message_start", message=message | {"usage": {"input_tokens": 1, "output_tokens": 1}})
+    yield _named("content_block_start", index=0, content_block={"type": "text", "text": ""})
+    async for word in words:
+        yield _named("content_block_delta", index=0, delta={"type": "text_delta", "text": word})
+    end = _named("message_delta", delta={"stop_reason": "max_tokens"}, usage={"output_tokens": count})
+    yield _named("content_block_stop", index=0) + end + _named("message_stop")
+
+
+_WRITERS = {"/v1/chat/completions": _chat, "/v1/responses": _responses, "/v1/messages": _messages}
+
+
 class _Model:
     def __init__(self) -> None:
         self._step_seconds = 0.0
@@ -70,7 +89,8 @@ class _Model:
     async def answer(self, request: Request) -> Response:
         limit = msgspec.json.decode(await request.body(), type=_Limit)
         count = limit.max_tokens or limit.max_completion_tokens or limit.max_output_tokens or 1
-        write = _responses if request.url.path.endswith("responses") else _chat
+        count = FEW_TOKENS if limit.max_output_tokens == _RAISED_LIMIT else count
+        write = _WRITERS[request.url.path]
         return StreamingResponse(write(self._words(count), count), media_type="text/event-stream")
 
     async def _words(self, count: int) -> AsyncIterator[str]:
@@ -82,15 +102,15 @@ class _Model:
 
 
 async def _models(_request: Request) -> Response:
-    entries = [{"id": name, "object": "model"} for name in (MODEL, RELAYED_MODEL)]
+    entries: list[dict[str, Any]] = [{"id": name, "object": "model"} for name in MODEL_OF_KIND.values()]
+    entries[-1]["supported_endpoints"] = ["/v1/messages"]
     return JSONResponse({"object": "list", "data": entries})
 
 
 def main(port: int) -> None:
     model = _Model()
     routes = [
-        Route("/v1/chat/completions", model.answer, methods=["POST"]),
-        Route("/v1/responses", model.answer, methods=["POST"]),
+        *(Route(path, model.answer, methods=["POST"]) for path in _WRITERS),
         Route("/pace/{seconds:float}", model.set_pace),
         Route("/v1/models", _models),
         Route("/health", _models),

@@ -9,8 +9,14 @@ from typing import Any
 Json = dict[str, Any]
 
 MODEL = "instant"
-# The same model, where it is reached through an upstream of kind `responses`.
-RELAYED_MODEL = "instant-relayed"
+# The same model's name at each kind of upstream. Copilot lists it for its Messages API.
+MODEL_OF_KIND = {
+    "chat": MODEL,
+    "responses": "instant-relayed",
+    "messages": "claude-instant",
+    "copilot": "claude-instant-copilot",
+}
+FEW_TOKENS = 4
 CALL_NAME = "exec_command"
 CALL_ARGUMENTS = {"cmd": "sed -n 1,200p src/main.py", "yield_time_ms": 1000}
 INSTRUCTION_CHARACTERS = 20_000

@@ -1,6 +1,7 @@
 """The gateway benchmark, at a tiny scale and without its peer. No timing is asserted."""
 
 import json
+from typing import get_args, get_type_hints
 
 import pytest
 
@@ -9,6 +10,7 @@ from bench.gateway.gateways import ModelFiles
 from bench.gateway.requests import Requests
 from tests.support.real_model import real_model_folder
 from tests.support.scripted_model import template_source
+from trunkline_runtime.config import UpstreamConfig
 
 TINY = Scale(
     request_kilobytes=(60,),
@@ -17,6 +19,7 @@ TINY = Scale(
     tokens_per_stream=10,
     turns=10,
     upstream_requests=2,
+    upstream_rounds=1,
     tokens_of_one_stream=20,
     stored_responses=50,
     api_kilobytes=(40,),
@@ -49,12 +52,11 @@ def test_cpu_time_is_read_from_each_process(benchmark):
     assert {"edge_us", "toolbroker_us", "worker_us"} < benchmark.cpu_per_token()["trunkline"].keys()
 
 
-def test_cpu_time_before_an_upstream_counts_every_process_on_both_wires():
+def test_cpu_time_before_an_upstream_counts_every_process_for_each_kind():
     figures = upstream_cpu(TINY, has_peer=False)
     assert figures["trunkline_processes"] >= 3
-    assert all(
-        figures["ms_per_400_KB_request"][side] > 0 for side in ("trunkline_chat", "trunkline_responses")
-    )
+    kinds = get_args(get_type_hints(UpstreamConfig)["kind"])
+    assert all(figures["ms_per_400_KB_request"][f"trunkline_{kind}"] > 0 for kind in kinds)
     assert figures["us_per_token_3_streams"]["tokens_per_delta"]["trunkline_chat"] >= 1
 
 
