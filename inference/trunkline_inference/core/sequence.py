@@ -58,6 +58,20 @@ class TokenRecord:
 
 
 @dataclass(eq=False)
+class Outlook:
+    """What may follow a sequence. Its KV cache entry shares this, since some is known only after its end."""
+
+    conversation_id: int | None = None  # no two tenants have the same
+    # It is no request, but the start of a prompt to come, for idle prefill.
+    is_forecast: bool = False
+    awaits_result: bool = False  # of a tool call
+    is_superseded: bool = False  # by a later turn
+
+    def continues(self, other: "Outlook") -> bool:
+        return self.conversation_id is not None and self.conversation_id == other.conversation_id
+
+
+@dataclass(eq=False)
 class SequenceState:
     """One request's tokens, sampling state and outcome. It survives preemption."""
 
@@ -82,6 +96,7 @@ class SequenceState:
     max_chunk: int | None = None  # the longest prefill chunk, if shorter than the backend's
     # False if later prompts seldom share what is past `stable_length`, so its slot may be taken over.
     keeps_tail: bool = True
+    outlook: Outlook = field(default_factory=Outlook)
     num_prompt_tokens: int = field(init=False)
     num_cached_tokens: int | None = None  # set when it is first admitted
     admitted_at: float | None = None  # by the monotonic clock

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from trunkline_inference.core.backend import Backend, Bytes, CacheFull, UnusableState, abilities_of
-from trunkline_inference.core.sequence import SequenceState
+from trunkline_inference.core.sequence import Outlook, SequenceState
 from trunkline_inference.kv_cache.disk_cache import DiskCache, DiskMatch, SavedFile
 from trunkline_inference.kv_cache.prefix import (
     MIN_WORTHWHILE_TOKENS,
@@ -15,11 +15,12 @@ from trunkline_inference.kv_cache.prefix import (
     Prefix,
     checkpoints_to_keep,
 )
+from trunkline_inference.kv_cache.retention import Worth, worth_of
 
 _T = TypeVar("_T")
 
 # An idle slot is taken over if at most this many of its tokens are lost; otherwise it is forked.
-_EXPENDABLE_TOKENS = 16
+EXPENDABLE_TOKENS = 16
 # A fork takes almost no room in the backend, but its tokens take host memory, and time in every match.
 _MAX_IDLE = 256
 # The checkpoints per slot to assume for a backend that drops them by itself.
@@ -31,6 +32,9 @@ class CacheEntry(Prefix):
     """A prefix that occupies one of the backend's slots, on the device or swapped out."""
 
     slot: int
+    outlook: Outlook
+    # In a forecast, the tokens from here on were prefilled while idle, and no request has used them yet.
+    unused_from: int
     used_at: float = field(default_factory=time.time)
     origin: SavedFile | None = None  # the file that it was loaded from
     keeps_tail: bool = True  # see SequenceState
@@ -45,12 +49,24 @@ class CacheEntry(Prefix):
             length,
             checkpoints,
             slot,
+            sequence.outlook,
+            length,
             records=sequence.records,
             user_starts=sequence.checkpoint_positions,
             stable_length=sequence.stable_length,
             opening_length=sequence.opening_length,
             keeps_tail=sequence.keeps_tail,
         )
+
+    @property
+    def worth(self) -> Worth:
+        return worth_of(self.outlook, self.used_at)
+
+    def claim_unused(self, length: int) -> int:
+        """Returns how many of the first `length` tokens come from idle prefill. Each is claimed once."""
+        count = max(length - self.unused_from, 0) if self.outlook.is_forecast else 0
+        self.unused_from += count
+        return count
 
 
 @dataclass(frozen=True)
@@ -66,8 +82,8 @@ class PrefixMatch:
 class PrefixCache:
     """Keeps each slot's KV cache after its request ends, for later prompts of the same tenant.
 
-    When the device is full, the least recently used slots are swapped to host memory, and from there go to
-    disk.
+    When the device is full, slots are swapped to host memory, and from there go to disk: those of the least
+    `Worth` first, and of those the least recently used. A forecast gets only room that no turn needs.
     """
 
     def __init__(self, backend: Backend, max_swapped_bytes: int, disk: DiskCache | None = None) -> None:
@@ -84,6 +100,7 @@ class PrefixCache:
         # Unused entries, on the device and swapped out. In both, the least recently used comes first.
         self.idle: list[CacheEntry] = []
         self.swapped_bytes: dict[CacheEntry, int] = {}
+        self._serves_forecast = False  # whom the latest `acquire` was for, since a forecast runs alone
 
     def match(self, tenant: str, tokens: "array[int]") -> PrefixMatch:
         """Finds the entry that saves the most prefill, allowing for the cost of swapping it in."""
@@ -98,14 +115,16 @@ class PrefixCache:
 
         best = max(entries, key=score)
         nearest = max(entries, key=lambda entry: (common[entry], -entry.length))
-        diverges = common[nearest] < min(nearest.length - _EXPENDABLE_TOKENS, len(tokens) - 1)
+        diverges = common[nearest] < min(nearest.length - EXPENDABLE_TOKENS, len(tokens) - 1)
         if score(best)[0] <= 0:
             return PrefixMatch(None, 0, common[nearest], diverges)
         return PrefixMatch(best, best.reusable_length(common[best]), common[nearest], diverges)
 
     def acquire(self, sequence: SequenceState, match: PrefixMatch) -> CacheEntry:
         """Returns a slot with the matched prefix, and room reserved for the rest. Raises CacheFull."""
-        source = match.source
+        source, self._serves_forecast = match.source, sequence.outlook.is_forecast
+        if not self._serves_forecast:
+            self._supersede(sequence.outlook)
         try:
             slot, length = self._branch(source, match.num_reusable_tokens) if source else self._open()
         finally:
@@ -121,6 +140,11 @@ class PrefixCache:
             self.release(entry)
             raise
         return entry
+
+    def make_way_for_results(self) -> None:
+        """Swaps out the entries that would slow an expected tool turn, so that it need not wait for that."""
+        if self._backend.idle_slots_cost_time and any(map(_awaits_result, self.idle)):
+            self._swap_out_idle()
 
     def adopt(self, sequence: SequenceState, saved: DiskMatch, parts: Sequence[Bytes]) -> None:
         """Adds a prefix from disk as a swapped-out entry. It may exceed the cap until the next `acquire`."""
@@ -173,7 +197,7 @@ class PrefixCache:
         else:
             self._backend.free(entry.slot)
         if len(self.idle) > _MAX_IDLE:
-            self._evict(self.idle[0], keep=None)
+            self._evict(min(self.idle, key=lambda each: each.worth), keep=None)
 
     def save(self) -> None:
         """Moves every entry that is not busy to disk. The latest go first, in case the process is killed."""
@@ -188,6 +212,11 @@ class PrefixCache:
                 self._backend.free(entry.slot)
             entries.clear()
 
+    def _supersede(self, outlook: Outlook) -> None:
+        for entry in (*self.idle, *self.swapped_bytes):
+            if entry.outlook is not outlook and entry.outlook.continues(outlook):
+                entry.outlook.is_superseded = True
+
     def _open(self) -> tuple[int, int]:
         return self._with_eviction(self._backend.open), 0
 
@@ -200,9 +229,11 @@ class PrefixCache:
         kept_length = source.length if source.keeps_tail else min(source.length, source.stable_length)
         num_tail_tokens = kept_length - length
         is_side_branch = num_tail_tokens > max(length, MIN_WORTHWHILE_TOKENS)
+        is_protected = self._serves_forecast and source.worth is Worth.NEEDED
+        needs_copy = is_protected or num_tail_tokens > EXPENDABLE_TOKENS
         if source in self.swapped_bytes:
             try:
-                if self._storage and num_tail_tokens > _EXPENDABLE_TOKENS:
+                if self._storage and needs_copy:
                     return self._copy_of_swapped(source, length)
                 self._with_eviction(lambda: self._backend.swap_in(source.slot), keep=source)
             except UnusableState:
@@ -214,13 +245,15 @@ class PrefixCache:
                 raise
             del self.swapped_bytes[source]
             self.idle.append(source)
-        if source in self.busy or num_tail_tokens > _EXPENDABLE_TOKENS:
+        if source in self.busy or needs_copy:
             try:
                 return self._with_eviction(lambda: self._backend.fork(source.slot, length), keep=source)
             except CacheFull:
-                if source in self.busy:
+                if source in self.busy or (is_protected and not self._may_evict(source, keep=None)):
                     raise
-            if is_side_branch and (self._disk or self._size(source) <= self._max_swapped_bytes):
+            if is_protected or (
+                is_side_branch and (self._disk or self._size(source) <= self._max_swapped_bytes)
+            ):
                 self._swap_out(source)
                 return self._branch(source, length) if self._storage else self._open()
         self.idle.remove(source)
@@ -239,7 +272,8 @@ class PrefixCache:
     def _swap_out_idle(self) -> None:
         """Swaps out the idle entries that fit in host memory without pushing others out."""
         for entry in [entry for entry in self.idle if entry.length > MIN_WORTHWHILE_TOKENS]:
-            if self._size(entry) + sum(self.swapped_bytes.values()) <= self._max_swapped_bytes:
+            fits = self._size(entry) + sum(self.swapped_bytes.values()) <= self._max_swapped_bytes
+            if fits and self._may_evict(entry, keep=None):
                 self._evict(entry, keep=None)
 
     def _with_eviction(self, attempt: Callable[[], _T], keep: CacheEntry | None = None) -> _T:
@@ -248,19 +282,31 @@ class PrefixCache:
             try:
                 return attempt()
             except CacheFull:
-                victim = next((entry for entry in self.idle if entry is not keep), None)
+                by_worth = sorted(self.idle, key=lambda entry: entry.worth)
+                victim = next((entry for entry in by_worth if self._may_evict(entry, keep)), None)
                 if victim is None:
                     raise
                 self._evict(victim, keep)
 
+    def _may_evict(self, entry: CacheEntry, keep: CacheEntry | None) -> bool:
+        """For a forecast, an entry of any worth may only move to host memory, unless it awaits a result."""
+        if entry is keep:
+            return False
+        if not self._serves_forecast or entry.worth is Worth.STALE:
+            return True
+        return not _awaits_result(entry) and self._fits_in_host(entry, keep, above=Worth.STALE)
+
+    def _fits_in_host(self, entry: CacheEntry, keep: CacheEntry | None, above: Worth) -> bool:
+        """Whether it can be swapped out beside `keep`, and all entries whose worth is above the given."""
+        kept = (size for each, size in self.swapped_bytes.items() if each is keep or each.worth > above)
+        return self._size(entry) + sum(kept) <= self._max_swapped_bytes
+
     def _evict(self, victim: CacheEntry, keep: CacheEntry | None) -> None:
         """Swaps an idle entry out, or drops it if it is too short to keep or too large for host memory."""
-        size = self._size(victim)
-        kept_bytes = self.swapped_bytes.get(keep, 0) if keep else 0
-        if victim.length <= MIN_WORTHWHILE_TOKENS or size + kept_bytes > self._max_swapped_bytes:
+        if victim.length <= MIN_WORTHWHILE_TOKENS or not self._fits_in_host(victim, keep, victim.worth):
             self._drop(victim)
             return
-        self._drop_swapped(self._max_swapped_bytes - size, keep)
+        self._drop_swapped(self._max_swapped_bytes - self._size(victim), keep)
         self._swap_out(victim)
         self._drop_swapped(self._max_swapped_bytes, keep)
 
@@ -273,9 +319,15 @@ class PrefixCache:
 
     def _drop_swapped(self, max_bytes: int, keep: CacheEntry | None = None) -> None:
         excess = sum(self.swapped_bytes.values()) - max_bytes
+        if excess <= 0:
+            return
         # An entry that exceeds the cap by itself goes first, so that it pushes no other out.
-        for entry in sorted(self.swapped_bytes, key=lambda entry: self.swapped_bytes[entry] <= max_bytes):
-            if excess > 0 and entry is not keep:
+        ranks = {
+            each: (size <= self._max_swapped_bytes, each.worth) for each, size in self.swapped_bytes.items()
+        }
+        for entry in sorted(ranks, key=ranks.__getitem__):
+            is_protected = self._serves_forecast and entry.worth is Worth.NEEDED
+            if excess > 0 and entry is not keep and not is_protected:
                 excess -= self.swapped_bytes[entry]
                 self._drop(entry)
 
@@ -295,3 +347,7 @@ class PrefixCache:
         self._backend.free(entry.slot)
         if self._disk and entry.origin:
             self._disk.discard(entry.origin)
+
+
+def _awaits_result(entry: CacheEntry) -> bool:
+    return entry.outlook.awaits_result and entry.worth is not Worth.STALE

@@ -111,8 +111,15 @@ class PromptEncoder:
         )
 
     def encode(
-        self, tenant: str, prompt: Prompt, tools: ToolLookup, images: ImageTokens | None = None
+        self,
+        tenant: str,
+        prompt: Prompt,
+        tools: ToolLookup,
+        images: ImageTokens | None = None,
+        *,
+        is_probe: bool = False,
     ) -> EncodedPrompt:
+        """No request will extend a probe, so it takes no place among the cached histories."""
         text, images = prompt.text, images or {}
         if self._vocabulary.adds_bos and not text.startswith(self._vocabulary.bos_text):
             text = self._vocabulary.bos_text + text
@@ -142,7 +149,7 @@ class PromptEncoder:
                 progress.tokens += turn.tokens
                 progress.encoded = end.start()
         # The longer prefix goes first, since keeping it evicts the prefixes that it extends.
-        for prefix, kept in reversed(resumable):
+        for prefix, kept in () if is_probe else reversed(resumable):
             self._histories.keep(conversation, prefix, kept)
         self._advance(progress, tenant, text, len(text), images)
         header_tokens = sum(map(len, self._pieces(tenant, self._marker.split(prompt.header), images)))

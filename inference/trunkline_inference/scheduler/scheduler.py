@@ -5,8 +5,10 @@ penalty and random number, and a draft token is accepted only if it equals the s
 `Scheduler._sample_and_verify_drafts`.
 """
 
+import contextlib
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trunkline_inference.core.backend import MAX_RUNNING, Backend, CacheFull, SampleRequest, abilities_of
@@ -16,6 +18,7 @@ from trunkline_inference.kv_cache.disk_loader import DiskLoader
 from trunkline_inference.kv_cache.prefix import MIN_WORTHWHILE_TOKENS, common_length
 from trunkline_inference.kv_cache.prefix_cache import PrefixCache, PrefixMatch
 from trunkline_inference.scheduler.batch import BatchItem, RunningSequence, plan_batch
+from trunkline_inference.scheduler.idle_prefill import Forecasts, idle_chunk_tokens, is_worth_prefilling
 from trunkline_inference.scheduler.image_prefill import ImagePrefill
 from trunkline_inference.scheduler.speculation import Speculator
 from trunkline_protos.conversation_pb2 import Finish
@@ -31,6 +34,8 @@ class Totals:
     output_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    idle_prefill_tokens: int = 0
+    idle_prefill_used_tokens: int = 0
 
 
 class Scheduler:
@@ -50,23 +55,33 @@ class Scheduler:
         self._max_running = min(MAX_RUNNING, backend.max_logits, max(backend.max_batch_tokens // 2, 1))
         self._waiting: list[SequenceState] = []
         self._running: list[RunningSequence] = []  # the oldest first
+        self._forecasts = Forecasts()
+        # The forecast that is being loaded from disk or prefilled. No request runs beside it.
+        self._forecast: SequenceState | None = None
         # Pauses admission once the KV cache is full, until a sequence ends or is cancelled.
         self._cache_full = False
 
     @property
     def has_work(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self._waiting or self._running or self._forecasts.next)
 
     @property
     def num_running(self) -> int:
-        return len(self._running)
+        return 0 if self._forecast else len(self._running)
 
     @property
     def num_waiting(self) -> int:
         return len(self._waiting)
 
     def submit(self, sequence: SequenceState) -> None:
+        self._pause_forecast()
+        self._forecasts.drop_conversation(sequence)
         self._waiting.append(sequence)
+
+    def prefill_while_idle(self, forecasts: Sequence[SequenceState]) -> None:
+        """Queues one conversation's forecasts, the likeliest first. `step` never returns them."""
+        self._pause_forecast()
+        self._forecasts.add(forecasts)
 
     def cancel(self, sequence: SequenceState) -> None:
         """Stops a sequence and keeps its KV cache for a retry. It does nothing to one that has ended."""
@@ -79,6 +94,8 @@ class Scheduler:
 
     def clear(self) -> None:
         """Cancels every sequence, saves the KV cache to disk, and leaves the backend empty."""
+        self._pause_forecast()
+        self._forecasts.clear()
         for sequence in [*self._waiting, *(running.sequence for running in self._running)]:
             self.cancel(sequence)
         self.cache.save()
@@ -86,6 +103,40 @@ class Scheduler:
 
     def step(self) -> list[SequenceState]:
         """Runs one forward pass, and returns the sequences that grew or ended."""
+        if self._waiting or self.num_running:
+            return self._step()
+        if forecast := self._forecasts.next:
+            self._step_forecast(forecast)
+        return []
+
+    def _step_forecast(self, forecast: SequenceState) -> None:
+        """Starts the forecast or prefills a chunk of it, but not both, so that a request waits for one."""
+        self._forecast = forecast
+        if self._running:
+            entry, forecast.max_chunk = self._running[0].entry, idle_chunk_tokens(self._backend)
+            length = entry.length
+            self._step()
+            self.totals.idle_prefill_tokens += entry.length - length
+        elif (match := self._disk_loader.match(forecast)) is None:
+            self._disk_loader.wait()
+            return
+        elif is_worth_prefilling(forecast, match):
+            with contextlib.suppress(CacheFull):
+                self._start(forecast, match)
+        if not self._running:
+            self._forecasts.remove(forecast)
+            self._forecast = None
+            if forecast.outcome is not None:
+                self.cache.make_way_for_results()
+
+    def _pause_forecast(self) -> None:
+        """Its KV cache stays, so it goes on from there when it is next."""
+        if forecast := self._forecast:
+            self._disk_loader.cancel(forecast)
+            self.cancel(forecast)
+            self._forecast = None
+
+    def _step(self) -> list[SequenceState]:
         changed = self._admit()
         self._reserve_or_preempt()
         if at_image := self._images.advance(self._running):
@@ -176,7 +227,11 @@ class Scheduler:
 
     def _start(self, sequence: SequenceState, match: PrefixMatch) -> None:
         entry = self.cache.acquire(sequence, match)
-        if sequence.num_cached_tokens is None:
+        num_unused = match.source.claim_unused(entry.length) if match.source else 0
+        if sequence.outlook.is_forecast:
+            entry.unused_from -= num_unused
+        elif sequence.num_cached_tokens is None:
+            self.totals.idle_prefill_used_tokens += num_unused
             sequence.num_cached_tokens, sequence.admitted_at = entry.length, time.monotonic()
             sequence.diverged_at = match.num_common_tokens if match.diverges else None
             self.totals.input_tokens += sequence.num_input_tokens

@@ -27,6 +27,7 @@ from trunkline_protos.inference_pb2 import (
     DescribeResponse,
     FeedRequest,
     GenerateRequest,
+    PrefillWhileIdleResponse,
     StatsRequest,
     StatsResponse,
 )
@@ -67,6 +68,15 @@ class _Servicer(inference_pb2_grpc.InferenceServicer):
         async with rpc.statuses_from_errors(context):
             check_task(self._description, request.conversation)
             return CountTokensResponse(input_tokens=await self._scheduler_thread.count_tokens(request))
+
+    async def PrefillWhileIdle(
+        self, request: GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> PrefillWhileIdleResponse:
+        async with rpc.statuses_from_errors(context):
+            check_task(self._description, request.conversation)
+            if isinstance(self._scheduler_thread, SchedulerThread):
+                await self._scheduler_thread.prefill_while_idle(request)
+            return PrefillWhileIdleResponse()
 
     async def Generate(  # type: ignore[override]
         self, request: GenerateRequest, context: grpc.aio.ServicerContext[Any, Any]

@@ -16,6 +16,8 @@ _TOTALS = {
     "output_tokens": "Tokens written.",
     "drafted_tokens": "Tokens that drafts proposed.",
     "accepted_tokens": "Drafted tokens that the model confirmed.",
+    "idle_prefill_tokens": "Tokens that were prefilled while idle.",
+    "idle_prefill_used_tokens": "Tokens from idle prefill that a prompt then started with.",
 }
 
 

@@ -16,7 +16,9 @@ from trunkline_inference.core.backend import Backend, abilities_of
 from trunkline_inference.core.sequence import SequenceState
 from trunkline_inference.kv_cache.disk_cache import DiskCache
 from trunkline_inference.models.host import free_host_bytes
+from trunkline_inference.scheduler.idle_prefill import MAX_FORECASTS
 from trunkline_inference.scheduler.scheduler import Scheduler
+from trunkline_inference.server.idle_gate import IdleGate
 from trunkline_inference.server.tenant_quotas import TenantQuotas
 from trunkline_inference.turn.processor import Prepared, TurnProcessor
 from trunkline_inference.turn.progress_reports import ProgressReports
@@ -93,6 +95,9 @@ class SchedulerThread:
         self._backend = backend
         self._processor = processor
         self._quotas = TenantQuotas(limits.max_requests)
+        # Idle prefill has places and threads of its own, so that it takes none from requests.
+        self._idle_quotas = TenantQuotas(MAX_FORECASTS)
+        self._idle_gate = IdleGate()
         # Each delivery of deltas wakes three processes, which take the cores from the engine.
         self._delta_seconds = delta_interval_ms / 1000
         self._loop = asyncio.get_running_loop()
@@ -112,6 +117,7 @@ class SchedulerThread:
         if self._stopped:
             raise self._stopped
         with self._quotas.queue_place(request.conversation.tenant), contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(self._idle_gate.closed())
             self._streams.add(stream := _Stream(merges_deltas=self._delta_seconds > 0))
             cleanup.callback(self._streams.remove, stream)
             turn = await self._quotas.run_in_pool(self._prepare, request)
@@ -130,6 +136,13 @@ class SchedulerThread:
                     yield (events := await stream.take())
             finally:
                 self._commands.put(functools.partial(self._cancel, turn.sequence))
+
+    async def prefill_while_idle(self, request: GenerateRequest) -> None:
+        """Returns once the forecasts are queued, so that a worker that stops does not wait for them."""
+        with self._idle_quotas.queue_place(request.conversation.tenant):
+            prepare = functools.partial(self._idle_quotas.run_in_pool, self._forecasts, request)
+            forecasts = await self._idle_gate.run(prepare)
+        self._commands.put(functools.partial(self._scheduler.prefill_while_idle, forecasts))
 
     async def count_tokens(self, request: GenerateRequest) -> int:
         await self._quotas.run_in_pool(self._refresh_disk_index, request)
@@ -156,6 +169,10 @@ class SchedulerThread:
         if request.conversation.HasField("completion"):
             return self._processor.completions.prepare(request.conversation)
         return self._processor.prepare(request)
+
+    def _forecasts(self, request: GenerateRequest) -> list[SequenceState]:
+        self._refresh_disk_index(request)
+        return self._processor.forecasts(request)
 
     def _refresh_disk_index(self, request: GenerateRequest) -> None:
         if self._disk:

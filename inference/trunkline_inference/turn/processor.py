@@ -2,18 +2,18 @@
 
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trunkline_inference.core.backend import abilities_of
+from trunkline_inference.core.backend import SamplingSettings, abilities_of
 from trunkline_inference.core.loaded_model import LoadedModel
-from trunkline_inference.core.sequence import SequenceState
-from trunkline_inference.kv_cache.prefix import before_image, common_length
+from trunkline_inference.core.sequence import Outlook, PlacedTile, SequenceState
 from trunkline_inference.prompt.encoder import EncodedPrompt, PromptEncoder
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt, callable_tools
 from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_inference.turn.completions import CompletionProcessor, PreparedCompletion
+from trunkline_inference.turn.forecasts import Continuations, KnownPrefix, NoOutput
 from trunkline_inference.turn.images import Images, ResolvedConversation
 from trunkline_inference.turn.logprobs import LogprobRecorder
 from trunkline_inference.turn.output_factory import OutputFactory
@@ -21,16 +21,7 @@ from trunkline_inference.turn.output_state import TurnOutput
 from trunkline_inference.turn.prompt_limit import PromptLimit
 from trunkline_inference.turn.sampling_settings import SamplingResolver
 from trunkline_inference.turn.token_records import TokenRecords
-from trunkline_protos.conversation_pb2 import (
-    ROLE_SYSTEM,
-    ROLE_USER,
-    Conversation,
-    Event,
-    Finish,
-    Message,
-    Part,
-    Role,
-)
+from trunkline_protos.conversation_pb2 import Conversation, Event, Finish
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_runtime.errors import TrunklineError
 
@@ -92,15 +83,10 @@ class TurnProcessor:
         prompt = self.format.prompt(conversation, tools)
         encoded = self._encode(resolved, prompt, tools)
         output_state = self._outputs.start(conversation, prompt, encoded, tools)
-        tokens, stable_length, checkpoint_positions = (
-            encoded.tokens[:],
-            encoded.stable_length,
-            encoded.user_starts,
-        )
         if request.prefill_only:
-            encoded, stable_length, checkpoint_positions = self._prefix_to_warm(resolved, encoded, tools)
-            tokens = encoded.tokens[: stable_length + 1]
-        tiles = self._images.place(resolved, encoded.tokens) if self._images and resolved.layouts else []
+            prefix = self._continuations(resolved, tools).to_warm(encoded)
+            warming = self._prefill_only(resolved, prefix)
+            return PreparedTurn(prefix.prompt, output_state, warming, output_state.parser.take_events)
         logprobs = None
         if sampling.HasField("top_logprobs"):
             logprobs = LogprobRecorder(
@@ -108,18 +94,20 @@ class TurnProcessor:
             )
         sequence = SequenceState(
             conversation.tenant,
-            tokens,
-            stable_length,
+            encoded.tokens[:],
+            encoded.stable_length,
             settings,
             sampling.seed if sampling.HasField("seed") else secrets.randbits(64),
             sampling.max_output_tokens or None,
             output_state,
-            checkpoint_positions=[length for length in checkpoint_positions if length <= stable_length],
-            prefill_only=request.prefill_only,
+            checkpoint_positions=[
+                length for length in encoded.user_starts if length <= encoded.stable_length
+            ],
             watch_logits=logprobs.watch if logprobs else None,
             records=self.records.of(encoded.conversation_id),
             opening_length=encoded.opening_length,
-            tiles=[tile for tile in tiles if tile.end < len(tokens)],
+            tiles=[tile for tile in self._tiles(resolved, encoded) if tile.end < len(encoded.tokens)],
+            outlook=Outlook(encoded.conversation_id),
         )
         return PreparedTurn(
             encoded,
@@ -127,6 +115,16 @@ class TurnProcessor:
             sequence,
             logprobs.take_events if logprobs else output_state.parser.take_events,
         )
+
+    def forecasts(self, request: GenerateRequest) -> list[SequenceState]:
+        """The prefixes to prefill while idle, for a conversation that ends with the model's turn."""
+        resolved = self._resolve_images(request.conversation)
+        tools = callable_tools(resolved.conversation, request.spellings)
+        prefixes = self._continuations(resolved, tools).after_turn()
+        sequences = [self._prefill_only(resolved, prefix) for prefix in prefixes]
+        for sequence in sequences:
+            sequence.outlook.is_forecast = True
+        return sequences
 
     def progress(self, turn: Prepared) -> list[Event] | TrunklineError:
         """Returns the turn's new events, or its error. Call it between the scheduler's steps."""
@@ -140,6 +138,7 @@ class TurnProcessor:
             return turn.last_events(reason)
         if not sequence.prefill_only:
             reason = turn.output_state.parser.end(reason)
+            sequence.outlook.awaits_result = turn.output_state.parser.last_call_end is not None
             if reason == Finish.REASON_STOP:
                 self._remember(turn)
         cache_break = "" if sequence.diverged_at is None else turn.prompt.locate(sequence.diverged_at)
@@ -155,39 +154,35 @@ class TurnProcessor:
     def _resolve_images(self, conversation: Conversation) -> ResolvedConversation:
         return self._images.resolve(conversation) if self._images else ResolvedConversation(conversation)
 
-    def _prefix_to_warm(
-        self, resolved: ResolvedConversation, own: EncodedPrompt, tools: ToolLookup
-    ) -> tuple[EncodedPrompt, int, list[int]]:
-        """For a prefill-only request, returns a prompt, how much of it to prefill, and checkpoint positions.
+    def _continuations(self, resolved: ResolvedConversation, tools: ToolLookup) -> Continuations:
+        def encode(longer: Conversation) -> EncodedPrompt:
+            prompt = self.format.prompt(longer, tools)
+            self._limit.check_characters(len(prompt.text))
+            return self._encoder.encode(longer.tenant, prompt, tools, resolved.tokens, is_probe=True)
 
-        The part to prefill is what a longer conversation would share. Only the template knows that, so it
-        renders a few possible continuations, and their tokens are compared.
-        """
-        conversation = resolved.conversation
+        return Continuations(resolved.conversation, encode)
 
-        def followed_by(role: "Role.ValueType", text: str) -> EncodedPrompt:
-            longer = Conversation()
-            longer.CopyFrom(conversation)
-            longer.items.add(message=Message(role=role, parts=[Part(text=text)]))
-            return self._encoder.encode(
-                conversation.tenant, self.format.prompt(longer, tools), tools, resolved.tokens
-            )
+    def _prefill_only(self, resolved: ResolvedConversation, prefix: KnownPrefix) -> SequenceState:
+        prompt, length = prefix.prompt, prefix.length
+        self._limit.check_tokens(length + 1)
+        return SequenceState(
+            resolved.conversation.tenant,
+            prompt.tokens[: length + 1],
+            length,
+            SamplingSettings(),
+            0,
+            None,
+            NoOutput(),
+            checkpoint_positions=[at for at in (*prompt.user_starts, *prefix.branch_points) if at <= length],
+            prefill_only=True,
+            records=self.records.of(prompt.conversation_id),
+            opening_length=prompt.opening_length,
+            tiles=[tile for tile in self._tiles(resolved, prompt) if tile.end <= length],
+            outlook=Outlook(prompt.conversation_id, awaits_result=prefix.awaits_result),
+        )
 
-        def shared(first: EncodedPrompt, second: EncodedPrompt) -> int:
-            # The last token that both have may merge with some other text.
-            length = max(common_length(first.tokens, second.tokens, len(own.tokens)) - 1, 0)
-            return before_image(first.tokens, length)
-
-        asked = followed_by(ROLE_USER, "a")
-        last = conversation.items[-1] if conversation.items else None
-        if last and (
-            last.HasField("result") or (last.HasField("message") and last.message.role == ROLE_USER)
-        ):
-            prompt, length, other = own, own.stable_length, asked
-        else:
-            prompt, length = asked, shared(asked, followed_by(ROLE_USER, "1"))
-            other = followed_by(ROLE_SYSTEM, "1")
-        return prompt, length, [*prompt.user_starts, shared(prompt, other)]
+    def _tiles(self, resolved: ResolvedConversation, prompt: EncodedPrompt) -> Sequence[PlacedTile]:
+        return self._images.place(resolved, prompt.tokens) if self._images and resolved.layouts else []
 
     def _remember(self, turn: PreparedTurn) -> None:
         sequence = turn.sequence
