@@ -144,8 +144,8 @@ def _is_down(error: TrunklineError) -> bool:
 def _remedy(error: TrunklineError) -> tuple[int, int]:
     """Ranks an error by what a client does about it: wait briefly, compact, retry, or give up."""
     report = report_for(error)
-    codes = ("rate_limit_exceeded", "context_length_exceeded", "server_error", "invalid_prompt")
-    return codes.index(report.stream_code), -(report.context or 0)
+    ranks = {"rate_limit_exceeded": 0, "context_length_exceeded": 1, "server_error": 2}
+    return ranks.get(report.stream_code, len(ranks)), -(report.context or 0)
 
 
 def _joined(route: str, failures: Mapping[str, TrunklineError], deciding: TrunklineError) -> TrunklineError:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from trunkline_cli.agents.codex_config import chooses_search
+from trunkline_cli.agents.codex_config import limits_search
 from trunkline_cli.agents.launcher import (
     Edge,
     catalog_path,
@@ -74,12 +74,15 @@ def _named_model(options: Sequence[str]) -> str | None:
 
 
 def _search_settings(edge: Edge, is_served: bool, options: Sequence[str]) -> Settings:
-    """Switches live search on if the edge serves it, unless the user's files choose a mode themselves."""
-    if is_served:
-        return {} if chooses_search(options) else {"web_search": "live"}
-    if "--search" in options or "live" in _overrides(options, "web_search"):
-        explain_missing_search(edge)
-    return {"web_search": "disabled"}
+    """Search is live if the user asks, or if the edge serves it and the user's files do not limit it.
+
+    Otherwise it is off, not cached, which Codex makes live when it has full access.
+    """
+    is_asked = "--search" in options or _overrides(options, "web_search")[-1:] == ["live"]
+    if is_asked and not is_served:
+        explain_missing_search(edge)  # An upstream may still search by itself.
+    is_live = is_asked or (is_served and not limits_search(options))
+    return {"web_search": "live" if is_live else "disabled"}
 
 
 def _settings(edge: Edge, tool_search: bool, options: Sequence[str]) -> Settings:

@@ -124,3 +124,4 @@ def test_help_needs_no_edge_and_each_reason_for_not_starting_is_named(edge, env,
     assert claude(nowhere, "--version").stdout == "1.0\n"
     assert "trunkline serve" in only_message(claude(nowhere))
     assert "small" in only_message(claude(edge.url, "--model", "smol"))
+    assert "[web_search]" in claude(edge.url, "--allowedTools", "Bash,WebSearch").stderr

@@ -10,6 +10,7 @@ import pytest
 from bench.ports import free_port
 from tests.cli.processes import only_message, run
 from tests.inference.models.fakes import Handler, running, write_program
+from trunkline_cli.agents.codex_config import limits_search
 
 NODE_PROGRAMS = Path(__file__).parents[2] / "node_modules/.bin"
 MODEL = 'org/repo:Q4 "é"'
@@ -36,7 +37,7 @@ class EdgeHandler(Handler):
             # Codex then uses HTTP.
             return self.answer(426, b"")
         self.server.keys.add(self.headers["Authorization"])
-        body = {"data": [{"id": MODEL}], "models": [CATALOG_ENTRY]}
+        body = {"data": [{"id": MODEL}], "models": [CATALOG_ENTRY], "web_search": self.server.web_search}
         if self.server.status != 200:
             body = {"error": {"message": "The worker is loading."}}
         return self.answer(self.server.status, json.dumps(body).encode())
@@ -56,6 +57,7 @@ def edge():
     with running(ThreadingHTTPServer(("127.0.0.1", 0), EdgeHandler)) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.status, server.keys, server.requests, server.items = 200, set(), [], iter(())
+        server.web_search = False
         yield server
 
 
@@ -147,3 +149,37 @@ def test_each_reason_for_not_starting_is_named(edge, env, programs):
     assert "The worker is loading." in message(edge.url)
     edge.status = 401
     assert "TRUNKLINE_API_KEY" in message(edge.url)
+
+
+@pytest.mark.parametrize(
+    ("is_served", "config", "flags", "is_live"),
+    [
+        (True, "", [], [True]),
+        (True, "web_search = 'cached'\nsandbox_mode = 'danger-full-access'", [], []),
+        (False, "", ["--search"], [True]),
+    ],
+)
+def test_search_is_live_if_the_edge_serves_it_or_the_user_asks(edge, env, is_served, config, flags, is_live):
+    edge.web_search = is_served
+    (Path(env["CODEX_HOME"]) / "config.toml").write_text(config)
+    args = ["codex", "--url", edge.url, *flags, "exec", "--skip-git-repo-check", "Hello"]
+    result = run(args, env, cwd=env["HOME"], timeout=90)
+    searches = [tool for tool in edge.requests[0]["tools"] if tool["type"] == "web_search"]
+    assert [tool["external_web_access"] for tool in searches] == is_live
+    assert ("[web_search]" in result.stderr) == (not is_served)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "is_limited"),
+    [
+        ("codex/config.toml", "web_search = 'live'\n[tools.web_search]\nallowed_domains = ['a.test']", False),
+        ("codex/config.toml", "tools.web_search = false", True),
+        ("codex/work.config.toml", "web_search = 'disabled'", True),
+        ("project/.codex/config.toml", "web_search = 'indexed'", True),
+    ],
+)
+def test_a_limit_on_search_counts_in_any_of_codexs_files(tmp_path, monkeypatch, file, text, is_limited):
+    monkeypatch.setenv("CODEX_HOME", str(tmp_path / "codex"))
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text(text)
+    assert limits_search(["-p", "work", "--cd", str(tmp_path / "project/src")]) == is_limited
