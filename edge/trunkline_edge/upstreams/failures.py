@@ -26,6 +26,7 @@ _OVERFLOW = re.compile(
     r"context_length_exceeded|exceeds the context window|input tokens exceed the configured limit"  # OpenAI
     r"|model_max_prompt_tokens_exceeded|prompt token count of \d+ exceeds"  # Copilot
     r"|exceed_context_size|exceeds the available context|context size has been exceeded"  # llama.cpp
+    r"|is too large to process|larger than the max context size"  # and its embeddings
     r"|maximum context length|longer than the maximum model length|model's context length is only"  # vLLM
     r"|longer than the model's context length|model's maximum context limit"  # SGLang
     r"|(exceeds|longer than|greater than) the context length"  # Ollama, LM Studio

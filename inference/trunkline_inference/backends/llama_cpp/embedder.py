@@ -1,5 +1,6 @@
 """A GGUF embedding model: its tokenizer, and a llama.cpp context that pools each input's hidden states."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -51,11 +52,15 @@ class GgufEmbedder:
             )
         self._memory = self._c.llama_get_memory(self._pointer)
         self._batch = self._c.llama_batch_ext_init(self._pointer)
+        self._strips_accents = model.strips_accents
         bare, framed = self._tokenize("a"), self._tokenize("a", adds_special=True)
         start = framed.index(bare[0])
         self._opening, self._closing = framed[:start], framed[start + len(bare) :]
 
     def encode(self, text: str) -> list[int]:
+        if self._strips_accents:
+            # llama.cpp keeps only the first part of a character that it decomposes, which loses most of Korean.
+            text = unicodedata.normalize("NFD", text)
         tokens = [
             token for stretch in stretches_of(text, self._model.vocab) for token in self._tokenize(stretch)
         ]

@@ -141,6 +141,14 @@ class GgufModel:
     def is_causal(self) -> bool:
         return self._metadata(f"{self._metadata('general.architecture')}.attention.causal") != "false"
 
+    @property
+    def strips_accents(self) -> bool:
+        """Whether its tokenizer is an uncased WordPiece."""
+        switches = (
+            self._metadata(f"tokenizer.ggml.normalizer.{key}") for key in ("lowercase", "strip_accents")
+        )
+        return self._metadata("tokenizer.ggml.model") == "bert" and "false" not in switches
+
     def has_experts(self) -> bool:
         return bool(self._number(f"{self._metadata('general.architecture')}.expert_count"))
 

@@ -162,7 +162,7 @@ def write_tiny_gguf(
         shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
     for key, value in (metadata or {}).items():
         writer.kv_data[0].pop(key, None)
-        if type(value) is int and key.endswith(("_count", "_id")):
+        if type(value) is int and key.endswith(("_count", "_id", "_type")):
             writer.add_uint32(key, value)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
