@@ -155,6 +155,8 @@ async def _start(
         events = turn.run()
     else:
         events = run_turn(conversation, services.offers, model)
+    if services.config.idle_prefill and isinstance(model, LocalModel):
+        events = services.idle_prefill.follow(request, _thread(request), events)
     events = services.keys.caller(tenant).until_revoked(events)
     return RunningTurn(services.monitor.watch(events, model=request.model, left_out=left_out), left_out)
 

@@ -16,6 +16,7 @@ from trunkline_edge.store.responses import ResponseStore, opened_store
 from trunkline_edge.telemetry.ledger import opened_ledger
 from trunkline_edge.telemetry.recent_turns import Monitor
 from trunkline_edge.toolbroker_client import RemoteBroker
+from trunkline_edge.turn.idle_prefill import IdlePrefill
 from trunkline_edge.turn.tool_offers import Offers
 from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
 from trunkline_edge.workers.pool import WorkerPool, connected_workers
@@ -39,6 +40,7 @@ class Services:
     telemetry: Telemetry
     store: ResponseStore
     routes: Routes
+    idle_prefill: IdlePrefill
     web_search: WebSearchConfig | None
     drain: Drain
     # Resolves when the shutdown's drain is over, and the turns that still run must end.
@@ -92,6 +94,7 @@ async def connected(
         async with (
             connected_workers(config, addresses, switchboard, shared) as workers,
             connected_upstreams(config, shared) as upstreams,
+            contextlib.aclosing(IdlePrefill(workers, offers, lambda key: keys.caller(key).may_use)) as idle,
         ):
             yield Services(
                 broker,
@@ -103,6 +106,7 @@ async def connected(
                 telemetry,
                 store,
                 routes=Routes(config.routes),
+                idle_prefill=idle,
                 web_search=config.web_search,
                 drain=drain,
                 stopping=stopping,

@@ -46,6 +46,8 @@ class Worker:
         self.load = Load()
         # The worker's latest description, which is kept while it restarts.
         self.description: DescribeResponse | None = None
+        # It grows when the worker restarts, and so loses its KV cache.
+        self.num_connections = 0
         self._name = name
         self._context = context
         self._stub = InferenceStub(self.connection.channel)
@@ -80,6 +82,10 @@ class Worker:
         with errors_from_statuses(self.connection.service):
             return (await self._stub.CountTokens(request, metadata=self.connection.metadata)).input_tokens
 
+    async def prefill_while_idle(self, request: GenerateRequest) -> None:
+        with errors_from_statuses(self.connection.service):
+            await self._stub.PrefillWhileIdle(request, metadata=self.connection.metadata)
+
     async def close(self) -> None:
         await self.connection.channel.close()
 
@@ -92,6 +98,7 @@ class Worker:
         description.model = self._name or description.model
         description.context = min(description.context, self._context or description.context)
         self.description = description
+        self.num_connections += 1
 
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         if self.description:  # an older worker would take any request for a chat

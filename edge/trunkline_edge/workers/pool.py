@@ -12,7 +12,8 @@ from trunkline_edge.workers.client import Worker
 from trunkline_edge.workers.discovery import WorkerGroup
 from trunkline_edge.workers.failover import ReplicatedModel
 from trunkline_edge.workers.on_demand import Switchboard, SwitchedModel
-from trunkline_edge.workers.router import Router
+from trunkline_edge.workers.router import Router, conversation_key
+from trunkline_protos.conversation_pb2 import Conversation
 from trunkline_protos.inference_pb2 import DescribeResponse, StatsResponse
 from trunkline_protos.switchboard_pb2 import LocalModel
 from trunkline_runtime.config import Config, ModelConfig
@@ -152,6 +153,17 @@ class WorkerPool:
             return any(worker.connection.is_restarting for worker in workers())
 
         return ReplicatedModel(self._router, name, workers, affinity, is_restarting)
+
+    def running(self) -> list[Worker]:
+        return [worker for worker in self._all_workers() if worker.is_up]
+
+    def next_for(self, name: str, conversation: Conversation, affinity: str | None) -> Worker | None:
+        """The running worker that the conversation's next turn would go to. It loads no model."""
+        name = self._aliases.get(name, name)
+        workers = [worker for worker in self.running() if worker.name == name]
+        return (
+            self._router.choose(conversation_key(name, conversation, affinity), workers) if workers else None
+        )
 
     def loads_on_demand(self, name: str) -> bool:
         return name in self._switched

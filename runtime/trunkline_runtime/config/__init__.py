@@ -44,6 +44,8 @@ class Config(msgspec.Struct, frozen=True):
     memory_gb: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
     # A model that has had no request for this long is unloaded.
     idle_minutes: _Amount | None = None
+    # Workers prefill the start of the next prompt during pauses. That takes power, as on a laptop's battery.
+    idle_prefill: bool = True
     models: dict[str, ModelConfig] = {}
     upstreams: dict[str, UpstreamConfig] = {}
     # By a model's name or a pattern.
