@@ -38,8 +38,8 @@ class ModelTurn(msgspec.Struct, gc=False):
     """All that the model wrote in one turn."""
 
     # Reasoning, messages, hosted items and calls, as the model wrote them.
-    steps: list[Item | Exchange] = msgspec.field(default_factory=list)
-    exchanges: list[Exchange] = msgspec.field(default_factory=list)
+    steps: list[Item | Exchange]
+    exchanges: list[Exchange]
 
 
 @dataclass(frozen=True)
@@ -76,16 +76,16 @@ def arrange(conversation: Conversation, short_ids: bool) -> History:
             entries.append(item.message)
             continue
         if turn is None:
-            entries.append(turn := ModelTurn())
+            entries.append(turn := ModelTurn([], []))
         if kind != "call":
             turn.steps.append(item)
             continue
-        call = item.call
-        exchange = Exchange(call, _fit_id(call.call_id, used_ids, short_ids))
-        if (waiting := unanswered.get(call.call_id)) and waiting[0] is turn:
+        call_id = (call := item.call).call_id
+        exchange = Exchange(call, _fit_id(call_id, used_ids, short_ids))
+        if (waiting := unanswered.get(call_id)) and waiting[0] is turn:
             waiting[1].append(exchange)
         else:
-            unanswered[call.call_id] = turn, [exchange]
+            unanswered[call_id] = turn, [exchange]
         turn.steps.append(exchange)
         turn.exchanges.append(exchange)
     return History("\n\n".join(text_of(item.message.parts) for item in leading), entries)

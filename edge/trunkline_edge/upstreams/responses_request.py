@@ -129,15 +129,19 @@ class _Items:
         return {"type": "input_image", "image_url": part.image_url, "detail": part.image_detail or "auto"}
 
     def _turn(self, turn: ModelTurn) -> list[Json]:
-        items = [item for step in turn.steps if (item := self._step(step))]
+        items: list[Json] = []
+        results: list[Json] = []
+        for step in turn.steps:
+            if isinstance(step, Exchange):
+                call, result = self._exchange(step)
+                items.append(call)
+                results.append(result)
+            elif item := self._step(step):
+                items.append(item)
         # OpenAI refuses reasoning that no message or call follows.
-        if all(item["type"] == "reasoning" for item in items):
-            return []
-        return items + [self._result(exchange) for exchange in turn.exchanges]
+        return items + results if results or any(item["type"] != "reasoning" for item in items) else []
 
-    def _step(self, step: Item | Exchange) -> Json | None:
-        if isinstance(step, Exchange):
-            return self._call(step)
+    def _step(self, step: Item) -> Json | None:
         if step.HasField("hosted_json"):
             return item_entry(step.hosted_json, self._spec.tool_types)
         if not step.HasField("message"):
@@ -160,16 +164,16 @@ class _Items:
             **({"encrypted_content": sealed} if sealed else {}),
         }
 
-    def _call(self, exchange: Exchange) -> Json:
-        call = exchange.call
-        item = {"call_id": exchange.call_id, "name": call.name.name}
+    def _exchange(self, exchange: Exchange) -> tuple[Json, Json]:
+        call, call_id, result = exchange.call, exchange.call_id, exchange.result
         if _is_bare(call, self._spec):
-            text = msgspec.json.decode(call.arguments)[CUSTOM_INPUT_KEY]
-            return {"type": "custom_tool_call", **item, "input": text}
-        return {"type": "function_call", **item, "arguments": replayed_arguments(call.arguments)}
-
-    def _result(self, exchange: Exchange) -> Json:
-        result = exchange.result
-        kind = "custom_tool_call_output" if _is_bare(exchange.call, self._spec) else "function_call_output"
+            kind, result_kind = "custom_tool_call", "custom_tool_call_output"
+            key, value = "input", msgspec.json.decode(call.arguments)[CUSTOM_INPUT_KEY]
+        else:
+            kind, result_kind = "function_call", "function_call_output"
+            key, value = "arguments", replayed_arguments(call.arguments)
         output = result if isinstance(result, str) else self._parts(result)
-        return {"type": kind, "call_id": exchange.call_id, "output": output}
+        return (
+            {"type": kind, "call_id": call_id, "name": call.name.name, key: value},
+            {"type": result_kind, "call_id": call_id, "output": output},
+        )
