@@ -10,6 +10,12 @@ TrunklineError
     └── Draining      it refused the call unread, since it is shutting down
 """
 
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
 
 class TrunklineError(Exception):
     pass
@@ -57,3 +63,16 @@ class Unavailable(TrunklineError):
 
 class Draining(Unavailable):
     pass
+
+
+def map_naming_all_errors(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """Tries every item, and then raises one StartupError with the messages of all that failed."""
+    results, messages = [], []
+    for item in items:
+        try:
+            results.append(function(item))
+        except StartupError as error:
+            messages.append(str(error))
+    if messages:
+        raise StartupError("\n".join(messages))
+    return results

@@ -27,7 +27,7 @@ from trunkline_inference.models.sizes import format_size
 from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_protos.inference_pb2 import TASK_CHAT, TASK_EMBEDDING, DescribeResponse
 from trunkline_runtime.config import Config, ModelConfig
-from trunkline_runtime.errors import StartupError
+from trunkline_runtime.errors import StartupError, map_naming_all_errors
 from trunkline_runtime.model_tasks import NO_CHAT, text_tasks
 
 
@@ -64,16 +64,9 @@ def prepare(
     hardware = hardware or detect_hardware()
     failures: dict[Engine, str] = {}
     while True:
-        checked, errors = [], []
-        for each in wanted:
-            try:
-                checked.append(check(each, hardware, workers, config, say, failures, installs=True))
-            except StartupError as error:
-                errors.append(str(error))
-        if errors:
-            raise StartupError("\n".join(errors))
-        if 0 < len(hardware.gpus) < len(wanted) * workers:
-            checked = [_with_refuge(model, hardware.host) for model in checked]
+        checked = map_naming_all_errors(
+            lambda model: check(model, hardware, workers, config, say, failures, installs=True), wanted
+        )
         try:
             paths = _set_up_and_fetch(checked, config, say)
             return [

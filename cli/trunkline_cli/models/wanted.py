@@ -9,7 +9,7 @@ from trunkline_cli.printing import Say
 from trunkline_inference.models.hardware import Device, detect_hardware
 from trunkline_inference.models.sources import Source, default_name, parse_source
 from trunkline_runtime.config import Config, ModelConfig
-from trunkline_runtime.errors import StartupError
+from trunkline_runtime.errors import StartupError, map_naming_all_errors
 
 if TYPE_CHECKING:
     from trunkline_cli.models.engine_choice import Failures
@@ -33,12 +33,13 @@ def wanted_models(config: Config, model: str | None, context: int | None, say: S
         return [WantedModel(default_name(source), source, ModelConfig(context=context))]
     if model and config.models[model].source is None:
         raise StartupError(f"[models.{model}] runs on workers elsewhere, so it has no source to run here.")
+    entries = {
+        name: entry for name, entry in config.models.items() if entry.source and (not model or name == model)
+    }
+    sources = map_naming_all_errors(parse_source, (str(entry.source) for entry in entries.values()))
     return [
-        WantedModel(
-            name, parse_source(entry.source), msgspec.structs.replace(entry, context=context or entry.context)
-        )
-        for name, entry in config.models.items()
-        if entry.source is not None and (not model or name == model)
+        WantedModel(name, source, msgspec.structs.replace(entry, context=context or entry.context))
+        for (name, entry), source in zip(entries.items(), sources, strict=True)
     ]
 
 

@@ -20,6 +20,7 @@ from trunkline_cli.serve.switching.switcher import ModelSwitcher
 from trunkline_inference.models.hardware import Hardware, detect_hardware
 from trunkline_runtime.config import Config
 from trunkline_runtime.config.variables import named_variables
+from trunkline_runtime.errors import StartupError
 from trunkline_runtime.files import read_text
 
 # Open sockets, channels and files depend on these. Every other key is applied.
@@ -33,7 +34,7 @@ class _Recipe:
     """All that the user has said about a model's workers. While it stays the same, they go on running."""
 
     wanted: WantedModel
-    texts: list[str]
+    texts: list[str | None]
 
     @classmethod
     def of(cls, model: WantedModel) -> "_Recipe":
@@ -41,7 +42,15 @@ class _Recipe:
         # Only the edge knows aliases.
         settings = msgspec.structs.replace(model.settings, aliases=())
         wanted = replace(model, settings=settings)
-        return cls(wanted, [read_text(Path(file)) for file in files if file])
+        return cls(wanted, [_text(file) for file in files if file])
+
+
+def _text(file: str) -> str | None:
+    """None if it cannot be read, which the model's preparation reports with any other errors."""
+    try:
+        return read_text(Path(file))
+    except StartupError:
+        return None
 
 
 @dataclass(frozen=True)

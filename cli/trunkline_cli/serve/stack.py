@@ -71,7 +71,9 @@ def _check_port(host: str, port: int) -> None:
         socket.create_server(address, family=family).close()
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise StartupError(f"Port {port} on {host} is taken. Choose another with --port.") from error
+            raise StartupError(
+                f"Port {port} on {host} is taken. Set `port` in the configuration, or pass --port."
+            ) from error
         raise StartupError(f"Cannot listen on {host!r}, port {port}: {error}.") from error
 
 

@@ -166,3 +166,9 @@ def test_the_configuration_names_models_and_the_command_line_narrows_or_replaces
     assert wanted("org/c") == [("org/c", HubSource("org/c"), None)]
     with pytest.raises(StartupError, match="runs on workers elsewhere"):
         wanted("remote")
+
+
+def test_every_source_that_is_wrong_is_named():
+    config = Config(models={name: ModelConfig(source=f"./{name}.gguf") for name in ("gone", "lost")})
+    with pytest.raises(StartupError, match=r"gone\.gguf.*\n.*lost\.gguf"):
+        wanted_models(config, None, None, print)
