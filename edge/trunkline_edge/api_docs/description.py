@@ -95,8 +95,9 @@ def _complete(request: Json, refused: Mapping[str, str], mcp_entry: Json) -> Non
     properties = request["properties"]
     for name, advice in refused.items():
         properties[name] |= {"deprecated": True, "description": f"Refused when it is set. {advice}"}
-    [tools] = (each for each in properties["tools"]["anyOf"] if "items" in each)
-    tools["items"] = {"anyOf": [tools["items"], mcp_entry]}
+    if "tools" in properties:
+        [tools] = (each for each in properties["tools"]["anyOf"] if "items" in each)
+        tools["items"] = {"anyOf": [tools["items"], mcp_entry]}
 
 
 def _entry(path: str, operation: Operation, references: Mapping[Any, Json]) -> Json:
