@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import os
 import shutil
 import textwrap
@@ -25,6 +26,7 @@ from trunkline_runtime.config import (
     load_config,
     unread_file_advice,
 )
+from trunkline_runtime.config.web_search import WebSearchConfig
 from trunkline_runtime.errors import StartupError, TrunklineError
 
 _WORKER_SECONDS = 3
@@ -211,8 +213,20 @@ async def _check_mcp_servers(findings: _Findings, config: Config) -> None:
             subject = f"MCP server {server.label}"
             if server.state == ServerStatus.STATE_READY:
                 findings.fine(subject, f"{len(server.tools)} tools over {server.transport}")
+                if config.web_search and config.web_search.server == server.label:
+                    with findings.checking("Web search"):
+                        _check_search_tool(config.web_search, server)
             else:
                 findings.fault(subject, f"{server.reason}\nMend or remove [mcp_servers.{server.label}].")
+
+
+def _check_search_tool(search: WebSearchConfig, server: ServerStatus) -> None:
+    schemas = {tool.name: json.loads(tool.input_schema_json or "{}") for tool in server.tools}
+    if search.tool not in schemas:
+        raise StartupError(f"{server.label} has no tool {search.tool!r}. It has: {', '.join(schemas)}.")
+    given = {search.query_argument, *search.arguments}
+    if missing := [name for name in schemas[search.tool].get("required", ()) if name not in given]:
+        raise StartupError(f"{search.tool} needs {missing[0]!r}. Set `query_argument` or `arguments`.")
 
 
 async def _check_upstream(findings: _Findings, config: Config, name: str) -> None:

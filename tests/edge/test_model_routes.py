@@ -244,6 +244,12 @@ async def test_the_catalog_has_a_route_as_its_first_model_with_the_largest_conte
     assert "The routes are: auto, cloud" in (await edge.refusal(400, model="atuo"))["message"]
 
 
+async def test_embeddings_never_move_on(edge, upstream):
+    upstream.overrides["/v1/embeddings"] = NO_QUOTA
+    refusal = error_of(await edge.http.post("/v1/embeddings", json=body(model="cloud")), 429)
+    assert refusal["message"].count("No credit") == 1
+
+
 async def test_a_count_or_a_prewarm_ends_no_rest(edge, upstream):
     upstream.will(NO_QUOTA, NO_QUOTA)
     await edge.refusal(429, model="cloud")

@@ -7,6 +7,7 @@ import pytest
 
 from bench.ports import free_port
 from tests.cli.processes import only_message, run
+from tests.edge.turn.server_tools import journal_server
 from tests.inference.backends.llama_cpp.tiny_gguf import write_tiny_gguf
 from tests.inference.models.fakes import write_program
 from trunkline_cli.doctor import examine
@@ -70,6 +71,17 @@ def test_doctor_goes_on_after_each_fault_and_says_how_to_mend_it(doctor, tmp_pat
     assert "[mcp_servers.quitter]" in faults["MCP server quitter"]
     assert "[upstreams.lab]" in faults["Upstream lab"]
     assert report.endswith("Found 6 faults.\n")
+
+
+@pytest.mark.parametrize(("tool", "words"), [("find", "has no tool 'find'"), ("tally", "needs 'count'")])
+def test_doctor_checks_the_search_tool(doctor, tmp_path, tool, words):
+    args = [journal_server.__file__, str(tmp_path / "journal")]
+    report = doctor(f"""
+        models.good.source = 'good.gguf'
+        mcp_servers.one = {{ command = '{sys.executable}', args = {args} }}
+        web_search = {{ server = 'one', tool = '{tool}' }}
+    """)
+    assert re.search(f"FAULT Web search: .*{words}", report)
 
 
 def test_doctor_fails_on_a_broken_driver_and_a_mistyped_key(env, programs, tmp_path):
