@@ -6,7 +6,12 @@ from collections import deque
 from trunkline_inference.server.multiplex import Feeds
 from trunkline_protos import inference_pb2_grpc
 from trunkline_protos.conversation_pb2 import Accepted, Event, Finish, Progress, Usage, WrittenCall
-from trunkline_protos.inference_pb2 import CountTokensResponse, DescribeResponse, StatsResponse
+from trunkline_protos.inference_pb2 import (
+    CountTokensResponse,
+    DescribeResponse,
+    PrefillWhileIdleResponse,
+    StatsResponse,
+)
 from trunkline_runtime import rpc
 
 MODEL = "scripted"
@@ -39,6 +44,7 @@ class ScriptedWorker(inference_pb2_grpc.InferenceServicer):
     def __init__(self, address, state_dir, model=MODEL, context=8192, reasons=False):
         self.address = address
         self.requests = []
+        self.idle_prefills = asyncio.Queue()
         self.is_waiting = asyncio.Event()
         self.was_cancelled = asyncio.Event()
         self._state_dir = state_dir
@@ -84,6 +90,10 @@ class ScriptedWorker(inference_pb2_grpc.InferenceServicer):
     async def CountTokens(self, request, context):
         self.requests.append(request)
         return CountTokensResponse(input_tokens=request.conversation.ByteSize())
+
+    async def PrefillWhileIdle(self, request, context):
+        self.idle_prefills.put_nowait(request.conversation)
+        return PrefillWhileIdleResponse()
 
     async def Feed(self, request, context):
         async def write(message):

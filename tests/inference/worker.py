@@ -24,10 +24,10 @@ class Outcome:
 
 
 class Worker:
-    def __init__(self, model):
+    def __init__(self, model, max_swapped_bytes=0):
         self.model = model
         self._turns = TurnProcessor(model)
-        self._scheduler = Scheduler(model.backend)
+        self._scheduler = Scheduler(model.backend, max_swapped_bytes)
         self._broker = NameBroker()
 
     def run(self, items, tools=(), **fields):
@@ -50,6 +50,16 @@ class Worker:
             finish=events[-1].finish,
             prompt_tokens=list(turn.prompt.tokens),
         )
+
+    def count_tokens(self, items, tools=(), **fields):
+        return self._turns.count_tokens(request(items, tools, self._broker, **fields))
+
+    def pause(self, items, tools=(), **fields):
+        """Runs idle prefill to its end, for a history that ends with the model's turn."""
+        asked = request(items, tools, self._broker, **fields)
+        self._scheduler.prefill_while_idle(self._turns.forecasts(asked))
+        while self._scheduler.has_work:
+            assert not self._scheduler.step()
 
     def _resolve(self, digest, written):
         call = self._broker.resolve(ResolveRequest(digest=digest, call=written)).call

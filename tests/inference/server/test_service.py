@@ -276,3 +276,21 @@ async def test_a_stop_sequence_is_named_and_has_no_logprobs():
     text = "".join(event.text for event in events)
     assert (text.strip(), events[-1].finish.stop_sequence) == ("x EN y", "END")
     assert b"".join(token.piece for event in events for token in event.logprobs.tokens) == text.encode()
+
+
+async def test_idle_prefill_waits_for_requests_and_counts_apart_from_them():
+    opening, go_on = [system("Work with care. " * 20)], threading.Event()
+    model = scripted_model(lambda _: go_on.wait() and "Done.", SOURCE)
+    async with worker(model) as stub:
+        running = stub.Generate(request([user("hi")]))
+        await running.read()
+        told = asyncio.ensure_future(stub.PrefillWhileIdle(request(opening)))
+        assert not (await asyncio.wait([told], timeout=0.05))[0]
+        go_on.set()
+        await told
+        before = await stub.Stats(StatsRequest())
+        while not (stats := await stub.Stats(StatsRequest())).idle_prefill_tokens:
+            await asyncio.sleep(0.01)
+        assert (stats.input_tokens, stats.running, stats.waiting) == (before.input_tokens, 0, 0)
+        usage = (await events_of(stub.Generate(request([*opening, user("Go.")]))))[-1].finish.usage
+        assert 0 < (await stub.Stats(StatsRequest())).idle_prefill_used_tokens <= usage.cached_tokens
