@@ -6,9 +6,11 @@ from trunkline_edge.core.token_estimate import estimate_tokens
 from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, Conversation, Finish, Item
 
 # A miss is noted from this long if it is a real share of the prompt, and from the second whatever its share.
-NOTICEABLE_SECONDS = 0.25
+_NOTICEABLE_SECONDS = 0.25
 _LONG_SECONDS = 2
 _REAL_SHARE = 0.1
+# Upstreams cache no shorter prefix, and their wait for one this short is the network's.
+_LEAST_UPSTREAM_TOKENS = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,14 +27,16 @@ def costly_miss(
     """What was added since the model's last turn is no miss, since no cache could hold it."""
     usage = finish.usage
     prefilled = usage.input_tokens - usage.cached_tokens
-    if prefill_seconds < NOTICEABLE_SECONDS or prefilled <= 0:
+    # A plain completion and an embedding have no items.
+    if prefill_seconds < _NOTICEABLE_SECONDS or prefilled <= 0 or not (items := conversation.items):
         return None
-    items = conversation.items
     end = next((index + 1 for index in reversed(range(len(items))) if _is_models(items[index])), 0)
     new_share = estimate_tokens(Conversation(items=items[end:])) / estimate_tokens(conversation) if end else 0
     missed = prefilled - round(usage.input_tokens * new_share)
+    if is_upstream and missed < _LEAST_UPSTREAM_TOKENS:
+        return None
     seconds = prefill_seconds * missed / prefilled
-    if seconds < (NOTICEABLE_SECONDS if missed >= _REAL_SHARE * usage.input_tokens else _LONG_SECONDS):
+    if seconds < (_NOTICEABLE_SECONDS if missed >= _REAL_SHARE * usage.input_tokens else _LONG_SECONDS):
         return None
     return CacheMiss(missed, seconds, _cause(bool(end), finish.cache_break, is_upstream))
 

@@ -3,7 +3,6 @@
 A turn has several generations if the model is asked again, runs server-side tools or falls back on another.
 """
 
-import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
@@ -126,13 +125,13 @@ class Generation:
         if miss and (worst is None or miss.seconds > worst.seconds):
             self._record.cache_miss = miss
 
-    def estimate_the_rest(self, conversation: Conversation, is_cancelled: bool) -> bool:
+    def estimate_the_rest(self, conversation: Conversation, has_failed: bool) -> bool:
         """Fills in the counts that never came, and says whether it had to."""
         known = self.usage
         if self._has_final_count or (known.input_tokens and not self._is_upstream):
             return False
-        # An upstream also charges for a request that was dropped while its model was at work.
-        if not (known.input_tokens or self._output_bytes or (is_cancelled and self._is_sent)):
+        # An upstream charges nothing for a refusal, but does for a request that is cancelled while it works.
+        if not (known.input_tokens or self._output_bytes or (self._is_sent and not has_failed)):
             return False
         usage = Usage()
         usage.CopyFrom(known)
@@ -155,18 +154,18 @@ async def metered(
     record = context.turn or TurnRecord()
     record.model, record.upstream, record.worker = shortened(model), upstream, upstream or record.worker
     if monitor and key:
-        await monitor.ledger.admit(key, model, is_upstream=bool(upstream))
-    generation, is_cancelled = Generation(record, context.captured), False
+        await monitor.ledger.admit(key, record.model, is_upstream=bool(upstream))
+    generation, has_failed = Generation(record, context.captured), False
     request.reports_progress, request.reports_text = True, context.captured is not None
     try:
         async with aclosing(generate(generation)) as batches:
             async for batch in batches:
                 if events := generation.read(batch, conversation):
                     yield events
-    except (asyncio.CancelledError, GeneratorExit):
-        is_cancelled = True
+    except Exception:
+        has_failed = True
         raise
     finally:
-        is_estimate = generation.estimate_the_rest(conversation, is_cancelled)
+        is_estimate = generation.estimate_the_rest(conversation, has_failed)
         if monitor and key and generation.usage.ListFields():
             monitor.count_generation(key, record, generation.usage, is_estimate)

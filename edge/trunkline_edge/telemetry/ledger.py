@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 
-from trunkline_edge.core.errors import KeyLimit, Report, quoted
+from trunkline_edge.core.errors import KeyLimit, Report, quoted, report_for
 from trunkline_protos.conversation_pb2 import Usage
 from trunkline_runtime.config.prices import Price, price_of
 from trunkline_runtime.errors import Unavailable
@@ -123,8 +123,14 @@ class Ledger:
                 "The server's owner can give it one under [prices], which may be 0."
             )
             raise KeyLimit(message, Report(403, "forbidden"))
-        is_free = not (price and any(msgspec.structs.astuple(price)))
-        if not is_free and await self.spent(key.tenant, budget) >= budget.dollars:
+        if not (price and any(msgspec.structs.astuple(price))):
+            return
+        try:
+            spent = await self.spent(key.tenant, budget)
+        except Unavailable as error:
+            message = "This API key has a budget, and the store that holds its usage is failing."
+            raise KeyLimit(message, report_for(error)) from error
+        if spent >= budget.dollars:
             message = (
                 f"This API key has spent its budget of {budget}. "
                 f"It starts again on {budget.next_start(today())}, at 00:00 UTC."
@@ -164,12 +170,18 @@ class Ledger:
                 raise
 
     async def keep_current(self) -> None:
+        is_failing = False
         while True:
             await asyncio.sleep(SAVE_SECONDS)
-            with contextlib.suppress(Unavailable):  # the store's own watch reports it
+            try:
                 await self.save()
                 if self._spent_elsewhere is not None:
                     await self._read_costs()
+                is_failing = False
+            except Unavailable as error:
+                if not is_failing:
+                    logger.warning("Usage waits in memory until the store takes it. %s", error)
+                is_failing = True
 
 
 def _copies(rows: Iterable[tuple[tuple[str, str, str], UsageRow]]) -> list[tuple[str, UsageRow]]:

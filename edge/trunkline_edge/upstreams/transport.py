@@ -97,16 +97,18 @@ class Transport:
         """Converts a failure for the client. `who` names its source, if that is not the upstream."""
         if isinstance(failure, UpstreamError) and not who:
             failure.find_cause(vendor_of(self.config, "", "").causes)
-        return client_error(failure, who or f"The upstream `{self.name}`", self._secrets())
+        # The last alternative matches a proxy's user and password.
+        pattern = re.compile(rf"{self._secrets_pattern()}|(?<=://)[^/\s@]{{1,500}}(?=@)")
+        return client_error(failure, who or f"The upstream `{self.name}`", pattern)
 
     def without_secrets(self, text: bytes) -> bytes:
-        return re.sub(self._secrets().pattern.encode(), b"[hidden]", text)
+        return re.sub(self._secrets_pattern().encode(), b"[hidden]", text)
 
-    def _secrets(self) -> re.Pattern[str]:
+    def _secrets_pattern(self) -> str:
+        """Matches any of the secrets, the longest first. With none it matches nothing."""
         secrets = [re.escape(text) for text in (*self._header_secrets, *self._tokens)]
         hidden = sorted((text for text in secrets if len(text) >= _MIN_SECRET_CHARACTERS), key=len)[::-1]
-        # The last alternative matches a proxy's user and password.
-        return re.compile("|".join([*hidden, r"(?<=://)[^/\s@]{1,500}(?=@)"]))
+        return "|".join(hidden) or "(?!)"
 
     async def look_up(
         self, url: str, headers: Mapping[str, str], shape: type[_T], body: Mapping[str, Any] | None = None

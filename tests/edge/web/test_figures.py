@@ -1,6 +1,7 @@
 """The Monitor, Usage and Capture views."""
 
 import json
+import re
 
 import pytest
 import pytest_asyncio
@@ -52,20 +53,19 @@ async def test_the_monitor_says_what_failed_and_which_miss_cost_time_on_a_phone(
     await expect(card(tab, "Failures")).to_contain_text("1 failed, 1 with a warning")
     await expect(card(tab, "Failures")).to_contain_text("400 model_not_found")
     await expect(card(tab, "Cache misses")).to_contain_text("2 s for 300 uncached tokens.")
-    rows = tab.page.locator("#requests tbody tr")
+    rows = tab.page.locator("#requests .notes")
     await expect(rows.first).to_contain_text(refused.headers["x-request-id"])
     for part in (
-        "warning",
-        "25%",
         "functions.clock → clock",
         "Left out web_search",
         "at the tools",
         "1 retry: empty turn",
     ):
         await expect(rows.last).to_contain_text(part)
+    await expect(tab.page.locator("#requests tbody")).to_contain_text(re.compile("failed.*warning.*25%"))
     totals = stack.worker.totals
     totals.drafted_tokens, totals.accepted_tokens = totals.drafted_tokens + 40, totals.accepted_tokens + 30
-    await expect(tab.page.get_by_role("img", name="Draft acceptance: median 75%")).to_be_visible()
+    await expect(tab.page.get_by_role("img", name="Draft acceptance: latest 75%")).to_be_visible()
     await assert_in_view(tab, "monitor")
     await tab.page.get_by_label("Which requests").select_option("missed")
     await expect(rows).to_have_count(1)
@@ -85,7 +85,7 @@ async def test_an_answer_has_its_own_speed_whatever_the_plots_span(tab, edge):
     await expect(card(tab, "Speed")).to_contain_text("83 tokens/s in the last answer")
     for span in ("120", "3600"):
         await tab.page.get_by_label("Time span").select_option(span)
-        await expect(tab.page.get_by_role("img", name="Tokens per second: median 83")).to_be_visible()
+        await expect(tab.page.get_by_role("img", name="Tokens per second: latest 83")).to_be_visible()
 
 
 async def test_usage_shows_the_cost_by_model_key_and_day(tab, stack, edge):

@@ -14,7 +14,7 @@ from tests.support.conversations import assistant, request, user
 from tests.toolbroker.servers.brokers import eventually
 from trunkline_edge.telemetry.cache_misses import costly_miss
 from trunkline_edge.telemetry.request_context import MAX_NAME_LENGTH, MAX_NAMES
-from trunkline_protos.conversation_pb2 import Finish, Usage
+from trunkline_protos.conversation_pb2 import Conversation, Finish, Usage
 from trunkline_runtime.errors import InvalidRequest
 
 
@@ -147,3 +147,11 @@ def test_only_a_miss_that_cost_time_is_noted(items, cached, seconds, cache_break
     ending = Finish(usage=Usage(input_tokens=2000, cached_tokens=cached), cache_break=cache_break)
     miss = costly_miss(request(items).conversation, ending, seconds, is_upstream=False)
     assert (cause in miss.cause and miss.seconds == pytest.approx(seconds, 0.02)) if cause else miss is None
+
+
+def test_an_upstreams_latency_and_a_slow_embedding_are_no_misses():
+    short, long = (Finish(usage=Usage(input_tokens=count)) for count in (500, 5000))
+    conversation = request([*HISTORY, user("Go on.")]).conversation
+    assert costly_miss(conversation, short, 1, is_upstream=True) is None
+    assert "upstream" in costly_miss(conversation, long, 1, is_upstream=True).cause
+    assert costly_miss(Conversation(embedding={}), long, 9, is_upstream=False) is None

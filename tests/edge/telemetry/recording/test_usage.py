@@ -8,7 +8,7 @@ import pytest
 from tests.edge.client import error_of, function
 from tests.edge.scripted_worker import ACCEPTED, MODEL, call, progress, text
 from tests.edge.telemetry.figures import usage_rows
-from tests.edge.upstreams.replies import CUT, HANG, Raw, error
+from tests.edge.upstreams.replies import CUT, HANG, Raw, error, whole
 from trunkline_edge.telemetry import ledger
 from trunkline_runtime.config.prices import Price, price_of
 from trunkline_runtime.errors import Unavailable
@@ -139,3 +139,13 @@ async def test_a_budget_cannot_be_dodged_with_a_model_that_has_no_price(edge, mo
         in error_of(await edge.post(key("ada", budget=Budget(1)), model="chat-2"), 403)["message"]
     )
     assert not mock.requests
+
+
+async def test_embeddings_count_and_are_estimated_where_the_upstream_gives_no_count(edge, mock):
+    vectors = {"data": [{"index": 0, "embedding": [1.0]}]}
+    for answer in (vectors | {"usage": {"prompt_tokens": 7}}, vectors):
+        mock.overrides["/v1/embeddings"] = whole(answer)
+        sent = await edge.http.post("/v1/embeddings", json={"model": "chat-1", "input": "a" * 4000})
+        assert sent.status_code == 200, sent.text
+    [row] = await usage_rows(edge, num_requests=2)
+    assert row["estimated"] == 1 and row["input_tokens"] == pytest.approx(1007, abs=30)

@@ -5,9 +5,14 @@ import { count, counted, duration, rate } from "../format.js";
 import { withCode } from "../widgets.js";
 import { NONE, tile } from "./figures.js";
 import { failureText, missText } from "./notes.js";
-import { median, speedOf } from "./series.js";
+import { speedOf } from "./series.js";
 
 const LINES = 3;
+
+function median(values) {
+  const sorted = values.toSorted((one, other) => one - other);
+  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
+}
 
 function ago(seconds) {
   const [unit, length] =
@@ -28,7 +33,7 @@ function speedTile(requests) {
   if (!timed.length) return tile("Speed", "plain", NONE, line([], "No answer was long enough to time."));
   const lines = [...Map.groupBy(timed, ({ model }) => model)].slice(0, LINES).map(([model, own]) => {
     const waits = own.map((request) => request.first_token_seconds).filter((seconds) => seconds !== null);
-    const wait = waits.length > 0 && `, the first after ${duration(median(waits))}`;
+    const wait = waits.length > 0 && `, first token after ${duration(median(waits))}`;
     return line(
       [model, `median of ${count(own.length)}`],
       [`${rate(median(own.map(speedOf)))} tokens/s`, wait],

@@ -37,22 +37,21 @@ export function whose({ key, is_owner: isOwner }, things) {
 }
 
 /**
- * A table whose rows become labelled blocks where it is narrow.
- * A column is `{heading, cell, kind}`, and its kind is "number" by default, "text" or "notes".
+ * A table whose rows become labelled blocks where it is narrow. A column is `{heading, cell, kind}`, whose
+ * kind is "number" by default, or "text". `notesOf` gives an item's lines that go below its row.
  */
-export function figureTable(label, columns, items) {
-  const shown = columns.filter(Boolean);
-  const rows = items.map((item) =>
-    h(
-      "tr",
-      null,
-      shown.map(({ heading, cell, kind = "number" }) => {
-        const content = cell(item);
-        return h("td", { class: content === NONE ? `${kind} none` : kind, "data-heading": heading }, content);
-      }),
-    ),
-  );
-  const headings = shown.map(({ heading, kind = "number" }) => h("span", { class: kind }, heading));
+export function figureTable(label, columns, items, notesOf = () => []) {
+  const shown = columns.filter(Boolean).map((column) => ({ kind: "number", ...column }));
+  const rows = items.map((item) => {
+    const cells = shown.map(({ heading, cell, kind }) => {
+      const content = cell(item);
+      return h("td", { class: content === NONE ? `${kind} none` : kind, "data-heading": heading }, content);
+    });
+    const notes = notesOf(item);
+    const below = notes.length > 0 && h("tr", { class: "notes" }, h("td", { colspan: shown.length }, notes));
+    return [h("tr", null, cells), below];
+  });
+  const headings = shown.map(({ heading, kind }) => h("span", { class: kind }, heading));
   return h("div", { class: "figures" }, table(label, headings, rows));
 }
 

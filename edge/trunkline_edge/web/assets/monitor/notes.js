@@ -39,5 +39,5 @@ export function notes(request) {
     ...request.left_out.map((name) => ["Left out ", h("code", null, name)]),
     (request.error || request.warnings.length > 0) && h("code", { class: "request-id" }, request.id),
   ];
-  return all.filter(Boolean).map((note) => h("div", null, note));
+  return all.filter(Boolean).map((note) => h("span", null, note));
 }

@@ -2,7 +2,6 @@
 
 import { h } from "../dom.js";
 import { clock } from "../format.js";
-import { median } from "./series.js";
 
 const HEIGHT = 130;
 const MARGIN = { left: 52, right: 8, top: 10, bottom: 22 };
@@ -43,7 +42,8 @@ export function plot(measure, lines, { from, to }, cardWidth) {
   const { format } = measure;
   const shown = lines.map(({ name, points }) => ({ name, points: points.filter(([time]) => time >= from) }));
   const values = shown.flatMap(({ points }) => points.map(([, value]) => value));
-  const headline = values.length ? `median ${format(median(values))}` : "None in this time";
+  const [latest] = shown.flatMap(({ points }) => points).sort(([one], [other]) => other - one);
+  const headline = latest ? `latest ${format(latest[1])}` : "None in this time";
   const ends = [`${Math.round((to - from) / 60)} min ago`, "now"];
   return chart({ ...measure, headline, values, ends, cardWidth }, (x, y) =>
     shown.map(({ name, points }, index) => {

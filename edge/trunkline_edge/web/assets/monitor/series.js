@@ -12,11 +12,6 @@ export function speedOf(request) {
   return request.decode_seconds > 0 ? request.decoded_tokens / request.decode_seconds : null;
 }
 
-export function median(values) {
-  const sorted = values.toSorted((one, other) => one - other);
-  return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
-}
-
 /** Makes a measure with a point for each request that `valueOf` has a value for, at the request's end. */
 function perRequest(valueOf) {
   return ({ requests, to }, model) =>

@@ -68,7 +68,6 @@ export function requestTable(requests, now) {
     { heading: "First token", cell: (row) => orNone(row.first_token_seconds, duration) },
     { heading: "Total", cell: (row) => duration(row.seconds ?? Math.max(0, now - row.started)) },
     requests.some(({ cost }) => cost !== null) && { heading: "Cost", cell: (row) => dollars(row.cost) },
-    { heading: "Notes", kind: "notes", cell: notes },
   ];
-  return figureTable("Recent requests", columns, requests);
+  return figureTable("Recent requests", columns, requests, notes);
 }

@@ -74,7 +74,7 @@ function budgetTable(budgets) {
     { heading: "Budget", cell: (row) => `${dollars(row.dollars)} a ${row.per}` },
     { heading: "Spent", cell: (row) => dollars(row.spent) },
     { heading: "Left", cell: (row) => dollars(Math.max(row.dollars - row.spent, 0)) },
-    { heading: "Used", kind: "notes", cell: meter },
+    { heading: "Used", cell: meter },
   ];
   return [h("h2", null, "Budgets"), figureTable("Budgets", columns, budgets)];
 }
