@@ -8,6 +8,8 @@ import pytest
 from tests.support.conversations import request, user
 from tests.support.scripted_model import scripted_model, template_source
 from trunkline_inference.server import grpc_service
+from trunkline_inference.server.scheduler_thread import _merged
+from trunkline_protos.conversation_pb2 import Event, ResumePoint
 from trunkline_protos.inference_pb2_grpc import InferenceStub
 from trunkline_runtime import rpc
 from trunkline_runtime.config.services import ServicesConfig
@@ -30,3 +32,8 @@ async def test_each_token_is_a_delta_only_without_an_interval(interval):
             deltas = [event.text async for response in stream for event in response.events if event.text]
     assert "".join(deltas) == REPLY
     assert (deltas == list(REPLY)) == (interval == 0)
+
+
+def test_a_progress_report_after_a_resume_point_does_not_lose_its_tokens():
+    point, report = Event(resume_point=ResumePoint(tokens=[7], checksum=1)), Event(progress={})
+    assert _merged([Event(text="a"), point, report]) == [Event(text="a"), report, point]
