@@ -23,8 +23,8 @@ _EMBEDDING_PEERS: dict[str, Flags] = {
 _EMBEDDING_CASES = {
     "query": (100, 1, 60),
     "chunk": (20, 1, 1200),
-    "lines": (3, 256, 60),
-    "index": (3, 32, 800),
+    "lines": (5, 64, 60),
+    "index": (5, 16, 800),
 }
 # For each case: the characters before the cursor, and after it.
 _FILES = {"small_file": (400, 100), "large_file": (6000, 1000)}

@@ -93,7 +93,7 @@ class SequenceState:
     records: list[TokenRecord] = field(default_factory=list)
     opening_length: int = 0  # the tokens before the model's first turn
     tiles: Sequence[PlacedTile] = ()  # in order
-    max_chunk: int | None = None  # the longest prefill chunk, if shorter than the backend's
+    usual_chunk: int | None = None  # the length of its prefill chunks, if not the backend's longest
     # False if later prompts seldom share what is past `stable_length`, so its slot may be taken over.
     keeps_tail: bool = True
     outlook: Outlook = field(default_factory=Outlook)

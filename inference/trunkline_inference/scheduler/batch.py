@@ -46,7 +46,10 @@ class RunningSequence:
         ahead = (at - self.entry.length for at in self.pending_checkpoints if at > self.entry.length)
         before_tile = [tile.start - self.entry.length] if (tile := self._next_tile()) else []
         remaining = self.num_uncomputed - self.sequence.prefill_only
-        return min([remaining, self.sequence.max_chunk or remaining, *ahead, *before_tile])
+        # A short last chunk would cost nearly as much as a whole one, so it joins the one before.
+        if (usual := self.sequence.usual_chunk) and remaining > 1.5 * usual:
+            remaining = usual
+        return min([remaining, *ahead, *before_tile])
 
     @property
     def tile(self) -> PlacedTile | None:

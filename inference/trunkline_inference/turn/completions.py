@@ -19,8 +19,8 @@ from trunkline_protos.conversation_pb2 import Conversation, Event, Finish
 
 # The next keystroke cancels a completion, and that waits for the running pass. So prefill chunks aim at this.
 _PASS_SECONDS = 0.1
-# A smaller chunk is much slower for each token.
-_MIN_CHUNK_TOKENS = 64
+# A CPU's threads share a smaller chunk badly.
+_MIN_CHUNK_TOKENS = 128
 
 
 class PlainOutput:
@@ -74,7 +74,7 @@ class CompletionProcessor:
         self._encoder = InfillEncoder(model.tokenizer)
         self._sampling = sampling
         self._limit = limit
-        self._max_chunk = _quick_chunk(model.backend)
+        self._usual_chunk = _quick_chunk(model.backend)
 
     def prepare(self, conversation: Conversation) -> PreparedCompletion:
         completion, sampling = conversation.completion, conversation.sampling
@@ -92,7 +92,7 @@ class CompletionProcessor:
             sampling.seed if sampling.HasField("seed") else secrets.randbits(64),
             sampling.max_output_tokens or None,
             output,
-            max_chunk=self._max_chunk,
+            usual_chunk=self._usual_chunk,
             keeps_tail=False,
         )
         return PreparedCompletion(sequence, output)

@@ -93,7 +93,7 @@ def test_keystrokes_reuse_the_prefix_and_leave_one_slot(backend):
     assert len(completer.scheduler.cache.idle) == 1
 
 
-@pytest.mark.parametrize(("row_seconds", "chunk"), [(0.01, 64), (0.00001, 512)])
+@pytest.mark.parametrize(("row_seconds", "chunk"), [(0.01, 128), (0.00001, 512)])
 def test_a_slow_device_prefills_in_short_passes_and_a_cancelled_one_is_not_lost(row_seconds, chunk):
     completer = Completer(code_model("ok", max_batch_tokens=512, row_seconds=row_seconds))
     sequence = completer.prepare("x" * 1000, "").sequence

@@ -59,7 +59,7 @@ class GgufEmbedder:
 
     def encode(self, text: str) -> list[int]:
         if self._strips_accents:
-            # llama.cpp keeps only the first part of a character that it decomposes, which loses most of Korean.
+            # llama.cpp keeps only the first part of a decomposed character, which loses most of Korean.
             text = unicodedata.normalize("NFD", text)
         tokens = [
             token for stretch in stretches_of(text, self._model.vocab) for token in self._tokenize(stretch)
