@@ -83,7 +83,7 @@ class _Writer:
             return {}
         # A model that cannot be forced is asked again by the turn loop.
         is_forced = choice.mode == ToolChoice.MODE_REQUIRED and self._uses("forced_choice")
-        is_named = is_forced and len(choice.among) == 1
+        is_named = is_forced and len(choice.among) == 1 and self._spec.vendor.takes_named_choice
         fields: Json = {"tools": [self._tool(tool) for tool in self._spec.chosen_tools(keep_all=is_named)]}
         if choice.mode == ToolChoice.MODE_NONE:
             fields["tool_choice"] = {"type": "none"}

@@ -74,8 +74,9 @@ def llama_cpp_port():
         yield port
 
 
-async def test_the_chat_kind_works_with_llama_cpps_server(llama_cpp_port, broker, state):
-    upstream = UpstreamConfig("chat", f"http://127.0.0.1:{llama_cpp_port}/v1", models=("smol",))
+@pytest.mark.parametrize("kind", ["chat", "messages"])
+async def test_a_kind_works_with_llama_cpps_server(llama_cpp_port, broker, state, kind):
+    upstream = UpstreamConfig(kind, f"http://127.0.0.1:{llama_cpp_port}/v1", models=("smol",))
     async with running_edge(Config(state_dir=str(state), upstreams={"llama": upstream}), broker, []) as edge:
         await edge.until_health(200)
         edge.http.timeout = 120
