@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from trunkline_edge.core.events import Finished, TurnBatches, TurnEvent
+from trunkline_edge.core.events import Accepted, Finished, TurnBatches, TurnEvent
 from trunkline_edge.core.request import Purpose, TurnRequest
 from trunkline_edge.core.thread_offload import HEAVY_ITEMS, off_loop_if
 from trunkline_edge.turn.tool_offers import Offers
@@ -57,17 +57,21 @@ class IdlePrefill:
         return self._follow(turn, events, is_kept=request.purpose is Purpose.ANSWER)
 
     async def _follow(self, turn: _Turn, events: TurnBatches, is_kept: bool) -> TurnBatches:
+        """`is_kept` is False if the client is about to replace the history."""
         conversation, key = turn.conversation, None
-        output: list[TurnEvent] = []
         num_items = len(conversation.items)
-        async with contextlib.aclosing(events):
-            async for batch in events:
-                if key is None:  # here, so that the worker is already at work
-                    self._cancel(key := conversation_key(turn.model, conversation, turn.affinity))
-                output += batch
-                if is_kept and batch and isinstance(batch[-1], Finished):
-                    self._start(key, turn, _unrecorded(output, len(conversation.items) > num_items))
-                yield batch
+        output: list[TurnEvent] = []
+        try:
+            async with contextlib.aclosing(events):
+                async for batch in events:
+                    if key is None:  # only now, since the worker is at work meanwhile
+                        self._cancel(key := conversation_key(turn.model, conversation, turn.affinity))
+                    output += batch
+                    yield batch
+        finally:
+            # A user who interrupts an answer is about to write a message.
+            if is_kept and key is not None and output and not isinstance(output[-1], Accepted):
+                self._start(key, turn, _unrecorded(output, len(conversation.items) > num_items))
 
     async def aclose(self) -> None:
         tasks = list(self._tasks.values())
@@ -122,9 +126,10 @@ class IdlePrefill:
 
 
 def _unrecorded(output: Sequence[TurnEvent], has_rounds: bool) -> list[Item]:
-    """The items that the client will add to the turn's conversation."""
+    """The items that the client will add to the conversation. Of an unfinished turn it keeps no text."""
     transcript = Transcript()
-    transcript.add(() if has_rounds else output)
+    if isinstance(output[-1], Finished) and not has_rounds:
+        transcript.add(output)
     return [*transcript.items(), *(Item(call=event) for event in output if isinstance(event, ToolCall))]
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from tests.edge.client import DEADLINE, PATCH, PATCH_TOOL, function, namespace, running_edge
+from tests.edge.client import DEADLINE, PATCH, PATCH_TOOL, body, function, namespace, running_edge
 from tests.edge.scripted_worker import ScriptedWorker, call, reasoning, text
 from trunkline_edge.turn import idle_prefill
 from trunkline_runtime.config import ModelConfig
@@ -34,6 +34,13 @@ async def test_a_worker_is_told_the_history_as_the_client_will_send_it_back(edge
         "fs__read",
         {"lines": 7},
     )
+
+
+async def test_after_an_interrupted_answer_it_is_told_the_history_before_that(edge, worker):
+    worker.say(text("Let me"), asyncio.Event())
+    async with edge.http.stream("POST", "/v1/responses", json=body(input=ASKED, stream=True)) as answer:
+        await anext(line async for line in answer.aiter_lines() if "Let me" in line)
+    assert (await worker.idle_prefills.get()).items == worker.conversation.items
 
 
 async def test_a_turn_that_follows_within_the_pause_takes_its_place(edge, worker, monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 
 from trunkline_inference.core.backend import SampleRequest, SamplingSettings
 from trunkline_inference.core.sampling import sample_token
-from trunkline_inference.core.sequence import SequenceState
+from trunkline_inference.core.sequence import Outlook, SequenceState
 
 VOCABULARY = 4
 
@@ -51,6 +51,13 @@ def sequence(prompt, max_output=5, tenant="", seed=0, output_state=None, setting
         output_state or Endless(),
         **fields,
     )
+
+
+def forecast(prefix, tenant="", conversation=None, **outlook):
+    outlook = Outlook(conversation, is_forecast=True, **outlook)
+    made = sequence([*prefix, 0], tenant=tenant, prefill_only=True, outlook=outlook)
+    made.stable_length = len(prefix)
+    return made
 
 
 def tokens(length, seed=0):

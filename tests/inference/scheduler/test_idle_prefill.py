@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.inference.scheduler.scheduling import alone, cached, chaotic, run, sequence, step, tokens
+from tests.inference.scheduler.scheduling import alone, cached, chaotic, forecast, run, sequence, step, tokens
 from tests.inference.scheduler.test_scheduler import both_backends, some_backend, some_turn
 from tests.support.fake_backends import CheckpointBackend, PagedBackend
 from trunkline_inference.core.sequence import Outlook
@@ -14,13 +14,6 @@ from trunkline_inference.kv_cache.disk_cache import DiskCache
 from trunkline_inference.kv_cache.prefix import MIN_WORTHWHILE_TOKENS
 from trunkline_inference.kv_cache.retention import EXPECTED_SECONDS, Worth
 from trunkline_inference.scheduler.scheduler import Scheduler
-
-
-def forecast(prefix, tenant="", conversation=None, **outlook):
-    outlook = Outlook(conversation, is_forecast=True, **outlook)
-    made = sequence([*prefix, 0], tenant=tenant, prefill_only=True, outlook=outlook)
-    made.stable_length = len(prefix)
-    return made
 
 
 def pause(scheduler, backend, *forecasts):
