@@ -4,18 +4,16 @@ import time
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from trunkline_edge.core.events import Repaired
 from trunkline_edge.core.thread_offload import HEAVY_BYTES, off_loop_if
 from trunkline_edge.telemetry.cache_misses import CacheMiss
-from trunkline_edge.telemetry.captures import CapturedRequest
+from trunkline_edge.telemetry.captures import CapturedRequest, Captures
 from trunkline_edge.telemetry.credentials import without_credentials
-from trunkline_edge.telemetry.ledger import Key
+from trunkline_edge.telemetry.ledger import Key, Ledger
 from trunkline_edge.telemetry.reasons import reason_of
-
-if TYPE_CHECKING:
-    from trunkline_edge.telemetry.recent_turns import Monitor
+from trunkline_protos.conversation_pb2 import Usage
 
 MAX_NAMES = 32
 MAX_NAME_LENGTH = 128
@@ -84,13 +82,22 @@ class TurnRecord:
         self.outcome, self.status, self.error, self.reason = "failed", status, code, reason
 
 
+class Records(Protocol):
+    """What the code that serves a request needs of the edge's monitor."""
+
+    ledger: Ledger
+    captures: Captures
+
+    def count_generation(self, key: Key, record: TurnRecord, usage: Usage, is_estimate: bool) -> None: ...
+
+
 @dataclass(slots=True)
 class RequestContext:
     id: str = ""
     api: str = ""
     # The method and the path, for a request that no API's label describes.
     path: str = ""
-    monitor: "Monitor | None" = None
+    monitor: Records | None = None
     key: Key | None = None
     captured: CapturedRequest | None = None
     # The name that the client gave.

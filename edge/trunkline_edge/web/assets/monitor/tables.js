@@ -40,7 +40,8 @@ function tokens(request, name) {
 }
 
 function modelCell({ model, route }) {
-  return model || route ? [model, route && h("span", { class: "muted" }, ` via ${route}`)] : NONE;
+  const via = route && h("span", { class: "muted" }, ` via ${route}`);
+  return model || route ? h("span", { class: "model-name" }, model, via) : NONE;
 }
 
 export function requestTable(requests, now) {
