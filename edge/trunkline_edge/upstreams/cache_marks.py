@@ -35,7 +35,7 @@ def mark_chat_request(messages: Sequence[Json], field: str) -> None:
         if field != "cache_control":
             message[field] = _MARK
         elif content := message["content"]:
-            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            parts: list[Json] = [{"type": "text", "text": content}] if isinstance(content, str) else content
             if texts := [part for part in parts if part.get("text", "").strip()]:
                 texts[-1][field], message["content"] = _MARK, parts
 

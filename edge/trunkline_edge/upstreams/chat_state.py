@@ -1,7 +1,7 @@
 """Packs the reasoning state that a Chat or Messages server wants back into `encrypted_content`."""
 
 import base64
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -28,7 +28,7 @@ class ChatState(msgspec.Struct, omit_defaults=True):
     extra: dict[str, Any] | None = None
     call_extras: dict[int, dict[str, Any]] = {}
     # From Messages: a thinking block's `thinking` and `signature`, or a redacted one's `data`.
-    block: dict[Literal["thinking", "signature", "data"], str] = {}
+    block: dict[str, str] = {}
 
     def packed(self) -> str:
         """Returns the state as text, which is empty if there is nothing to keep."""

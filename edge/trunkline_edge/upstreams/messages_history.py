@@ -79,7 +79,7 @@ class MessagesHistory:
             elif thinking := self._thinking(step):
                 blocks.append(thinking)
         # A turn may not end in thinking, as one that was cut off does.
-        while blocks and blocks[-1].get("type") not in ("text", "tool_use"):
+        while blocks and blocks[-1]["type"] not in ("text", "tool_use"):
             blocks.pop()
         self._add("assistant", blocks)
         self._add("user", results)
@@ -97,7 +97,9 @@ class MessagesHistory:
         if not (state and state.block and spec.keeps(item)):
             return None
         self.has_reasoning = True
-        return {**state.block, "type": "redacted_thinking" if "data" in state.block else "thinking"}
+        if "data" in (block := state.block):
+            return {"type": "redacted_thinking", "data": block["data"]}
+        return {"type": "thinking", "thinking": block.get("thinking"), "signature": block.get("signature")}
 
     def _blocks(self, parts: Iterable[Part], is_system: bool = False) -> list[Json]:
         blocks: list[Json] = []

@@ -157,7 +157,7 @@ class MessagesReader(Reader):
         start, written = block.start, "".join(block.pieces)
         if start.type == "tool_use":
             arguments = written or arguments_text(start.input or None)
-            self._held.append(WrittenCall(name=start.name, arguments=arguments, call_id=start.id))
+            self._held.append(WrittenCall(name=start.name or "", arguments=arguments, call_id=start.id or ""))
         elif start.type == "thinking":
             self._seal(thinking=written, signature="".join(block.signature))
         elif start.type == "redacted_thinking":
