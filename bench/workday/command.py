@@ -23,7 +23,8 @@ from bench.workday.scenario import Pause, Turn, workday
 from trunkline_inference.models.host import usable_cores
 
 _TEMPLATES = {"rewriting": REWRITING_TEMPLATE, "stable": TEMPLATE}
-_SCALE = 0.25
+# The most at which all five runs stay well within 14 minutes on two cores.
+_SCALE = 0.2
 # The filters are llama.cpp's defaults.
 _SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "seed": 1}
 # Its prompt cache and flash attention are on by default. `n_cache_reuse` moves cached keys into the gap that
