@@ -2,8 +2,6 @@
 
 import asyncio
 
-import pytest
-
 from tests.edge.upstreams.conftest import broker, config, edge, mock, state  # noqa: F401
 from tests.edge.upstreams.messages.billing import share_read
 from tests.edge.upstreams.messages.conftest import config_file  # noqa: F401
@@ -29,31 +27,26 @@ def will_read_files(mock, project, reading):  # noqa: F811
 
 def assert_cached(mock):  # noqa: F811
     bills = mock.claude.cache.bills
-    print(
-        f"{share_read(bills):.1%} of {sum(bill.whole for bill in bills)} input tokens were read from the cache."
-    )
+    print(f"{share_read(bills):.1%} of {sum(bill.whole for bill in bills)} input tokens were cached.")
     assert len(bills) == NUM_TURNS and f"Line 99 of notes-{NUM_TURNS - 2}-0." in str(mock.last)
     assert share_read(bills) >= 0.9
     assert_each_reads_all_of_the_last(bills)
-    if mock.requests[-1].path == "/v1/messages":
-        assert str(mock.last).count("'signature'") == NUM_TURNS - 1
+    assert str(mock.last).count("'signature'") == NUM_TURNS - 1
 
 
-@pytest.mark.parametrize("model", [OPUS])
-async def test_codex_reads_nine_tenths_of_its_input_from_the_cache(edge, mock, project, model):  # noqa: F811
+async def test_codex_reads_nine_tenths_of_its_input_from_the_cache(edge, mock, project):  # noqa: F811
     will_read_files(mock, project, lambda file: ("exec_command", {"cmd": f"cat {file.name}", "login": False}))
     url, settings = f"http://127.0.0.1:{edge.port}", "model_reasoning_effort = 'high'"
-    items, last = await asyncio.to_thread(run_codex, url, project, "Read.", settings, after=["-m", model])
+    items, last = await asyncio.to_thread(run_codex, url, project, "Read.", settings, after=["-m", OPUS])
     assert items[-1]["text"] == "Done."
     assert last["usage"]["cached_input_tokens"] == sum(bill.read for bill in mock.claude.cache.bills)
     assert_cached(mock)
 
 
-@pytest.mark.parametrize("model", [OPUS])
-async def test_claude_code_reads_nine_tenths_of_its_input_from_the_cache(edge, mock, project, model):  # noqa: F811
+async def test_claude_code_reads_nine_tenths_of_its_input_from_the_cache(edge, mock, project):  # noqa: F811
     will_read_files(mock, project, lambda file: ("Read", {"file_path": str(file)}))
     mock.script[3].calls.append(("ToolSearch", {"query": "select:NotebookEdit"}))
     url = f"http://127.0.0.1:{edge.port}"
-    *_, last = await asyncio.to_thread(run_claude, url, project, "Read.", "--model", model)
+    *_, last = await asyncio.to_thread(run_claude, url, project, "Read.", "--model", OPUS)
     assert last["result"] == "Done." and "NotebookEdit" in [tool["name"] for tool in mock.last["tools"]]
     assert_cached(mock)
