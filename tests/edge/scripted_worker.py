@@ -11,6 +11,7 @@ from trunkline_protos.inference_pb2 import (
     DescribeResponse,
     PrefillWhileIdleResponse,
     StatsResponse,
+    Task,
 )
 from trunkline_runtime import rpc
 
@@ -49,7 +50,7 @@ class ScriptedWorker(inference_pb2_grpc.InferenceServicer):
         self.was_cancelled = asyncio.Event()
         self._state_dir = state_dir
         self._description = DescribeResponse(
-            model=model, context=context, reasons=reasons, engine="script", device="CPU"
+            model=model, context=context, reasons=reasons, engine="script", device="CPU", tasks=Task.values()
         )
         self._scripts = deque()
         self._feeds = Feeds()
@@ -85,7 +86,7 @@ class ScriptedWorker(inference_pb2_grpc.InferenceServicer):
     async def Generate(self, request, context):
         self.requests.append(request)
         async with rpc.statuses_from_errors(context):
-            await self._feeds.deliver(request, self._batches(), context.write)
+            await self._feeds.deliver(request, self._batches(request), context.write)
 
     async def CountTokens(self, request, context):
         self.requests.append(request)
@@ -107,8 +108,9 @@ class ScriptedWorker(inference_pb2_grpc.InferenceServicer):
         finally:
             serving.cancel()
 
-    async def _batches(self):
-        for step in self._scripts.popleft() if self._scripts else (ACCEPTED, text("Hello."), finish()):
+    async def _batches(self, request):
+        output = [Event(vector=bytes(16)) for _ in request.conversation.embedding.inputs] or text("Hello.")
+        for step in self._scripts.popleft() if self._scripts else (ACCEPTED, output, finish()):
             if isinstance(step, Exception):
                 raise step
             if isinstance(step, asyncio.Event):

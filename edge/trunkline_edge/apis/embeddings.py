@@ -38,7 +38,7 @@ def decode_request(body: bytes) -> TurnRequest:
         if not each.ByteSize():
             raise InvalidRequest(f"Input {index} is empty.")
     as_base64 = request.encoding_format == "base64"
-    embedding = Embedding(inputs=inputs, dimensions=request.dimensions, as_base64=as_base64)
+    embedding = Embedding(inputs=inputs, dimensions=request.dimensions or 0, as_base64=as_base64)
     return plain_turn(request.model, Conversation(embedding=embedding), body, request)
 
 

@@ -4,7 +4,7 @@ from contextlib import aclosing
 
 from trunkline_edge.core.events import Accepted, Ending, Finished, TextDelta, TurnBatches, TurnEvent, Vector
 from trunkline_edge.core.interfaces import Model
-from trunkline_protos.conversation_pb2 import Conversation, Event, Finish, Usage
+from trunkline_protos.conversation_pb2 import Conversation, Embedding, Event, Finish, Usage
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_runtime.errors import Unavailable
 
@@ -38,11 +38,14 @@ def _parts(conversation: Conversation, max_inputs: int | None) -> list[Conversat
     inputs = conversation.embedding.inputs
     if max_inputs is None or len(inputs) <= max_inputs:
         return [conversation]
-    shared = {"dimensions": conversation.embedding.dimensions, "as_base64": conversation.embedding.as_base64}
-    return [
-        Conversation(tenant=conversation.tenant, embedding=shared | {"inputs": inputs[at : at + max_inputs]})
+    wanted = conversation.embedding
+    embeddings = (
+        Embedding(
+            inputs=inputs[at : at + max_inputs], dimensions=wanted.dimensions, as_base64=wanted.as_base64
+        )
         for at in range(0, len(inputs), max_inputs)
-    ]
+    )
+    return [Conversation(tenant=conversation.tenant, embedding=each) for each in embeddings]
 
 
 def _turn_event(event: Event) -> TurnEvent | None:

@@ -32,6 +32,14 @@ TYPES = {
     "Source": "base64 url text",
     "Thinking": "enabled disabled adaptive",
 }
+# The field that each request type cannot do without.
+HISTORIES = {
+    "responses.Request": "input",
+    "chat.Request": "messages",
+    "messages.Request": "messages",
+    "CompletionRequest": "prompt",
+    "EmbeddingRequest": "input",
+}
 
 
 def steered_description():
@@ -44,8 +52,8 @@ def steered_description():
         schemas[name]["properties"]["type"] = {"enum": ["", *words.split()]}
     for name in ("Item", "chat.Message"):
         schemas[name]["properties"]["role"] = {"enum": ["user", "assistant", "developer", "tool"]}
-    for api, history in (("responses", "input"), ("chat", "messages"), ("messages", "messages")):
-        request = schemas[f"{api}.Request"]
+    for schema, history in HISTORIES.items():
+        request = schemas[schema]
         kept = {name: each for name, each in request["properties"].items() if not each.get("deprecated")}
         kept.pop("previous_response_id", None)
         request |= {"properties": kept | {"model": {"const": MODEL}}, "required": ["model", history]}
