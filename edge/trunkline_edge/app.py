@@ -26,6 +26,7 @@ from trunkline_edge.http.bodies import LEFT_OUT_HEADER, MODEL_HEADER, error_resp
 from trunkline_edge.http.error_responses import ErrorResponse
 from trunkline_edge.http.guards import KeyGuard, OriginGuard
 from trunkline_edge.services import Services
+from trunkline_edge.telemetry.reasons import plain_path
 from trunkline_edge.telemetry.request_context import note_error
 from trunkline_edge.telemetry.request_log import ID_HEADERS
 from trunkline_edge.web.routes import web_router
@@ -62,7 +63,8 @@ def create_app(services: Services) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def report_bad_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {quoted(request.scope['path'])}."
-        note_error(error.status_code, code := HTTPStatus(error.status_code).name.lower(), message)
+        reason = f"{error.detail}: {request.method} {plain_path(request.scope['path'])}."
+        note_error(error.status_code, code := HTTPStatus(error.status_code).name.lower(), reason)
         return ErrorResponse(Report(error.status_code, code, headers=error.headers or {}), message)
 
     @app.exception_handler(ClientDisconnect)

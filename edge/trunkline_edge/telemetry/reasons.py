@@ -1,16 +1,24 @@
-"""Words a failure for the monitor. An error may quote the prompt, which the monitor must not keep."""
+"""Words a failure for the monitor and the log, which must keep nothing of a prompt that it quotes."""
 
 import re
 
 MAX_REASON_LENGTH = 300
-# These errors quote only the names of models, servers and paths.
-_QUOTING_NAMES = frozenset({"model_not_found", "forbidden", "not_found", "method_not_allowed"})
+# These errors quote only the names of models, servers and stored responses.
+_QUOTING_NAMES = frozenset({"model_not_found", "forbidden", "not_found"})
 _QUOTATION = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*+(?:\1|$)""", re.DOTALL)
 # After these come an upstream's own words, or what was wrong with a call's arguments.
 _OTHERS_WORDS = re.compile(r"(?<= answered \d{3})\b.*|(?<= times in a row)\b.*", re.DOTALL)
 _REFUSED_IN_TURN = (
     "The model's template, its grammar or the toolbroker refused it. A capture has their words."
 )
+_ROUTE_WORD = re.compile(r"[\w.:-]{0,20}", re.ASCII)
+_MAX_SEGMENTS = 8
+
+
+def plain_path(path: str) -> str:
+    """Keeps the segments that may be a route's words. Any other may be a key, or a client's text."""
+    segments = path.split("/", _MAX_SEGMENTS)
+    return "/".join(segment if _ROUTE_WORD.fullmatch(segment) else "..." for segment in segments)
 
 
 def reason_of(code: str, message: str, has_turn: bool) -> str:

@@ -12,8 +12,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trunkline_edge.telemetry.ledger import Key
 from trunkline_edge.telemetry.metrics import EdgeMetrics
+from trunkline_edge.telemetry.reasons import plain_path
 from trunkline_edge.telemetry.recent_turns import Monitor
-from trunkline_edge.telemetry.request_context import CURRENT_CONTEXT, RequestContext, note_error, shortened
+from trunkline_edge.telemetry.request_context import CURRENT_CONTEXT, RequestContext, note_error
 from trunkline_runtime.request_ids import CURRENT_TAG, ID_HEADER, TRACE_HEADERS, RequestTag, is_valid_id
 from trunkline_runtime.telemetry import Telemetry
 
@@ -73,7 +74,7 @@ class RequestLog:
         is_socket, is_lookup = scope["type"] == "websocket", method in ("GET", "HEAD")
         context = self.context_for(request_id, "websocket" if is_socket else _APIS.get(path, "other"))
         if path not in _APIS:
-            context.path = f"{method} {shortened(path)}"
+            context.path = f"{method} {plain_path(path)}"
         send = _with_id(send, request_id)
         if is_socket:
             scope[_FRAMES_KEY] = _Frames(self, context, headers)

@@ -99,8 +99,8 @@ async def test_polling_writes_no_line(edge, lines):
 
 async def test_the_line_of_a_request_to_an_unknown_path_has_that_path(edge, lines, caplog):
     await edge.http.post("/v1/v1/responses?key=secret")
-    await edge.http.get("/api/tags%0A%1B")
-    assert [line["path"] for line in lines] == ["POST /v1/v1/responses", r"GET /api/tags\n\x1b"]
+    await edge.http.get(f"/{KEY * 2}/api/tags/%0A%1B")
+    assert [line["path"] for line in lines] == ["POST /v1/v1/responses", "GET /.../api/tags/..."]
     assert "POST /v1/v1/responses refused not_found in " in caplog.text
 
 

@@ -31,7 +31,7 @@ async def test_a_request_that_reaches_no_model_has_a_failed_row(edge, key):
         ("failed", answer.status_code, answer.headers["x-request-id"]) for answer in refused
     ]
     assert [row["model"] for row in shown] == ["", "nope", MODEL, ""]
-    causes = ["temperature", "'nope'", "1 requests a minute", "'/v1/v1/responses'"]
+    causes = ["temperature", "'nope'", "1 requests a minute", "POST /v1/v1/responses"]
     assert all(cause in row["reason"] for cause, row in zip(causes, shown, strict=True)), shown
 
 
