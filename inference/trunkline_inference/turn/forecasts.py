@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from trunkline_inference.core.backend import TokenMask
 from trunkline_inference.kv_cache.prefix import before_image, common_length
 from trunkline_inference.prompt.encoder import EncodedPrompt
+from trunkline_inference.prompt.message_openers import ASSISTANT
 from trunkline_inference.prompt.messages import is_models
 from trunkline_protos.conversation_pb2 import (
     ROLE_SYSTEM,
@@ -35,6 +36,12 @@ class KnownPrefix:
     # Where else than at a user message the next prompt may diverge.
     branch_points: Sequence[int] = ()
     awaits_result: bool = False
+
+    @property
+    def last_turn_start(self) -> int:
+        """Where the model's last turn starts, or the length if it has had none."""
+        starts = (start for start, kind in self.prompt.messages if kind == ASSISTANT and start < self.length)
+        return max(starts, default=self.length)
 
 
 class NoOutput:

@@ -122,8 +122,9 @@ class TurnProcessor:
         tools = callable_tools(resolved.conversation, request.spellings)
         prefixes = self._continuations(resolved, tools).after_turn()
         sequences = [self._prefill_only(resolved, prefix) for prefix in prefixes]
-        for sequence in sequences:
-            sequence.outlook.is_forecast = True
+        for sequence, prefix in zip(sequences, prefixes, strict=True):
+            # The client may send the model's last turn back changed.
+            sequence.stable_length, sequence.outlook.is_forecast = prefix.last_turn_start, True
         return sequences
 
     def progress(self, turn: Prepared) -> list[Event] | TrunklineError:

@@ -146,6 +146,14 @@ def test_a_call_is_prefilled_under_the_name_that_ran(name, backend):
         assert (b"folder" in agent.tokenizer.decode(agent.answers())) != pauses
 
 
+@every_backend
+def test_an_answer_that_comes_back_changed_is_all_that_is_computed_again(backend):
+    agent = Agent("drops_reasoning", backend)
+    agent.follow_ups()
+    agent.items[-1:] = [assistant("Changed."), user("QUESTION?")]
+    assert agent.tokenizer.decode(agent.answers()).partition(b"Changed.")[0] in b"<|im_start|>assistant\n"
+
+
 def test_a_history_that_stays_as_it_is_gets_no_idle_prefill():
     agent, (plain, _) = Agent("json_calls", PagedBackend), without_pauses("json_calls")
     agent.follow_ups()
