@@ -175,3 +175,9 @@ async def test_a_file_in_the_place_of_the_socket_is_left_alone(unix, tmp_path):
         async with echoing(unix, tmp_path):
             pass
     assert (tmp_path / "s").read_text() == "notes"
+
+
+async def test_a_service_that_is_not_running_is_reported_in_plain_words(unix, tcp):
+    for address in (unix, tcp):
+        with pytest.raises(errors.Unavailable, match=r"^The echo service failed: it is not running$"):
+            await echo(address)

@@ -23,6 +23,6 @@ WORKER_STOP_SECONDS = 60
 
 def remove_socket_folder(folder: Path) -> None:
     with contextlib.suppress(OSError):  # after `kill -9`, every service tries this at once
-        for socket in folder.glob("*.sock"):
-            socket.unlink(missing_ok=True)
+        for file in (*folder.glob("*.sock"), *folder.glob("*.progress")):
+            file.unlink(missing_ok=True)
         folder.rmdir()

@@ -16,7 +16,7 @@ from trunkline_runtime.errors import InvalidRequest
 from trunkline_runtime.rpc import errors_from_statuses
 
 
-class Source(msgspec.Struct, forbid_unknown_fields=True):
+class PullSource(msgspec.Struct, forbid_unknown_fields=True):
     source: Annotated[str, msgspec.Meta(max_length=500)]
 
 
@@ -50,7 +50,7 @@ def pulls_router(pool: WorkerPool) -> APIRouter:
 
 
 async def _read(http: Request) -> PullRequest:
-    return PullRequest(source=(await read_decoded(http, lambda body: decode_body(body, Source))).source)
+    return PullRequest(source=(await read_decoded(http, lambda body: decode_body(body, PullSource))).source)
 
 
 async def _listed(call: Awaitable[PullsResponse]) -> Response:

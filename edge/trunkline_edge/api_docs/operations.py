@@ -7,7 +7,7 @@ from typing import Any, Literal
 from trunkline_edge.admin.local_models_route import Load, Unload
 from trunkline_edge.admin.metrics_route import MetricsQuery
 from trunkline_edge.admin.monitor_route import UsageQuery
-from trunkline_edge.admin.pulls_route import Source
+from trunkline_edge.admin.pulls_route import PullSource
 from trunkline_edge.apis import completions
 from trunkline_edge.apis.chat import decoder as chat_decoder
 from trunkline_edge.apis.chat import wire as chat
@@ -189,12 +189,12 @@ OPERATIONS: Mapping[str, Mapping[str, Operation]] = {
             "List the running and recent downloads", _OWNERS, answer=_PULLS, statuses=(400,)
         ),
         "POST /local-models/pulls": Operation(
-            "Start to download a model", _OWNERS, body=Source, example=_SOURCE, answer=_PULLS
+            "Start to download a model", _OWNERS, body=PullSource, example=_SOURCE, answer=_PULLS
         ),
         "POST /local-models/pulls/cancel": Operation(
             "Stop a download, or forget one that has ended",
             _OWNERS,
-            body=Source,
+            body=PullSource,
             example=_SOURCE,
             answer=_PULLS,
         ),

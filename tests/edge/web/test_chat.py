@@ -161,7 +161,7 @@ async def test_items_of_any_kind_are_visible_and_go_back_unchanged(tab):
     await tab.page.route("**/v1/responses", lambda route: route.fulfill(body=stream))
     await tab.open()
     await tab.ask("One.")
-    await expect(tab.calls).to_contain_text(["12345678901234567890", "otters", "was not loaded"])
+    await expect(tab.calls).to_contain_text(['{"n":12345678901234567890}', "otters", "was not loaded"])
     await tab.shows("In short.")
     await tab.ask("Two.")
     await expect(tab.calls).to_have_count(6)

@@ -125,7 +125,9 @@ async def test_a_double_click_on_send_does_not_stop_the_answer(tab, stack):
     await tab.open()
     await tab.ask("One.")
     await tab.shows("Go")
-    await tab.button("Stop").dispatch_event("click", {"detail": 2})
+    await tab.button("Stop").hover()
+    await tab.page.mouse.down(click_count=2)
+    await tab.page.mouse.up(click_count=2)
     go_on.set()
     await tab.answered("Going on.")
 

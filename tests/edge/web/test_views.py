@@ -2,9 +2,11 @@ import re
 
 import psutil
 import pytest
+from msgspec.structs import replace
 from playwright.async_api import expect
 
 from tests.edge.client import running_edge
+from trunkline_runtime.key_file import Grant, KeyFile
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -43,12 +45,14 @@ async def test_a_crash_is_counted_and_a_failed_reconnect_is_forgotten_after_the_
     await expect(tab.page.get_by_text("filesystem was not reconnected")).to_be_hidden()
 
 
-async def test_the_page_loads_without_the_key_and_asks_for_it(tab, stack, monkeypatch):
-    monkeypatch.setenv("TRUNKLINE_API_KEY", "sesame")
-    async with running_edge(stack.config, stack.broker, [stack.worker.address]) as edge:
+async def test_the_page_loads_without_the_key_and_asks_for_it(tab, stack, tmp_path):
+    secret = (keys := KeyFile(tmp_path)).add("ada", Grant())
+    async with running_edge(
+        replace(stack.config, state_dir=str(tmp_path)), stack.broker, [stack.worker.address]
+    ) as edge:
         await edge.until_health(200)
         await tab.page.goto(f"http://127.0.0.1:{edge.port}/")
-        for key in ("wrong", "sesame"):
+        for key in ("wrong", secret):
             await tab.page.get_by_label("API key", exact=True).fill(key)
             await tab.button("Connect").click()
             if key == "wrong":
@@ -58,8 +62,7 @@ async def test_the_page_loads_without_the_key_and_asks_for_it(tab, stack, monkey
         await tab.answered("Hello.")
         refused = await tab.page.request.post(f"http://127.0.0.1:{edge.port}/render", data={"pieces": []})
         assert refused.status == 401
-        revoked = {"status": 401, "headers": {"www-authenticate": "Bearer"}}
-        await tab.page.route("**/v1/models", lambda route: route.fulfill(**revoked))
+        keys.revoke("ada")
         await tab.page.reload()
         await expect(tab.page.get_by_text("has been revoked")).to_be_visible()
         await tab.page.close()

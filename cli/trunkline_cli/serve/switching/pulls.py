@@ -60,7 +60,7 @@ class Puller(PullerServicer):
         self._jobs.pop(source, None)
         if len(self._jobs) >= MAX_KEPT:
             del self._jobs[next(name for name in self._jobs if name not in running)]
-        file = self._commands.folder / f"pull-{secrets.token_hex(8)}"
+        file = self._commands.folder / f"{secrets.token_hex(8)}.progress"
         environment = {FILE_VARIABLE: str(file), "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         service = Service(
             "download", self._commands.trunkline("pull", source), environment, link=self._commands.link()

@@ -8,9 +8,8 @@ export const UNREACHABLE = "Trunkline cannot be reached.";
 
 /** The edge answered with an error status. */
 export class ApiError extends Error {
-  constructor(message, code, status) {
+  constructor(message, code) {
     super(message);
-    this.status = status;
     this.code = code;
   }
 }
@@ -35,7 +34,7 @@ export async function request(path, { body, signal, timeout, method = "GET" } = 
     // An upstream's 401 is not about our key. Only the edge's own has this header.
     if (answer.status !== 401 || !answer.headers.has("www-authenticate")) {
       const message = error?.message ?? `The server answered with status ${answer.status}.`;
-      throw new ApiError(message, error?.code, answer.status);
+      throw new ApiError(message, error?.code);
     }
     if (key === preferences.get("key")) await askForKey();
   }
@@ -63,7 +62,7 @@ export class Polled extends EventTarget {
   problem = "";
   /** Why the last action failed. If an outage was the cause, the next good fetch clears it. */
   refusal = "";
-  #isRefusalPassing = false;
+  #wasOutage = false;
   #path;
   #interval;
   #timer;
@@ -85,9 +84,10 @@ export class Polled extends EventTarget {
       () => null,
       (thrown) => thrown,
     );
-    if (error)
-      [this.refusal, this.#isRefusalPassing] = [`${failure} ${reasonOf(error)}`, !(error.status < 500)];
     await this.refresh();
+    if (error) this.refusal = `${failure} ${reasonOf(error)}`;
+    this.#wasOutage = Boolean(this.problem) || !(error instanceof ApiError);
+    this.dispatchEvent(new Event("change"));
     return !error;
   }
 
@@ -100,7 +100,7 @@ export class Polled extends EventTarget {
     if (number < this.#answered) return;
     this.#answered = number;
     Object.assign(this, outcome);
-    if (!this.problem && this.#isRefusalPassing) this.refusal = "";
+    if (!this.problem && this.#wasOutage) this.refusal = "";
     if (number === this.#asked) {
       const wait = this.problem ? 1500 : this.#interval(this.value);
       this.#timer = setTimeout(() => document.hidden || this.refresh(), wait);

@@ -45,7 +45,8 @@ function code(text, language, isComplete) {
 
 function fieldsView(fields, depth) {
   const [oldName, newName] = editNames(fields);
-  const language = /\.(\w{1,8})$/.exec(String(fields.path ?? fields.file_path))?.[1];
+  const path = fields.path ?? fields.file_path;
+  const language = typeof path === "string" && /\.(\w{1,8})$/.exec(path)?.[1];
   const row = (name, view) => h("div", null, h("dt", null, visible(name)), h("dd", null, view));
   const rows = Object.entries(fields).map(([name, value]) => {
     if (name === oldName) return row(`${oldName} → ${newName}`, diff(value, fields[newName]));

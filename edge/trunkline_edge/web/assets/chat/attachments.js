@@ -54,7 +54,7 @@ function dataUrl(bytes, type) {
 /** With `remove`, each has a button that calls it. */
 export function attachmentViews(parts, remove) {
   return parts.map((part) => {
-    const bytes = () => (part.file_data.length - part.file_data.indexOf(",")) * 0.75;
+    const bytes = () => Math.floor(part.file_data.split(/[,=]/)[1].length * 0.75);
     const content = isPicture(part)
       ? h("img", { src: part.image_url, alt: "An attached picture" })
       : [icon("file"), h("span", null, part.filename), h("span", { class: "muted" }, size(bytes()))];

@@ -27,6 +27,7 @@ export class Composer {
   #wireWriting() {
     const chat = this.#chat;
     const stop = () => chat.conversations.stop(chat.conversations.current.id);
+    addEventListener("resize", () => this.#fitInput());
     this.#input.oninput = () => this.#keepDraft();
     this.#input.onkeydown = (event) => {
       // On a touch screen Enter is the only way to start a line.
@@ -166,7 +167,7 @@ export class Composer {
     const chat = this.#chat;
     const isBlind = chat.modelFacts?.input_modalities.includes("image") === false;
     const editing = () => {
-      const calls = chat.editHidesCalls ? " Its tool calls are not undone." : "";
+      const calls = chat.editHidesCalls ? " No tool call is undone." : "";
       const cancel = iconButton("close", "Cancel the edit", () => chat.edit(null));
       return h(
         "div",

@@ -106,7 +106,7 @@ function modelOptions({ model, modelNames, isModelServed }) {
 function effortOptions({ efforts }) {
   const chosen = efforts.includes(preferences.get("effort")) ? preferences.get("effort") : "";
   return ["", ...efforts].map((value) =>
-    h("option", { key: value, value, selected: value === chosen }, `Reasoning: ${value || "default"}`),
+    h("option", { key: value, value, selected: value === chosen }, value ? `Effort: ${value}` : "Effort"),
   );
 }
 

@@ -30,7 +30,7 @@ function progress({ message, received_bytes: received, total_bytes: total }) {
 }
 
 function howToServe(source) {
-  const name = source.split("/").at(-1).split(/[:@]/)[0].toLowerCase();
-  const table = `[models.${JSON.stringify(name)}]\nsource = ${JSON.stringify(source)}`;
+  const quoted = JSON.stringify(source);
+  const table = `[models.${quoted}]\nsource = ${quoted}`;
   return [configAdvice("To serve it, add this"), codeBlock(table, "toml")];
 }

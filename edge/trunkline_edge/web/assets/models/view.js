@@ -48,7 +48,7 @@ export class ModelsView {
     patch(
       byId("models-list"),
       models.map((model) => this.#localCard(model, mayManage)),
-      others.map((entry) => this.#card(entry.slug, badge("plain", "upstream"), upstreamFacts(entry))),
+      others.map((entry) => this.#card(entry.slug, null, catalogFacts(entry))),
       !models.length && !others.length && emptyState("chip", "No model is served yet"),
     );
   }
@@ -98,6 +98,7 @@ function localFacts({ context, engine, device, aliases, weight_bytes: weights, h
   };
 }
 
-function upstreamFacts({ context_window: context, description }) {
+/** For an upstream's model or a route, which has no state here. */
+function catalogFacts({ context_window: context, description }) {
   return { Context: `${count(context)} tokens`, "Runs on": description };
 }
