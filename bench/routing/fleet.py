@@ -15,7 +15,13 @@ from trunkline_inference.server.grpc_service import SERVICE_NAME
 from trunkline_inference.server.recent_conversations import RecentConversations
 from trunkline_protos import inference_pb2_grpc
 from trunkline_protos.conversation_pb2 import Accepted, Event, Finish
-from trunkline_protos.inference_pb2 import DescribeResponse, GenerateRequest, GenerateResponse, StatsResponse
+from trunkline_protos.inference_pb2 import (
+    DescribeResponse,
+    GenerateRequest,
+    GenerateResponse,
+    PrefillWhileIdleResponse,
+    StatsResponse,
+)
 from trunkline_runtime import rpc
 
 MODEL = "simulated"
@@ -41,6 +47,9 @@ class _Worker(inference_pb2_grpc.InferenceServicer):
             yield GenerateResponse(
                 events=[Event(accepted=Accepted()), Event(text="Hi."), Event(finish=Finish())]
             )
+
+    async def PrefillWhileIdle(self, request: Any, context: Any) -> PrefillWhileIdleResponse:
+        return PrefillWhileIdleResponse()
 
     async def Feed(self, request: Any, context: Any) -> None:  # type: ignore[override]
         await asyncio.Future()

@@ -11,12 +11,12 @@ from trunkline_edge.auth.keyring import Keyring
 from trunkline_edge.core.grpc_channel import ServiceChannel
 from trunkline_edge.files.reader import FileReader
 from trunkline_edge.http.shutdown import SHUTTING_DOWN, Drain
+from trunkline_edge.idle_prefill import IdlePrefill
 from trunkline_edge.model_routes import Routes
 from trunkline_edge.store.responses import ResponseStore, opened_store
 from trunkline_edge.telemetry.ledger import opened_ledger
 from trunkline_edge.telemetry.recent_turns import Monitor
 from trunkline_edge.toolbroker_client import RemoteBroker
-from trunkline_edge.turn.idle_prefill import IdlePrefill
 from trunkline_edge.turn.tool_offers import Offers
 from trunkline_edge.upstreams.pool import UpstreamPool, connected_upstreams
 from trunkline_edge.workers.pool import WorkerPool, connected_workers

@@ -56,9 +56,10 @@ def audit(scheduler, backend):
     known = {
         page for entry in (*cache.busy, *cache.idle) for page in backend.table.reserved_pages(entry.slot)
     }
+    is_prefilling_idly = any(entry.outlook.is_forecast for entry in cache.busy)
     return {
         "pages": backend.num_pages - backend.table.num_free_pages - len(known),
-        "busy slots": len(cache.busy) - scheduler.num_running,
+        "busy slots": len(cache.busy) - scheduler.num_running - is_prefilling_idly,
         "parked slots": len(backend._swapped) - len(cache.swapped_bytes),
     }
 

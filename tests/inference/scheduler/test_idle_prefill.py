@@ -22,12 +22,14 @@ def pause(scheduler, backend, *forecasts):
 
 
 def needed(cache):
-    """Each entry that idle prefill must leave whole, with its place if it must leave that too."""
-    return {
-        (entry, entry.length, str(entry.checkpoints), entry.outlook.awaits_result and entry in cache.idle)
+    """The entries that idle prefill must leave whole, and those that it must also leave on the device."""
+    entries = [
+        entry
         for entry in (*cache.idle, *cache.swapped_bytes)
         if entry.worth is Worth.NEEDED and entry.length > MIN_WORTHWHILE_TOKENS
-    }
+    ]
+    whole = {(entry, entry.length, str(entry.checkpoints)) for entry in entries}
+    return whole | {entry for entry in entries if entry.outlook.awaits_result and entry in cache.idle}
 
 
 def checked_step(scheduler, backend, requests):

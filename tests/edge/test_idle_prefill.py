@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tests.edge.client import DEADLINE, PATCH, PATCH_TOOL, body, function, namespace, running_edge
 from tests.edge.scripted_worker import ScriptedWorker, call, reasoning, text
-from trunkline_edge.turn import idle_prefill
+from trunkline_edge import idle_prefill
 from trunkline_runtime.config import ModelConfig
 
 pytestmark = pytest.mark.timeout(3 * DEADLINE)
