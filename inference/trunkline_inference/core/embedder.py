@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 # With no `context` set, an input may have this many tokens, or as many as the model was trained for.
-DEFAULT_EMBEDDING_CONTEXT = 8192
+# llama.cpp keeps a row of logits for each of them, which takes up to 1 MB.
+DEFAULT_EMBEDDING_CONTEXT = 2048
 
 
 class Embedder(Protocol):

@@ -7,6 +7,7 @@ from typing import Any, BinaryIO
 
 from trunkline_runtime.errors import StartupError
 
+_MAGIC = b"GGUF"
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 # Room for any template, and for a value for each layer.
@@ -14,12 +15,18 @@ _MAX_STRING_BYTES = 2**24
 _MAX_ARRAY_LENGTH = 4096
 
 
+def starts_as_gguf(path: Path) -> bool:
+    """Whether the file is a GGUF by its first bytes. Ollama's have no such ending."""
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Reads the metadata. Arrays of text and long arrays, which make up the vocabulary, become None."""
+    """Reads the metadata. Arrays of text and long arrays, which make up the vocabulary, become ranges."""
     try:
         with path.open("rb") as file:
             magic, _version, _num_tensors, num_keys = unpack(file, "4sIQQ")
-            if magic != b"GGUF":
+            if magic != _MAGIC:
                 raise StartupError(f"{path} is not a GGUF file.")
             return {read_string(file): read_value(file) for _ in range(num_keys)}
     except (struct.error, KeyError, ValueError, OverflowError) as error:
@@ -53,4 +60,4 @@ def read_value(file: BinaryIO) -> Any:
         return list(unpack(file, f"{length}{_NUMBERS[kind]}"))
     else:
         file.seek(length * struct.calcsize(_NUMBERS[kind]), os.SEEK_CUR)
-    return None
+    return range(length)

@@ -67,6 +67,8 @@ class MemoryEstimate:
         cache = states + self._llama_cpp_cache_bytes(cells)
         # llama.cpp gives one context no more than three quarters of what is free.
         worker = _HOST_WORKING_BYTES + cache + max(cache // 3, min(cache, _SPARE_CACHE_BYTES))
+        if self.shape.embeds:  # llama.cpp keeps unused logits for each token of an input
+            worker += 4 * context * self.shape.widths.vocabulary
         if self.projector_bytes:  # which is not mapped
             worker += self.projector_bytes + PROJECTOR_WORKING_BYTES
         worker += DRAFTER_WORKING_BYTES * bool(self.drafter.cached_values)

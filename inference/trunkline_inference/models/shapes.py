@@ -23,7 +23,7 @@ _RECURRENT_LAYERS = ("linear_attention", "mamba", "conv")
 
 @dataclass(frozen=True)
 class Widths:
-    """The sizes that a forward pass's working memory grows with. From a GGUF only `hidden` is read."""
+    """The sizes that a forward pass's working memory grows with. A GGUF gives only the first two."""
 
     hidden: int = 0
     vocabulary: int = 0
@@ -133,6 +133,6 @@ def _gguf_shape(metadata: Mapping[str, Any]) -> ModelShape:
         metadata.get("tokenizer.chat_template"), metadata.get("tokenizer.chat_template.tool_use")
     )
     context, window = int(given["context_length"]), given.get("sliding_window", 0)
-    widths = Widths(hidden=given["embedding_length"])
+    widths = Widths(given["embedding_length"], len(metadata.get("tokenizer.ggml.tokens", ())))
     embeds = is_embedding_model(metadata)
     return ModelShape(context, full, sliding, window, template, state, draft, widths=widths, embeds=embeds)
