@@ -29,7 +29,7 @@ TYPES = {
     "chat.Tool": "function custom",
     "chat.ToolChoice": "function custom allowed_tools mcp",
     "Block": "text image thinking redacted_thinking tool_use tool_result tool_reference document",
-    "messages.Source": "base64 url text",
+    "Source": "base64 url text",
     "Thinking": "enabled disabled adaptive",
 }
 # The field that each request type cannot do without.
