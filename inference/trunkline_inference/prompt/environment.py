@@ -1,21 +1,19 @@
 """Compiles a chat template in the environment that transformers gives it."""
 
-import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import nodes
-from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.utils import Namespace
 
 from trunkline_inference.core.interruption import interruption_point
 from trunkline_inference.prompt.loop_exits import add_loop_exits
+from trunkline_inference.prompt.loop_resuming import RENDER_STATE, LoopRecords, RenderState, add_resuming
+from trunkline_inference.prompt.sandbox import Sandbox, TemplateNamespace
 from trunkline_inference.prompt.searches import SEARCH_STATE, Searches, SearchState
 from trunkline_runtime.errors import InvalidRequest, StartupError
 
@@ -31,23 +29,6 @@ class CachedJsonDict(dict[str, Any]):
 
     # The underscore keeps templates from reading it.
     _json: str | None = None
-
-
-class _Namespace(Namespace):
-    """Refuses names that start with an underscore, as transformers does.
-
-    Jinja calls methods such as `__html__` without the sandbox's checks, so a template must not define them.
-    """
-
-    def __init__(self, /, *args: Any, **values: Any) -> None:
-        super().__init__()
-        for name, value in dict(*args, **values).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if name.startswith("_"):
-            raise SecurityError(f"A namespace cannot hold {name!r}.")
-        super().__setitem__(name, value)
 
 
 class _DictFactory:
@@ -105,40 +86,45 @@ class CompiledTemplate:
         tools: Sequence[ChatTool],
         variables: Mapping[str, Any],
         add_header: bool = True,
+        records: LoopRecords | None = None,
     ) -> str:
+        """With `records`, loops go on from those of the conversation's last render, and update them."""
+        state = RenderState(records)
         given = {
             "messages": messages,
             "add_generation_prompt": add_header,
             SEARCH_STATE: SearchState(messages),
+            RENDER_STATE: state,
         }
         values = {**variables, **given, **({self.tools_name: tools} if tools else {})}
         try:
-            return _joined(self.template.generate(values))
+            for count, output in enumerate(self.template.generate(values)):
+                state.outputs.append(output)
+                if not count % _OUTPUTS_BETWEEN_INTERRUPTIONS:
+                    interruption_point()
+            return "".join(state.outputs)
         except Exception as error:  # a template is a program, and may raise anything
             raise InvalidRequest(f"The model's chat template refuses the conversation: {error!r}") from error
 
 
-def _joined(outputs: Iterator[str]) -> str:
-    texts = []
-    while batch := list(itertools.islice(outputs, _OUTPUTS_BETWEEN_INTERRUPTIONS)):
-        interruption_point()
-        texts.append("".join(batch))
-    return "".join(texts)
-
-
 def compile_template(source: str) -> CompiledTemplate:
     """Compiles a chat template in Jinja's sandbox, since templates are downloaded code."""
-    environment = ImmutableSandboxedEnvironment(
+    environment = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, "jinja2.ext.loopcontrols"]
     )
     environment.filters |= {"tojson": _to_json, "from_json": json.loads}
-    environment.globals |= {"raise_exception": _refuse, "namespace": _Namespace, "dict": _DictFactory()}
+    environment.globals |= {
+        "raise_exception": _refuse,
+        "namespace": TemplateNamespace,
+        "dict": _DictFactory(),
+    }
     try:
         tree = environment.parse(source)
         names = sorted({node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"})
         constants = frozenset(node.value for node in tree.find_all(nodes.Const) if type(node.value) is str)
         Searches(environment).rewrite(tree)
         add_loop_exits(tree)
+        add_resuming(tree, environment)
         return CompiledTemplate(environment.from_string(tree), names, constants)
     except (jinja2.TemplateSyntaxError, SyntaxError) as error:
         raise StartupError(f"The chat template is not valid Jinja, line {error.lineno}: {error}") from error

@@ -2,8 +2,8 @@
 
 import hashlib
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 from trunkline_inference.prompt.environment import ChatMessage
 from trunkline_inference.prompt.literal_text import LiteralText
@@ -19,6 +19,16 @@ class _HistoryPrefix:
     encoded: bytes
     num_items: int = 0
     messages: Sequence[ChatMessage] = ()
+    lineage: Hashable = field(default_factory=object)
+
+
+@dataclass(frozen=True)
+class History:
+    messages: list[ChatMessage]
+    # It is the same for a request that continues this one, and never for another tenant's.
+    lineage: Hashable
+    # The size of the whole request, with its tools.
+    num_bytes: int
 
 
 class HistoryCache:
@@ -28,14 +38,14 @@ class HistoryCache:
         self._literal = literal
         self._prefixes: PrefixMemo[bytes, _HistoryPrefix] = PrefixMemo()
 
-    def messages(self, conversation: Conversation) -> list[ChatMessage]:
+    def history(self, conversation: Conversation) -> History:
         items, tenant = conversation.items, conversation.tenant
         opening = Conversation(
             tenant=tenant, items=itertools.takewhile(lambda item: not is_models(item), items)
         )
         key = hashlib.sha256(opening.SerializeToString()).digest()
         # Protobuf serializes the tenant and then each item, so a common byte prefix means common items.
-        past = self._prefixes.find(key, conversation.SerializeToString())
+        past = self._prefixes.find(key, serialized := conversation.SerializeToString())
         if not (past and past.num_items < len(items) and is_models(items[past.num_items])):
             past = _HistoryPrefix(Conversation(tenant=tenant).SerializeToString())
         new = items[past.num_items :]
@@ -43,5 +53,6 @@ class HistoryCache:
         messages = [*past.messages, *(m for done in closed for m in round_messages(done, self._literal))]
         if last.start:
             encoded = past.encoded + Conversation(items=new[: last.start]).SerializeToString()
-            self._prefixes.keep(key, encoded, _HistoryPrefix(encoded, past.num_items + last.start, messages))
-        return messages + round_messages(last, self._literal)
+            longer = _HistoryPrefix(encoded, past.num_items + last.start, messages, past.lineage)
+            self._prefixes.keep(key, encoded, longer)
+        return History(messages + round_messages(last, self._literal), past.lineage, len(serialized))

@@ -11,6 +11,7 @@ from trunkline_inference.prompt.call_forms import CallForm, taught_forms
 from trunkline_inference.prompt.environment import ChatMessage, ChatTool, compile_template
 from trunkline_inference.prompt.fitting import fitted
 from trunkline_inference.prompt.image_marks import find_placeholder
+from trunkline_inference.prompt.loop_resuming import LoopRecords
 from trunkline_inference.prompt.message_openers import find_message_openers
 from trunkline_inference.prompt.probes import ANSWER, FOLLOW_UP, QUESTION, RULES, THOUGHT, Probe, says
 from trunkline_inference.prompt.quirk_search import QuirkSearch, render_probe
@@ -73,9 +74,12 @@ class ChatTemplate:
         tools: Sequence[ChatTool],
         variables: Mapping[str, Any],
         add_header: bool = True,
+        records: LoopRecords | None = None,
     ) -> str:
         """Renders the messages as they are, without reshaping them for the template's quirks."""
-        return self.probe.program.run(messages, tools, {**self.probe.variables, **variables}, add_header)
+        return self.probe.program.run(
+            messages, tools, {**self.probe.variables, **variables}, add_header, records
+        )
 
     def header(self, variables: Mapping[str, Any], after_result: bool = False) -> str:
         """Returns the generation prompt, which opens the assistant's turn."""

@@ -19,6 +19,7 @@ from trunkline_inference.prompt.fitting import fitted, fitted_tools
 from trunkline_inference.prompt.histories import HistoryCache
 from trunkline_inference.prompt.image_marks import rendered_with_images
 from trunkline_inference.prompt.literal_text import LiteralText
+from trunkline_inference.prompt.loop_resuming import LoopRecords
 from trunkline_inference.prompt.messages import with_flat_arguments, with_instructions
 from trunkline_inference.prompt.quirks import TemplateQuirks
 from trunkline_inference.prompt.request_variables import request_variables
@@ -34,6 +35,8 @@ _JSON_ANSWER = "Write your final answer as JSON alone, by this schema:\n"
 _MAX_TOOL_CHARACTERS = 4_000_000
 _TOOL_COST = 500
 _MAX_SETTINGS = 32
+_MAX_RECORD_CHARACTERS = 32_000_000
+_RECORD_COST = 20_000
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class WrittenPrompt:
 
 
 class PromptWriter:
-    """Renders prompts, and caches converted messages and tools. It is thread-safe.
+    """Renders prompts, and caches converted messages, tools and what the template wrote. It is thread-safe.
 
     With a `call_form`, calls are written as text in that form, and not by the template.
     """
@@ -65,10 +68,16 @@ class PromptWriter:
         self._tools: cachetools.LRUCache[Hashable, tuple[ChatTool, int]] = cachetools.LRUCache(
             _MAX_TOOL_CHARACTERS, lambda entry: min(entry[1] + _TOOL_COST, _MAX_TOOL_CHARACTERS)
         )
+        self._records: cachetools.LRUCache[Hashable, tuple[LoopRecords, int]] = cachetools.LRUCache(
+            _MAX_RECORD_CHARACTERS, lambda entry: entry[1]
+        )
 
     def write(self, conversation: Conversation, tools: ToolLookup) -> WrittenPrompt:
         quirks = self._template.quirks
-        messages = self._histories.messages(conversation)
+        history = self._histories.history(conversation)
+        messages = history.messages
+        with self._lock:
+            records = dict(self._records.get(history.lineage, ({}, 0))[0])
         variables, headers = self._settings(
             conversation.reasoning_effort, conversation.template_variables_json
         )
@@ -86,12 +95,15 @@ class PromptWriter:
             messages = with_tool_instructions(messages, shown_tools, quirks, self._call_form)
         shown_tools = shown_tools if quirks.lists_tools else []
         try:
-            text = self._render(messages, shown_tools, variables, quirks)
+            text = self._render(messages, shown_tools, variables, quirks, records)
         except InvalidRequest:
             # The template has a rule that no probe found, such as on a value's type. Retry in the plainest
             # form, so that one old tool call does not fail every later turn.
             text = self._render(with_flat_arguments(messages), shown_tools, variables, quirks.strictest())
             log.info("The chat template refused a conversation, and took it in a plainer form.")
+        if (size := len(text) + history.num_bytes + _RECORD_COST) <= _MAX_RECORD_CHARACTERS:
+            with self._lock:
+                self._records[history.lineage] = records, size
         return WrittenPrompt(text, next(filter(text.endswith, headers), ""))
 
     def _find_settings(self, effort: str, variables_json: str) -> tuple[dict[str, Any], list[str]]:
@@ -105,10 +117,11 @@ class PromptWriter:
         tools: Sequence[ChatTool],
         variables: Mapping[str, Any],
         quirks: TemplateQuirks,
+        records: LoopRecords | None = None,
     ) -> str:
         fit = fitted(messages, quirks)
         render = functools.partial(
-            self._template.render, tools=fitted_tools(tools, quirks), variables=variables
+            self._template.render, tools=fitted_tools(tools, quirks), variables=variables, records=records
         )
         rendered = rendered_with_images(fit.messages, self._template.image_placeholder, render)
         return fit.splices.apply(self._literal.unescaped(rendered))
