@@ -18,10 +18,11 @@ from tests.soak import story
 from tests.support.fake_backends import PagedBackend
 from tests.support.scripted_model import scripted_model, template_source
 from trunkline_inference.core import token_cache
-from trunkline_inference.prompt import dates, encoder, prefix_memo
+from trunkline_inference.prompt import dates, encoder
 from trunkline_inference.scheduler.scheduler import Scheduler
 from trunkline_inference.server import scheduler_thread
 from trunkline_inference.server.grpc_service import serve
+from trunkline_runtime import prefix_memo
 from trunkline_runtime.config import load_config
 from trunkline_runtime.logs import configure_logging
 from trunkline_runtime.watchdog import heartbeats

@@ -22,9 +22,9 @@ from trunkline_inference.core.tokenizer import Tokenizer
 from trunkline_inference.prompt.image_marks import EDGE, MARK
 from trunkline_inference.prompt.meaning import Meaning
 from trunkline_inference.prompt.message_openers import ASSISTANT, RESULT, SYSTEM, USER, one_of
-from trunkline_inference.prompt.prefix_memo import PrefixMemo
 from trunkline_inference.prompt.rendering import ChatFormat, Prompt
 from trunkline_inference.syntax.tool_lookup import ToolLookup
+from trunkline_runtime.prefix_memo import PrefixMemo
 
 _TURNS_PER_PROMPT = 16  # agents may send the same prompt, and get different turns
 

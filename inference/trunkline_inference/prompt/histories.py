@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from trunkline_inference.prompt.environment import ChatMessage
 from trunkline_inference.prompt.literal_text import LiteralText
 from trunkline_inference.prompt.messages import is_models, round_messages, rounds
-from trunkline_inference.prompt.prefix_memo import PrefixMemo
 from trunkline_protos.conversation_pb2 import Conversation
+from trunkline_runtime.prefix_memo import PrefixMemo
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from tests.support.conversations import assistant, call, function, reasoning, re
 from tests.support.scripted_model import ToyTokenizer
 from trunkline_inference.prompt.encoder import PromptEncoder
 from trunkline_inference.prompt.literal_text import LiteralText
-from trunkline_inference.prompt.prefix_memo import PrefixMemo
 from trunkline_inference.prompt.rendering import ChatFormat
 from trunkline_inference.prompt.template import ChatTemplate
 from trunkline_inference.prompt.writer import PromptWriter
 from trunkline_inference.syntax.tool_lookup import ToolLookup
 from trunkline_protos.conversation_pb2 import Conversation
+from trunkline_runtime.prefix_memo import PrefixMemo
 
 MARKER = re.compile(
     r"<[|\uff5c][^<>\s]+>|<\w+\|>|</?(?:think|tool_call|s)>|\[/?[A-Z_]{2,}\]|\]~b\]|\[e~\[|\uff5cDSML\uff5c"
