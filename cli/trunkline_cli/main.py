@@ -133,7 +133,9 @@ def pull(
     command: typer.Context,
     sources: Annotated[
         list[str] | None,
-        typer.Argument(metavar="SOURCE", help="Or a configured name. By default what serve runs."),
+        typer.Argument(
+            metavar="SOURCE", help="Or a hub URL, or a configured name. By default what serve runs."
+        ),
     ] = None,
     config: ConfigFile = None,
 ) -> None:
@@ -144,8 +146,19 @@ def pull(
 
 
 @app.command()
+def rm(
+    names: Annotated[list[str], typer.Argument(metavar="MODEL", help="A source, or a configured name.")],
+    config: ConfigFile = None,
+) -> None:
+    """Delete models that Trunkline has downloaded. Those of other programs stay."""
+    from trunkline_cli.models.removal import remove
+
+    remove(load_config(config), names)
+
+
+@app.command()
 def models(url: Url = None, config: ConfigFile = None) -> None:
-    """Show which models are loaded, or with no server, which are on disk."""
+    """Show the models that can run, also those of Ollama and LM Studio, and which are loaded."""
     from trunkline_cli.models import model_commands
 
     model_commands.show_models(load_config(config), chosen_url(url, config))

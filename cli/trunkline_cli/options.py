@@ -15,7 +15,7 @@ Model = Annotated[
     str | None,
     typer.Option(
         metavar="SOURCE",
-        help="org/repo, org/repo:Q4_K_M, org/repo@branch, a path, or a name from the configuration. "
+        help="org/repo, org/repo:Q4_K_M, org/repo@branch, a path, or a name that `trunkline models` lists. "
         "By default the configuration's, or else one that suits the hardware.",
     ),
 ]

@@ -95,6 +95,7 @@ async def _admit(services: Services, request: TurnRequest, tenant: str) -> Route
         plan = routes.plan(name, caller.may_use, _affinity(request), falls_back)
     else:
         upstream = await _upstream(services, name)
+        name = name if upstream else await services.workers.full_name(name, caller.may_use)
         caller.check_model(upstream.name if upstream else name)
         plan = RoutePlan(routes, [name], None)
     caller.admit_turn(request.server_tools)

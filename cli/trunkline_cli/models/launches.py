@@ -14,7 +14,7 @@ class Launch(msgspec.Struct, frozen=True):
     """What a worker needs to load a model. `serve` passes it as JSON, so nothing is decided twice."""
 
     name: str
-    path: str
+    path: str  # llama.cpp's worker quantizes a folder first
     engine: Engine
     settings: ModelConfig
     projector: str | None = None
@@ -30,3 +30,5 @@ class PreparedModel:
     demand: Demand
     weight_bytes: int
     expected_description: DescribeResponse  # for the catalog, while the model is not loaded
+    source_path: str = ""  # its files as they were before any quantizing
+    store: str = ""  # where it was found, if nobody has configured it

@@ -7,8 +7,8 @@ import msgspec
 
 from trunkline_cli import edge_client
 from trunkline_cli.models.pull_progress import Progress
-from trunkline_cli.printing import print_table, say
-from trunkline_runtime.config import Config, ModelConfig
+from trunkline_cli.printing import harmless, print_table, say
+from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.logs import configure_logging
 
@@ -21,6 +21,7 @@ class _Served(msgspec.Struct):
     engine: str
     device: str
     failure: str
+    store: str = ""
 
 
 class _Listing(msgspec.Struct):
@@ -65,7 +66,7 @@ def unload(config: Config, url: str, name: str | None) -> None:
 
 def show_models(config: Config, url: str) -> None:
     try:
-        served = edge_client.call(url, "/local-models", _Listing, config).models
+        served = edge_client.call(url, "/local-models", _Listing, config, timeout=None).models
     except edge_client.NoEdge:
         say(f"No server runs at {url}.")
         _show_files(config)
@@ -74,42 +75,56 @@ def show_models(config: Config, url: str) -> None:
         say("The server has no local model.")
         return
     rows = [
-        (m.name, m.state, f"{m.context:,}" if m.context else "", m.engine, m.device, ", ".join(m.aliases))
+        (
+            harmless(m.name),
+            m.state,
+            f"{m.context:,}" if m.context else "",
+            m.engine,
+            m.device,
+            m.store,
+            ", ".join(m.aliases),
+        )
         for m in served
     ]
-    print_table(("MODEL", "STATE", "CONTEXT", "ENGINE", "DEVICE", "ALIASES"), rows)
+    print_table(("MODEL", "STATE", "CONTEXT", "ENGINE", "DEVICE", "FOUND IN", "ALIASES"), rows)
     for model in served:
         if model.failure:
             say(f"\n{model.failure}")
 
 
 def _show_files(config: Config) -> None:
-    from trunkline_inference.models import hub_cache
+    from trunkline_cli.models.found import Inspection
+    from trunkline_inference.models.hardware import detect_hardware
     from trunkline_inference.models.sizes import format_size
+    from trunkline_inference.models.stores import stored_models
 
-    rows = [(name, m.source or f"workers at {m.workers}", _on_disk(m)) for name, m in config.models.items()]
+    rows = [(n, m.source or f"workers at {m.workers}", _on_disk(config, n)) for n, m in config.models.items()]
     if rows:
         print_table(("MODEL", "SOURCE", "ON DISK"), rows)
-    if cached := [(str(source), format_size(size)) for source, size in hub_cache.cached_models()]:
-        print_table(("IN THE HUB'S CACHE", "SIZE"), cached)
-    if not (rows or cached):
+    outcomes = Inspection(list(stored_models().values()), 1, config, detect_hardware()).run()
+    found = [
+        (harmless(model.name), model.store, prepared.launch.engine.value, format_size(model.size))
+        for model, prepared in outcomes.items()
+        if not isinstance(prepared, str)
+    ]
+    if found:
+        print_table(("MODEL", "FOUND IN", "ENGINE", "SIZE"), found, num_figures=1)
+    if num_refused := len(outcomes) - len(found):
+        say(f"\n{num_refused} more on disk cannot run here. `trunkline doctor --model NAME` says why.")
+    if not (rows or outcomes):
         say("No model is downloaded. `trunkline pull` gets the one that suits this machine.")
 
 
-def _on_disk(model: ModelConfig) -> str:
+def _on_disk(config: Config, name: str) -> str:
+    from trunkline_cli.models.wanted import wanted_models
     from trunkline_inference.models import hub, plans
     from trunkline_inference.models.sizes import format_size
-    from trunkline_inference.models.sources import parse_source
 
-    if model.source is None:
+    if config.models[name].source is None:
         return ""
     try:
-        source = parse_source(model.source)
-        size = (
-            sum(plans.local_files(source).values())
-            if isinstance(source, Path)
-            else hub.downloaded_bytes(source)
-        )
+        source = wanted_models(config, name, None, say)[0].source
+        files = plans.local_files(source) if isinstance(source, Path) else hub.downloaded_files(source)
     except (StartupError, OSError):
         return "not found"
-    return "not downloaded" if size is None else format_size(size)
+    return format_size(sum(files.values())) if files else "not downloaded"

@@ -84,11 +84,6 @@ def prepare(
             wanted = [_reconsidered(model, hardware.best, say, failures) for model in wanted]
 
 
-def _with_refuge(model: CheckedModel, host: Device) -> CheckedModel:
-    is_movable = model.plan.engine is Engine.LLAMA_CPP and host not in model.devices
-    return replace(model, refuge=host) if is_movable else model
-
-
 def _reconsidered(model: WantedModel, device: Device, say: Say, failures: Failures) -> WantedModel:
     """Chooses the default model again after an engine has failed. A model that the user named stays."""
     if not model.is_default:
@@ -99,15 +94,20 @@ def _reconsidered(model: WantedModel, device: Device, say: Say, failures: Failur
 
 
 def _set_up_and_fetch(models: Sequence[CheckedModel], config: Config, say: Say) -> list[Fetched]:
-    needs_kernels: dict[Engine, list[Device]] = {}
+    kernels: dict[Engine, list[Device]] = {}
     for model in models:
         if (engine := model.plan.engine) is not Engine.LLAMA_CPP:
             install_engine(engine, model.devices)
-            # ExLlamaV2's extension only multiplies by quantized weights.
-            if engine is Engine.EXLLAMAV3 or model.plan.format is not Format.PLAIN:
-                needs_kernels.setdefault(engine, []).extend(model.devices)
-    with _unwinding_on_signals(), getting_kernels(needs_kernels):
+        if needs_kernels(model.plan):
+            kernels.setdefault(engine, []).extend(model.devices)
+    with _unwinding_on_signals(), getting_kernels(kernels):
         return [fetch(model.wanted, model.plan, model.drafter, config, say) for model in models]
+
+
+def needs_kernels(plan: plans.ModelPlan) -> bool:
+    """ExLlamaV2's extension only multiplies by quantized weights."""
+    is_quantized = plan.format is not Format.PLAIN
+    return plan.engine is Engine.EXLLAMAV3 or (plan.engine is Engine.EXLLAMAV2 and is_quantized)
 
 
 def check(
@@ -147,7 +147,9 @@ def check(
         else:
             placement.check_weights(devices, plan.loaded_size, workers, None)
         drafter = check_drafter(model, plan, devices, workers, say)
-    return CheckedModel(model, plan, devices, drafter)
+    num_workers = workers * sum(bool(each.source) for each in config.models.values())
+    needs_refuge = plan.engine is Engine.LLAMA_CPP and 0 < len(hardware.gpus) < num_workers
+    return CheckedModel(model, plan, devices, drafter, hardware.host if needs_refuge else None)
 
 
 def _hardware_for(engine: Engine, settings: ModelConfig, hardware: Hardware) -> tuple[Hardware, str]:
@@ -186,6 +188,8 @@ def assess(
     name, plan, settings, path = model.wanted.name, model.plan, model.wanted.settings, paths.model
     try:
         shape = read_shape(path)
+        if plan.needs_quantizing:  # a found model is still a folder
+            shape = replace(shape, embeds=engines.quantizes_to_embedder(plan.config or {}))
         source = configured_template(settings) or shape.chat_template
         template = ChatTemplate(source, variables=settings.template_variables) if source else None
     except StartupError as error:
@@ -200,8 +204,7 @@ def assess(
         if path.is_file() and (settings.context or 0) > (trained := shape.trained_context):
             say(f"{name} will not load. Lower `context` to the {trained:,} tokens that it was trained for.")
     devices = model.devices
-    is_placed = settings.gpus or settings.places_weights
-    if model.refuge and TASK_CHAT not in tasks and not is_placed:
+    if model.refuge and not (TASK_CHAT in tasks or settings.gpus or settings.places_weights):
         say(f"{name} runs on the CPU, so that it evicts no model from a GPU. Set `gpus` to give it one.")
         devices, settings = (model.refuge,), msgspec.structs.replace(settings, gpu_layers=0)
     with naming_failures(name):
@@ -226,15 +229,9 @@ def assess(
         instructions=configured_instructions(settings),
         tasks=tasks,
     )
-    launch = Launch(
-        name,
-        str(path),
-        plan.engine,
-        settings,
-        *(str(each) if each else None for each in (projector, paths.drafter)),
-        embeds=shape.embeds,
-    )
-    return PreparedModel(launch, demand, plan.loaded_size, expected_description)
+    projector_name, drafter_name = (str(each) if each else None for each in (projector, paths.drafter))
+    launch = Launch(name, str(path), plan.engine, settings, projector_name, drafter_name, shape.embeds)
+    return PreparedModel(launch, demand, plan.loaded_size, expected_description, str(plans.location(plan)))
 
 
 def _sees(name: str, projector: Path, say: Say) -> bool:

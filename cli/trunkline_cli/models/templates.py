@@ -6,7 +6,7 @@ from trunkline_cli.models.wanted import wanted_models
 from trunkline_cli.printing import say
 from trunkline_inference.models import formats, hub
 from trunkline_inference.models.folder import find_chat_template, joined_templates
-from trunkline_inference.models.gguf_header import read_metadata
+from trunkline_inference.models.gguf_header import read_metadata, starts_as_gguf
 from trunkline_inference.models.plans import local_files
 from trunkline_inference.models.settings import configured_template
 from trunkline_inference.models.sources import HubSource
@@ -15,7 +15,6 @@ from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.files import read_text
 
-_GGUF_MAGIC = b"GGUF"
 # The files of a folder that may hold its template, or variables that the template reads.
 _TEMPLATE_FILES = ("chat_template", "tokenizer_config.json", "special_tokens_map.json")
 
@@ -52,8 +51,7 @@ def _read(path: Path) -> str | None:
     if path.is_dir():
         return find_chat_template(path) or _read_gguf_in(path)
     try:
-        with path.open("rb") as file:
-            is_gguf = file.read(len(_GGUF_MAGIC)) == _GGUF_MAGIC
+        is_gguf = starts_as_gguf(path)
     except OSError as error:
         raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
     if not (is_gguf or formats.is_gguf(path.name)):

@@ -1,4 +1,4 @@
-"""Prepares models for a reload in a child process, so that a download can be stopped at any point."""
+"""Prepares models in a child process of a running `serve`, so that it can be stopped at any point."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,9 @@ import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from trunkline_cli.models.launches import PreparedModel
 from trunkline_cli.models.wanted import WantedModel
@@ -15,6 +16,12 @@ from trunkline_cli.printing import Say, say
 from trunkline_inference.models.hardware import Hardware
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError
+
+_T = TypeVar("_T", covariant=True)
+
+
+class _Work(Protocol[_T]):
+    def run(self) -> _T: ...
 
 
 @dataclass(frozen=True)
@@ -26,15 +33,21 @@ class Job:
     hardware: Hardware
     reclaimable_bytes: int
 
+    def run(self) -> list[PreparedModel]:
+        """Raises StartupError, which names every model that cannot run."""
+        from trunkline_cli.models.preparation import prepare
 
-async def prepare_apart(job: Job, tell: Say) -> list[PreparedModel]:
-    """Raises StartupError, which names every model that cannot run."""
+        return prepare(self.wanted, self.workers, self.config, say, self.hardware, self.reclaimable_bytes)
+
+
+async def run_apart(job: _Work[_T], tell: Say, environment: Mapping[str, str] | None = None) -> _T:
     with tempfile.TemporaryFile() as result:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", __name__, str(result.fileno())),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             pass_fds=[result.fileno()],
+            env=environment,
         )
         assert process.stdin and process.stdout
         try:
@@ -50,17 +63,15 @@ async def prepare_apart(job: Job, tell: Say) -> list[PreparedModel]:
         if process.returncode:
             raise StartupError("The models could not be prepared. The server's log has the cause.")
         result.seek(0)
-        outcome: list[PreparedModel] | StartupError = pickle.load(result)
+        outcome: _T | StartupError = pickle.load(result)
     if isinstance(outcome, StartupError):
         raise outcome
     return outcome
 
 
-def _outcome(job: Job) -> list[PreparedModel] | StartupError:
-    from trunkline_cli.models.preparation import prepare
-
+def _outcome(job: _Work[_T]) -> _T | StartupError:
     try:
-        return prepare(job.wanted, job.workers, job.config, say, job.hardware, job.reclaimable_bytes)
+        return job.run()
     except StartupError as error:
         return error
 

@@ -15,8 +15,9 @@ from trunkline_cli.serve import preparing
 from trunkline_cli.serve.config_link import ConfigLink, reload_services
 from trunkline_cli.serve.flags import ServeFlags
 from trunkline_cli.serve.supervisor import Commands
-from trunkline_cli.serve.switching.service import idle_seconds, reclaimable_bytes
+from trunkline_cli.serve.switching.service import idle_seconds
 from trunkline_cli.serve.switching.switcher import ModelSwitcher
+from trunkline_cli.serve.switching.workers import reclaimable_bytes
 from trunkline_inference.models.hardware import Hardware, detect_hardware
 from trunkline_runtime.config import Config
 from trunkline_runtime.config.variables import named_variables
@@ -90,6 +91,10 @@ class Reloader:
         self._lock = asyncio.Lock()
         self.awaiting_restart: list[str] = []
 
+    @property
+    def hardware(self) -> Hardware | None:
+        return self._models.hardware
+
     async def reload(self, tell: Say) -> list[str]:
         """Returns what has changed. Raises StartupError, and then nothing has."""
         async with self._lock:
@@ -134,7 +139,7 @@ class Reloader:
         if fresh:
             hardware = hardware or await asyncio.to_thread(detect_hardware)
             job = preparing.Job(fresh, flags.workers, new, hardware, reclaimable_bytes(self._switcher.loaded))
-            ready = await preparing.prepare_apart(job, tell)
+            ready = await preparing.run_apart(job, tell)
             prepared.update(zip((model.name for model in fresh), ready, strict=True))
         return LocalModels(recipes, {name: prepared[name] for name in recipes}, hardware)
 

@@ -84,7 +84,7 @@ def run_launch(config: Config, launch: str, address: str) -> None:
 
 def _run_worker(config: Config, launch: "Launch", address: str, telemetry: "Telemetry | None" = None) -> None:
     with heartbeats.loading(config.services):
-        model, context = _load(launch)
+        model, context = _load(launch, config.state_path)
     where = f"{model.engine} on {model.device}"
     logger.info("%s is loaded: %s, with a context of %s.", launch.name, where, f"{context:,}")
 
@@ -96,13 +96,15 @@ def _run_worker(config: Config, launch: "Launch", address: str, telemetry: "Tele
     uvloop.run(serve(model, launch.name, address, config.state_path, limits, config.services, telemetry))
 
 
-def _load(launch: "Launch") -> tuple["LoadedModel | Embedder", int]:
+def _load(launch: "Launch", state_dir: Path) -> tuple["LoadedModel | Embedder", int]:
     """Returns the model and its context."""
     from trunkline_inference.core.loaded_model import DrafterOptions
     from trunkline_inference.models import engines
     from trunkline_inference.models.settings import configured, gguf_options
 
     settings, path = launch.settings, Path(launch.path)
+    if launch.engine is engines.Engine.LLAMA_CPP and path.is_dir():
+        path = engines.quantize(path, state_dir)
     if launch.embeds:
         embedder = engines.load_embedder(path, settings.context, settings.gpu_layers)
         return embedder, embedder.context

@@ -23,6 +23,7 @@ from trunkline_cli.serve.flags import ServeFlags
 from trunkline_cli.serve.reload import LocalModels, Reloader
 from trunkline_cli.serve.supervisor import POLL_SECONDS, Commands, Service, stop_by_force, supervise
 from trunkline_cli.serve.switching import service as switchboard
+from trunkline_cli.serve.switching.finder import ModelFinder
 from trunkline_cli.serve.switching.pulls import Puller
 from trunkline_inference.kv_cache import disk_folder
 from trunkline_runtime.config import Config, find_config_file, unread_file_advice
@@ -115,6 +116,7 @@ class _Stack:
         self._switchboard_address = f"unix:{commands.folder}/switchboard.sock"
         self._links = {"toolbroker": commands.link(), "edge": commands.link()}
         self._reloader = Reloader(flags, commands, models, self._switcher, self._links)
+        self._finder = ModelFinder(self._switcher, commands, flags.workers, lambda: self._reloader.hardware)
         self._is_ready = False
 
     async def run(self) -> None:
@@ -125,7 +127,7 @@ class _Stack:
         async with (
             in_background(systemd.send_heartbeats()),
             switchboard.listening(
-                self._switcher, Puller(self._commands), self._switchboard_address, state_dir
+                self._switcher, self._finder, Puller(self._commands), self._switchboard_address, state_dir
             ),
             control_server.listening(Path(self._record.control_socket), handlers),
         ):
@@ -178,6 +180,7 @@ class _Stack:
             changes = await self._reloader.reload(tell)
         except StartupError as error:
             raise StartupError(f"{error}\nThe server goes on with the configuration that it had.") from error
+        self._finder.offer()
         logger.info("Reloaded the configuration. %s", " ".join(changes))
         return changes
 

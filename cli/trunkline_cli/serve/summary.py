@@ -40,6 +40,8 @@ def row(title: str, text: str) -> str:
 
 def served(models: Sequence[LocalModel], config: Config) -> Iterator[str]:
     for model in models:
+        if model.store and model.state == LocalModel.STATE_UNLOADED:
+            continue
         state = LocalModel.State.Name(model.state).removeprefix("STATE_").lower()
         when = "loaded on first use" if model.state == LocalModel.STATE_UNLOADED else state
         described = model.description

@@ -25,6 +25,7 @@ def local_models_router(pool: WorkerPool) -> APIRouter:
     @router.get("")
     async def list_models(http: Request) -> Response:
         caller = caller_of(http)
+        await pool.look_for_models()
         rows = [_row(model, pool) for model in pool.states() if caller.may_use(model.description.model)]
         return json_response({"models": rows, "may_manage": caller.is_owner and bool(pool.switchboard)})
 
@@ -54,6 +55,7 @@ def _row(model: LocalModel, pool: WorkerPool) -> dict[str, Any]:
         "device": described.device,
         "failure": model.failure,
         "on_demand": pool.loads_on_demand(described.model),
+        "store": model.store,
         "weight_bytes": model.weight_bytes,
         "host_bytes": model.host_bytes,
     }

@@ -9,8 +9,12 @@ from trunkline_edge.core.model_catalog import CatalogQuery, model_entry, model_l
 from trunkline_edge.http.bodies import caller_of, json_response, read_query
 from trunkline_edge.model_routes import describe_route
 from trunkline_edge.services import Services
+from trunkline_edge.workers.pool import renamed
 from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_runtime.errors import Unavailable
+
+# A list does not wait for the first check of many models on disk. Codex gives up on a slow catalog.
+_FINDING_SECONDS = 1
 
 
 def models_router(services: Services) -> APIRouter:
@@ -21,6 +25,16 @@ def models_router(services: Services) -> APIRouter:
         """Describes a model that matches an upstream's pattern, but is missing from its list."""
         remote = [] if services.workers.serves(name) else await services.upstreams.descriptions(name)
         return next((model for model in remote if model.model == name), None)
+
+    async def found_models(http: Request, wanted: str) -> list[DescribeResponse]:
+        """Describes the models on disk that no upstream hides, and `wanted` if it is short for one."""
+        workers, may_use = services.workers, caller_of(http).may_use
+        await workers.look_for_models(_FINDING_SECONDS)
+        is_claimed = wanted in services.routes.models or services.upstreams.serves(wanted)
+        full_name = wanted if is_claimed else await workers.full_name(wanted, may_use)
+        found = [m for m in workers.found() if may_use(m.model) and not services.upstreams.serves(m.model)]
+        # Codex looks a model up under the very name that it was given.
+        return found + [renamed(m, wanted) for m in found if m.model == full_name != wanted]
 
     async def allowed_models(http: Request, wanted: str) -> list[DescribeResponse]:
         remote = await services.upstreams.descriptions(wanted)
@@ -41,7 +55,10 @@ def models_router(services: Services) -> APIRouter:
     @router.get("/v1/models")
     async def list_models(http: Request) -> Response:
         query = read_query(http, CatalogQuery)
-        listed = model_list(await allowed_models(http, query.model), started, query)
+        found = await found_models(http, query.model)
+        listed = model_list([*await allowed_models(http, query.model), *found], started, query)
+        if found:
+            listed["found"] = [model.model for model in found]
         if services.search_for(caller_of(http)):
             listed["web_search"] = True
         # A key that is limited to some models is not told about other upstreams.
@@ -50,7 +67,8 @@ def models_router(services: Services) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def get_model(http: Request, name: str) -> Response:
-        if name not in (model.model for model in await allowed_models(http, name)):
+        models = [*await allowed_models(http, name), *await found_models(http, name)]
+        if name not in (model.model for model in models):
             raise NotFound(f"There is no model {quoted(name)}.")
         return json_response(model_entry(name, started))
 

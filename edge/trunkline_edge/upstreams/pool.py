@@ -130,6 +130,9 @@ class UpstreamPool:
     def _owner(self, name: str) -> Upstream | None:
         return next((upstream for upstream in self.upstreams if upstream.matches(name)), None)
 
+    def serves(self, name: str) -> bool:
+        return self._owner(name) is not None
+
     async def model(self, name: str) -> UpstreamModel | None:
         """Returns the model from the first upstream whose patterns match the name."""
         owner = self._owner(name)

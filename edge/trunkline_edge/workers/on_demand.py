@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence, Set
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from trunkline_edge.core.errors import Relayed, Report
@@ -13,7 +13,7 @@ from trunkline_edge.workers.failover import ReplicatedModel
 from trunkline_edge.workers.router import Router
 from trunkline_protos.conversation_pb2 import Conversation, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
-from trunkline_protos.switchboard_pb2 import HoldRequest, LocalModel, UnloadRequest, WatchRequest
+from trunkline_protos.switchboard_pb2 import FindRequest, HoldRequest, LocalModel, UnloadRequest, WatchRequest
 from trunkline_protos.switchboard_pb2_grpc import SwitchboardStub
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import TrunklineError, Unavailable
@@ -22,6 +22,7 @@ from trunkline_runtime.rpc import errors_from_statuses
 
 # Asking again at once would give the same answer.
 _LOAD_FAILURE = Report(503, "model_load_failed", headers={"x-should-retry": "false"})
+_STATUS_LAG_SECONDS = 5
 
 
 class Switchboard:
@@ -30,7 +31,10 @@ class Switchboard:
     def __init__(self, address: str, config: Config) -> None:
         self.connection = ServiceChannel("switchboard", address, config)
         self.models: dict[str, LocalModel] = {}
+        # Why the stored models that are not among them cannot run.
+        self.refusals: Mapping[str, str] = {}
         self.has_answered = asyncio.Event()
+        self._changed = asyncio.Event()
         self._stub = SwitchboardStub(self.connection.channel)
         self._config = config
         # Workers by address. Only running ones are watched, so an unloaded model costs nothing.
@@ -40,7 +44,7 @@ class Switchboard:
     @property
     def problem(self) -> str | None:
         """Why no model can answer, or None if one can. The edge may see a worker fail before `serve` does."""
-        problems = [_problem(self.workers_of(name)) for name in self.models]
+        problems = [_problem(self.workers_of(name)) for name, m in self.models.items() if not m.store]
         return self.connection.problem or (problems[0] if problems and all(problems) else None)
 
     async def watch(self) -> None:
@@ -52,11 +56,23 @@ class Switchboard:
                         self.models = {model.description.model: model for model in status.models}
                         self.connection.problem = status.problem or None
                         self.has_answered.set()
+                        self._changed.set()
+                        self._changed = asyncio.Event()
                         self._watch_only(self.workers())
             except TrunklineError as error:
                 self.connection.problem = str(error)
                 self.has_answered.clear()
             await asyncio.sleep(PROBE_INTERVAL_SECONDS)
+
+    async def find(self, wanted: str, timeout: float | None) -> None:
+        """Has `serve` look through the stores. If that fails or takes too long, `models` is as it was."""
+        with contextlib.suppress(TrunklineError, TimeoutError), errors_from_statuses(self.connection.service):
+            request = FindRequest(model=wanted)
+            answer = await self._stub.Find(request, metadata=self.connection.metadata, timeout=timeout)
+            self.refusals = dict(answer.refusals)
+            async with asyncio.timeout(_STATUS_LAG_SECONDS):
+                while not self.models.keys() >= set(answer.models):
+                    await self._changed.wait()
 
     def workers(self) -> list[Worker]:
         return [worker for name in self.models for worker in self.workers_of(name)]

@@ -24,6 +24,8 @@ from trunkline_runtime.tasks import in_background
 
 # Whether the caller's key may use a model. An error names no other.
 MayUse = Callable[[str], bool]
+# A found model answers without its tag too, as Ollama's and the hub's do.
+_IMPLIED_TAGS = ("", ":latest", ":Q4_K_M")
 
 
 def _any_model(name: str) -> bool:
@@ -69,7 +71,31 @@ class WorkerPool:
 
     @property
     def _switched(self) -> Mapping[str, LocalModel]:
+        """The configured models that load on demand."""
+        return {name: model for name, model in self._on_demand.items() if not model.store}
+
+    @property
+    def _on_demand(self) -> Mapping[str, LocalModel]:
+        """Those, and the ones that `serve` has found on disk."""
         return self.switchboard.models if self.switchboard else {}
+
+    def found(self) -> list[DescribeResponse]:
+        return [model.description for model in self._on_demand.values() if model.store]
+
+    async def look_for_models(self, timeout: float | None = None) -> None:
+        if self.switchboard:
+            await self.switchboard.find("", timeout)
+
+    async def full_name(self, name: str, may_use: MayUse = _any_model) -> str:
+        """The name of the found model that a client means, if there is one, and otherwise its own word."""
+        if not (name and self.switchboard) or self.serves(name):
+            return name
+        names = [name + tag for tag in _IMPLIED_TAGS if may_use(name + tag)]
+        # A model that is not loaded may have been replaced or deleted.
+        if names and not any(self._on_demand.get(each, LocalModel()).workers for each in names):
+            await self.switchboard.find(name, None)
+        known = {*self._on_demand, *self.switchboard.refusals}
+        return next((each for each in names if each in known), name)
 
     def problem(self) -> str | None:
         """Why no model can answer, or None if one can."""
@@ -93,7 +119,7 @@ class WorkerPool:
         # Codex looks a model up in the catalog under the very name that it was given.
         for alias, name in self._aliases.items():
             if name in models:
-                models[alias] = _changed(models[name], DescribeResponse(model=alias))
+                models[alias] = renamed(models[name], alias)
         return list(models.values())
 
     def states(self) -> list[LocalModel]:
@@ -101,13 +127,13 @@ class WorkerPool:
 
         A standalone model is "loading" while no worker answers.
         """
-        described, states = self._described(), dict(self._switched)
+        described, states = self._described(), dict(self._on_demand)
         up = {worker.name for worker in self._workers if worker.is_up}
         for name in self._names:
             state = LocalModel.STATE_LOADED if name in up else LocalModel.STATE_LOADING
             description = described.get(name, DescribeResponse(model=name))
             states.setdefault(name, LocalModel(description=description, state=state))
-        return list(states.values())
+        return sorted(states.values(), key=lambda model: bool(model.store))
 
     def aliases(self, name: str) -> Sequence[str]:
         return self._configured.get(name, ModelConfig()).aliases
@@ -133,7 +159,7 @@ class WorkerPool:
         }
 
     def serves(self, name: str) -> bool:
-        """Whether the name may be a local model's.
+        """Whether the name may be a configured local model's. A found one yields to the upstreams.
 
         Any name may while some worker has not reported its own.
         """
@@ -142,7 +168,7 @@ class WorkerPool:
 
     def model(self, name: str, affinity: str | None, may_use: MayUse = _any_model) -> Model:
         name = self._aliases.get(name, name)
-        if self.switchboard and name in self._switched:
+        if self.switchboard and name in self._on_demand:
             return SwitchedModel(self.switchboard, self._router, name, affinity)
         self._check_served(name, may_use)
 
@@ -166,23 +192,23 @@ class WorkerPool:
         )
 
     def loads_on_demand(self, name: str) -> bool:
-        return name in self._switched
+        return name in self._on_demand
 
     async def load(self, name: str) -> str:
         """Loads a model as a request for it would, and gives its own name."""
-        name = self._switched_name(name)
+        name = self._switched_name(await self.full_name(name))
         assert self.switchboard
         async with self.switchboard.hold(name):
             return name
 
     async def unload(self, name: str | None) -> Sequence[str]:
         """Unloads one model, or all. Gives the names of those that were loaded."""
-        names = list(self._switched) if name is None else [self._switched_name(name)]
+        names = list(self._on_demand) if name is None else [self._switched_name(await self.full_name(name))]
         return await self.switchboard.unload(names) if self.switchboard else []
 
     def _switched_name(self, name: str) -> str:
         name = self._aliases.get(name, name)
-        if name not in self._switched:
+        if name not in self._on_demand:
             self._check_served(name, _any_model)
             raise InvalidRequest(
                 f"{quoted(name)} runs on workers that were started on their own. Start or stop those."
@@ -203,13 +229,19 @@ class WorkerPool:
     def _check_served(self, name: str, may_use: MayUse) -> None:
         if name in self._names:
             return
-        names = filter(may_use, dict.fromkeys([*self._switched, *self._names]))
+        if self.switchboard and (refusal := self.switchboard.refusals.get(name)):
+            raise UnknownModel(refusal)
+        names = filter(may_use, dict.fromkeys([*self._on_demand, *self._names]))
         served = f"The local models are: {', '.join(names) or 'none'}."
         if name and self._has_unnamed:
             raise Unavailable(f"{quoted(name)} is not served yet, and a worker is still starting. {served}")
         raise UnknownModel(
             f"There is no model {quoted(name)}. {served}" if name else f"Name a `model`. {served}"
         )
+
+
+def renamed(description: DescribeResponse, name: str) -> DescribeResponse:
+    return _changed(description, DescribeResponse(model=name))
 
 
 def _changed(description: DescribeResponse, changes: DescribeResponse) -> DescribeResponse:

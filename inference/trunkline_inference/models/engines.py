@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 # The first driver that runs CUDA 12, which llama.cpp's CUDA build needs.
 _LLAMA_CPP_DRIVER = 525
+_QUANTIZED_FOLDER = "quantized"
 
 
 class Engine(enum.Enum):
@@ -133,7 +134,20 @@ def quantize(folder: Path, state_dir: Path) -> Path:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise StartupError(f"Cannot make the state folder {state_dir}: {error.strerror}.") from error
-    return convert.quantized(folder, state_dir / "quantized")
+    return convert.quantized(folder, state_dir / _QUANTIZED_FOLDER)
+
+
+def forget_quantized(folder: Path, state_dir: Path) -> int:
+    """Deletes the GGUF that was made of those safetensors, if there is one, and returns its size."""
+    from trunkline_inference.backends.llama_cpp import convert
+
+    return convert.forget(folder, state_dir / _QUANTIZED_FOLDER)
+
+
+def quantizes_to_embedder(config: dict[str, Any]) -> bool:
+    from trunkline_inference.backends.llama_cpp.bert import is_bert
+
+    return is_bert(config)
 
 
 def load_embedder(gguf: Path, context: int | None, gpu_layers: int | None) -> "Embedder":

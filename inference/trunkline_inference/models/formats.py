@@ -3,7 +3,7 @@
 import enum
 import re
 from collections.abc import Collection, Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from trunkline_runtime.errors import StartupError
@@ -61,6 +61,13 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def file_sizes(folder: Path) -> dict[str, int]:
+    """The size of each file in a folder or below it, by its relative path."""
+    return {
+        str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
+    }
+
+
 def gguf_parts(name: str, names: Collection[str]) -> list[str]:
     """All parts of the GGUF that `name` belongs to, the first one first."""
     ending = _GGUF_ENDING.search(name)
@@ -112,7 +119,7 @@ def with_projector(
     files: list[str], names: Collection[str], choice: str | bool | None, is_repository: bool
 ) -> list[str]:
     """Appends a GGUF's vision projector to its files. `choice` is the model's `projector` setting."""
-    if choice is False or not is_gguf(files[0]):
+    if choice is False or CONFIG_FILE in files:
         return files
     if isinstance(choice, str):
         if choice not in names:

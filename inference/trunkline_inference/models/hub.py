@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from trunkline_inference.models import hub_cache
+from trunkline_inference.models import hub_cache, own_downloads
 from trunkline_inference.models.formats import is_projector, select_files, with_projector
 from trunkline_inference.models.sizes import format_size
 from trunkline_inference.models.sources import HubSource
@@ -41,11 +41,18 @@ def list_files(source: HubSource) -> dict[str, int]:
         return _select(source, {e.path: e.size for e in tree if isinstance(e, huggingface_hub.RepoFile)})
 
 
-def downloaded_bytes(source: HubSource) -> int | None:
-    """The model's size, or None unless the cache holds all of it."""
+def downloaded_files(source: HubSource) -> dict[str, int] | None:
+    """The model's files with their sizes, or None unless the cache holds all of them."""
     with _clear_errors():
-        files = _cached_files(source) or hub_cache.whole_model(source, may_guess=True)
-    return sum(files.values()) if files else None
+        return _cached_files(source) or hub_cache.whole_model(source, may_guess=True)
+
+
+def cached_models() -> Iterator[tuple[HubSource, dict[str, int]]]:
+    """The models that are completely downloaded, with their files."""
+    for source in hub_cache.cached_sources():
+        with contextlib.suppress(OSError, ValueError):
+            if files := _cached_files(source):
+                yield source, files
 
 
 def missing_bytes(source: HubSource, files: Mapping[str, int]) -> int:
@@ -57,7 +64,7 @@ def download_small(source: HubSource, name: str) -> Path:
     with _clear_errors():
         if path := _cached(source, name):
             return Path(path)
-        with _alone(source), disable_progress_bars():
+        with _alone(source), own_downloads.marking(source, [name]), disable_progress_bars():
             return Path(
                 _cached(source, name)
                 or huggingface_hub.hf_hub_download(source.repo, name, revision=source.revision)
@@ -67,7 +74,7 @@ def download_small(source: HubSource, name: str) -> Path:
 def download(source: HubSource, files: Mapping[str, int]) -> Path:
     """Downloads the files that are missing, and returns the hub cache's folder that holds them."""
     # Take the lock even if the files seem complete: another download may still lack an optional one.
-    with _clear_errors(), _alone(source):
+    with _clear_errors(), _alone(source), own_downloads.marking(source, files):
         if all(_cached(source, name) for name in files):
             return hub_cache.snapshot_folder(source)
         _check_space(missing_bytes(source, files))

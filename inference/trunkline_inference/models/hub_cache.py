@@ -1,5 +1,6 @@
 """What the hub's cache holds, whichever program put it there. Nothing here uses the network."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from trunkline_inference.models.formats import (
     CONFIG_FILE,
     DEFAULT_QUANTIZATION,
     NGRAM_FILE,
+    file_sizes,
     main_weights,
     quantizations,
     select_files,
@@ -21,18 +23,18 @@ from trunkline_inference.models.sources import HubSource
 from trunkline_runtime.errors import StartupError
 
 
-def _repo_folder(source: HubSource) -> Path:
+def repo_folder(source: HubSource) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{source.repo.replace('/', '--')}")
 
 
 def blob_folder(source: HubSource) -> Path:
     """Where the repository's files are, also while they arrive. A snapshot only links to them."""
-    return _repo_folder(source) / "blobs"
+    return repo_folder(source) / "blobs"
 
 
 def snapshot_folder(source: HubSource) -> Path:
     """The hub cache's folder for that revision, which may not exist."""
-    repo = _repo_folder(source)
+    repo = repo_folder(source)
     revision = source.revision or constants.DEFAULT_REVISION
     branch = repo / "refs" / revision
     return repo / "snapshots" / (branch.read_text().strip() if branch.is_file() else revision)
@@ -44,7 +46,7 @@ def whole_model(source: HubSource, *, may_guess: bool = False) -> dict[str, int]
     A repository's only GGUF cannot be told from the only one that was downloaded: taking it is a guess.
     """
     folder = snapshot_folder(source)
-    sizes = _sizes(folder)
+    sizes = file_sizes(folder)
     try:
         names = select_files(sizes, source.quantization)
         if CONFIG_FILE in names and not _has_all_safetensors(folder, names):
@@ -57,22 +59,16 @@ def whole_model(source: HubSource, *, may_guess: bool = False) -> dict[str, int]
     return {name: sizes[name] for name in names}
 
 
-def cached_models() -> Iterator[tuple[HubSource, int]]:
-    """The chat models that are completely downloaded, with their sizes."""
+def cached_sources() -> Iterator[HubSource]:
+    """A source for each branch, and for each GGUF on it, of which the cache has anything."""
     for refs in sorted(Path(constants.HF_HUB_CACHE).glob("models--*/refs")):
         repo = refs.parent.name.removeprefix("models--").replace("--", "/")
-        for branch in sorted(_sizes(refs)):
-            revision = None if branch == constants.DEFAULT_REVISION else branch
-            names = _sizes(snapshot_folder(HubSource(repo, None, revision)))
-            for quantization in quantizations(names) or [""]:
-                if files := whole_model(source := HubSource(repo, quantization or None, revision)):
-                    yield source, sum(files.values())
-
-
-def _sizes(folder: Path) -> dict[str, int]:
-    return {
-        str(path.relative_to(folder)): path.stat().st_size for path in folder.rglob("*") if path.is_file()
-    }
+        with contextlib.suppress(OSError, ValueError):  # one that cannot be read must not hide the others
+            for branch in sorted(file_sizes(refs)):
+                revision = None if branch == constants.DEFAULT_REVISION else branch
+                names = file_sizes(snapshot_folder(HubSource(repo, None, revision)))
+                for quantization in quantizations(names) or [""]:
+                    yield HubSource(repo, quantization or None, revision)
 
 
 def _has_all_safetensors(folder: Path, names: list[str]) -> bool:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trunkline_inference.models import engines, formats, hub
+from trunkline_inference.models import engines, formats, hub, hub_cache
 from trunkline_inference.models.advice import advising
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.folder import read_json
 from trunkline_inference.models.formats import Format
+from trunkline_inference.models.gguf_header import starts_as_gguf
 from trunkline_inference.models.hardware import Device, Hardware
 from trunkline_inference.models.sources import Source
 from trunkline_runtime.errors import StartupError
@@ -96,13 +97,20 @@ def check_plan(plan: ModelPlan, devices: Iterable[Device]) -> None:
         engines.check_prerequisites(plan.engine, device)
 
 
-def download(plan: ModelPlan) -> Path:
-    """Gets what is not there yet, and gives the model's folder, or a GGUF's first part."""
+def location(plan: ModelPlan) -> Path:
+    """The model's folder, or a GGUF's first part, once it is downloaded."""
     if isinstance(plan.source, Path):
         folder = plan.source if plan.source.is_dir() else plan.source.parent
     else:
-        folder = hub.download(plan.source, plan.files)
+        folder = hub_cache.snapshot_folder(plan.source)
     return folder / next(iter(plan.files)) if plan.format is Format.GGUF else folder
+
+
+def download(plan: ModelPlan) -> Path:
+    """Gets what is not there yet, and gives the model's location."""
+    if not isinstance(plan.source, Path):
+        hub.download(plan.source, plan.files)
+    return location(plan)
 
 
 def fetch(plan: ModelPlan, state_dir: Path) -> Path:
@@ -115,12 +123,12 @@ def local_files(path: Path, projector: str | bool | None = None) -> dict[str, in
     """The files that loading a local model needs, with their sizes in bytes."""
     folder = path if path.is_dir() else path.parent
     names = {entry.name for entry in folder.iterdir()}
-    if formats.is_gguf(path.name) and not path.is_dir():
-        needed = formats.gguf_parts(path.name, names)
-    elif path.is_dir():
+    if path.is_dir():
         needed = formats.select_files(names, None)
+    elif formats.is_gguf(path.name) or (path.is_file() and starts_as_gguf(path)):
+        needed = formats.gguf_parts(path.name, names)
     else:
-        raise StartupError("A model file must be a .gguf. For safetensors, name their folder.")
+        raise StartupError("A model file must be a GGUF. For safetensors, name their folder.")
     needed = formats.with_projector(needed, names, projector, is_repository=False)
     return {name: (folder / name).stat().st_size for name in needed}
 

@@ -46,6 +46,8 @@ class Config(msgspec.Struct, frozen=True):
     idle_minutes: _Amount | None = None
     # Workers prefill the start of the next prompt during pauses. That takes power, as on a laptop's battery.
     idle_prefill: bool = True
+    # Clients may name the models that the hub's cache, Ollama and LM Studio hold.
+    find_models: bool = True
     models: dict[str, ModelConfig] = {}
     upstreams: dict[str, UpstreamConfig] = {}
     # By a model's name or a pattern.

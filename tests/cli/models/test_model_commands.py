@@ -26,7 +26,7 @@ def test_pull_downloads_all_parts_once_and_models_shows_them(env, hub, tmp_path)
     url = f"--url=http://127.0.0.1:{free_port()}"
     listing = run(["models", url, f"--config={config}"], env).stdout
     assert re.search(r"big +org/repo:Q8_0 +2 MB\nsmall +org/repo:Q4_K_M +not downloaded\n", listing)
-    assert re.search(r"CACHE +SIZE\norg/repo:Q8_0 +2 MB\n$", listing)
+    assert "1 more on disk cannot run here" in listing  # its bytes are no GGUF
     assert hub.requests == []
     assert "No edge answers" in only_message(run(["unload", url], env))
 

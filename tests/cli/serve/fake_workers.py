@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 from collections import defaultdict
+from dataclasses import replace
 
 from trunkline_cli.models.launches import Launch, PreparedModel
+from trunkline_cli.serve.switching import service
+from trunkline_cli.serve.switching.finder import ModelFinder
+from trunkline_cli.serve.switching.pulls import Puller
 from trunkline_cli.serve.switching.switcher import ModelSwitcher
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.hardware import Device, Kind
 from trunkline_inference.models.placement import Demand
 from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_protos.switchboard_pb2 import LocalModel
-from trunkline_runtime.config import ModelConfig
+from trunkline_runtime.config import Config, ModelConfig
 from trunkline_runtime.errors import StartupError
 
 PROMISED, LOADED_CONTEXT = 4096, 8192
@@ -56,6 +60,12 @@ class Machine:
             await self.may_stop[name].wait()
             self.running.remove(name)
             self.log.append(f"-{name}")
+
+    def listening(self, commands):
+        """Serves the switchboard at `address`. It looks for no models on this machine."""
+        unseeing = replace(commands, config=Config(find_models=False))
+        finder = ModelFinder(self.switcher, unseeing, 1, lambda: None)
+        return service.listening(self.switcher, finder, Puller(commands), self.address, commands.folder)
 
     async def use(self, *names):
         for name in names:

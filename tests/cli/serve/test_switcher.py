@@ -163,7 +163,7 @@ async def test_a_reload_drains_changed_and_removed_models_and_leaves_the_others_
         models = [same, prepared("changed", 1), prepared("added", 1)]
         machine.switcher.reconfigure(models, {"changed"}, None)
         later = asyncio.create_task(machine.use("changed", "added"))
-        with pytest.raises(StartupError, match="no longer in the configuration"):
+        with pytest.raises(StartupError, match="no longer served"):
             await machine.use("removed")
         assert machine.running == {"same", "changed", "removed"}
     await later

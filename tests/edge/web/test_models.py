@@ -11,8 +11,6 @@ from tests.edge.client import error_of
 from tests.edge.workers.test_on_demand import edge_of
 from tests.inference.models.fakes import FakeHub, running
 from trunkline_cli.serve.supervisor import Commands
-from trunkline_cli.serve.switching.pulls import Puller
-from trunkline_cli.serve.switching.service import listening
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -37,7 +35,7 @@ async def machine(tab, stack, hub):
     machine.address = f"unix:{state}/board"
     machine.addresses = dict.fromkeys(machine.sizes, stack.worker.address)
     async with (
-        listening(machine.switcher, Puller(Commands(state, stack.config)), machine.address, state),
+        machine.listening(Commands(state, stack.config)),
         edge_of(machine, stack.config, stack.broker) as machine.edge,
     ):
         await tab.page.goto(f"http://127.0.0.1:{machine.edge.port}/#models")

@@ -13,8 +13,6 @@ from tests.edge.client import DEADLINE, Client, body, error_of, running_edge
 from tests.edge.scripted_worker import ACCEPTED, ScriptedWorker, text
 from tests.inference.models.fakes import FakeHub, running
 from trunkline_cli.serve.supervisor import Commands
-from trunkline_cli.serve.switching.pulls import Puller
-from trunkline_cli.serve.switching.service import listening
 from trunkline_edge import server
 from trunkline_edge.http import streaming
 from trunkline_edge.workers.pool import connected_workers
@@ -36,8 +34,7 @@ async def machine(state, config):
     machine = Machine(1, a=1, b=1)
     machine.address, machine.worker = f"unix:{state}/board", CountingWorker(f"unix:{state}/counter", state)
     machine.addresses = dict.fromkeys("ab", machine.worker.address)
-    puller = Puller(Commands(state, config))
-    async with machine.worker.running(), listening(machine.switcher, puller, machine.address, state):
+    async with machine.worker.running(), machine.listening(Commands(state, config)):
         yield machine
 
 

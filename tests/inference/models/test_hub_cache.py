@@ -3,7 +3,7 @@
 import pytest
 from huggingface_hub import constants
 
-from trunkline_inference.models import hub, hub_cache
+from trunkline_inference.models import hub
 from trunkline_inference.models.sources import parse_source
 from trunkline_runtime.errors import StartupError
 
@@ -48,7 +48,7 @@ def test_a_whole_model_is_used_offline(cache, text, names):
 @pytest.mark.parametrize("absent", SAFETENSORS)
 def test_part_of_a_model_is_not_taken_for_all_of_it(cache, absent):
     cache(set(SAFETENSORS) - {absent})
-    assert list(hub_cache.cached_models()) == []
+    assert list(hub.cached_models()) == []
     with pytest.raises(StartupError, match="not downloaded yet"):
         hub.list_files(parse_source("org/repo"))
 
@@ -62,4 +62,4 @@ def test_another_quantization_does_not_stand_in_for_the_one_that_is_named(cache)
 @pytest.mark.parametrize("shards", [[], SHARDS[:1]])
 def test_an_added_tensor_file_does_not_stand_in_for_a_shard(cache, shards):
     cache([*shards, "ngram_embedding.safetensors", *SAFETENSORS[2:]])
-    assert list(hub_cache.cached_models()) == []
+    assert list(hub.cached_models()) == []

@@ -48,3 +48,28 @@ def test_any_text_is_a_source_or_a_clear_error(text):
         assert repr(f"x{text}") in str(error)
     else:
         assert str(source) == f"x{text}"
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://huggingface.co/org/repo/", "org/repo"),
+        ("hf.co/org/repo:Q8_0", "org/repo:Q8_0"),
+        ("https://huggingface.co/org/repo/tree/4.0bpw", "org/repo@4.0bpw"),
+        ("https://huggingface.co/org/repo/tree/refs%2Fpr%2F2/Q8_0", "org/repo:Q8_0@refs/pr/2"),
+        (
+            "https://huggingface.co/org/repo/resolve/main/a/m-Q8_0.gguf?download=true",
+            "org/repo:a/m-Q8_0.gguf",
+        ),
+        ("https://huggingface.co/org/repo?show_file_info=m-Q8_0.gguf", "org/repo:m-Q8_0.gguf"),
+        ("https://huggingface.co/org/repo/blob/main/config.json", "org/repo"),
+    ],
+)
+def test_an_address_on_the_hub_is_a_name(url, name):
+    assert parse_source(url) == parse_source(name)
+
+
+@pytest.mark.parametrize("url", ["https://hub.example/org/repo", "https://huggingface.co/datasets/org"])
+def test_any_other_address_is_refused(url):
+    with pytest.raises(StartupError, match="no hub name"):
+        parse_source(url)

@@ -10,13 +10,16 @@ import grpc
 
 from trunkline_cli.models.launches import PreparedModel
 from trunkline_cli.serve.supervisor import Commands
+from trunkline_cli.serve.switching.finder import ModelFinder
 from trunkline_cli.serve.switching.pulls import Puller
 from trunkline_cli.serve.switching.switcher import ModelSwitcher, ReadyWorkers
-from trunkline_cli.serve.switching.workers import ModelWorkers, worker_services
+from trunkline_cli.serve.switching.workers import ModelWorkers, reclaimable_bytes, worker_services
 from trunkline_inference.models.host import free_host_bytes
 from trunkline_inference.models.placement import DeviceSet
 from trunkline_protos import pulls_pb2_grpc, switchboard_pb2, switchboard_pb2_grpc
 from trunkline_protos.switchboard_pb2 import (
+    FindRequest,
+    FindResponse,
     HoldRequest,
     HoldResponse,
     UnloadRequest,
@@ -32,8 +35,13 @@ SERVICE_NAME = switchboard_pb2.DESCRIPTOR.services_by_name["Switchboard"].full_n
 
 
 class _Servicer(switchboard_pb2_grpc.SwitchboardServicer):
-    def __init__(self, switcher: ModelSwitcher) -> None:
+    def __init__(self, switcher: ModelSwitcher, finder: ModelFinder) -> None:
         self._switcher = switcher
+        self._finder = finder
+
+    async def Find(self, request: FindRequest, context: grpc.aio.ServicerContext[Any, Any]) -> FindResponse:
+        refusals = await self._finder.find(request.model)
+        return FindResponse(models=self._switcher.found_names, refusals=refusals)
 
     async def Watch(
         self, request: WatchRequest, context: grpc.aio.ServicerContext[Any, Any]
@@ -60,19 +68,19 @@ class _Servicer(switchboard_pb2_grpc.SwitchboardServicer):
 
 @contextlib.asynccontextmanager
 async def listening(
-    switcher: ModelSwitcher, puller: Puller, address: str, state_dir: Path
+    switcher: ModelSwitcher, finder: ModelFinder, puller: Puller, address: str, state_dir: Path
 ) -> AsyncIterator[None]:
     """Serves the switcher and the puller for the length of the block, and then stops all their processes."""
 
     def register(server: grpc.aio.Server) -> None:
-        switchboard_pb2_grpc.add_SwitchboardServicer_to_server(_Servicer(switcher), server)
+        switchboard_pb2_grpc.add_SwitchboardServicer_to_server(_Servicer(switcher, finder), server)
         pulls_pb2_grpc.add_PullerServicer_to_server(puller, server)
 
     async with rpc.listening(address, state_dir, SERVICE_NAME, register):
         try:
             yield
         finally:
-            await asyncio.gather(switcher.close(), puller.close())
+            await asyncio.gather(switcher.close(), finder.close(), puller.close())
 
 
 def build_switcher(models: Sequence[PreparedModel], commands: Commands) -> ModelSwitcher:
@@ -94,11 +102,6 @@ def build_switcher(models: Sequence[PreparedModel], commands: Commands) -> Model
         return min(budget, commands.config.memory_bytes or budget)
 
     return ModelSwitcher(models, run, host_budget, idle_seconds(commands.config))
-
-
-def reclaimable_bytes(loaded: Sequence[PreparedModel]) -> int:
-    """The host memory that unloading would free. The system counts mapped weights as free already."""
-    return sum(model.demand.host_bytes - model.weight_bytes for model in loaded if model.demand.host_bytes)
 
 
 def idle_seconds(config: Config) -> float | None:

@@ -97,7 +97,7 @@ class ModelSwitcher:
         """Keeps a model loaded for the block, and yields its workers' addresses. Raises StartupError."""
         model = self._models.get(name)
         if model is None or model.is_removed:
-            raise StartupError(f"{name} is no longer in the configuration.")
+            raise StartupError(f"{name} is no longer served.")
         if model.failure and time.monotonic() - model.failed_at < FAILURE_SECONDS:
             raise StartupError(model.failure)
         if len(self._waiting) >= MAX_WAITING and _status(model).state != LocalModel.STATE_LOADED:
@@ -132,6 +132,36 @@ class ModelSwitcher:
     def loaded(self) -> list[PreparedModel]:
         return [model.load.prepared for model in self._models.values() if model.load]
 
+    @property
+    def configured(self) -> list[PreparedModel]:
+        return [m.prepared for m in self._models.values() if not (m.prepared.store or m.is_removed)]
+
+    @property
+    def found_names(self) -> list[str]:
+        return [name for name, m in self._models.items() if m.prepared.store and not m.is_removed]
+
+    def offer_found(self, models: Sequence[PreparedModel]) -> None:
+        """Serves these found models, in place of the earlier ones."""
+        current = {prepared.launch.name: prepared for prepared in models}
+        for name in self.found_names:
+            if name not in current:
+                self._replace(self._models[name], None)
+        for name, prepared in current.items():
+            model = self._models.setdefault(name, _Model(prepared, prepared.expected_description))
+            if model.prepared is not prepared or model.is_removed:
+                self._replace(model, prepared)
+        self._advance()
+
+    def _replace(self, model: _Model, prepared: PreparedModel | None, is_stale: bool = True) -> None:
+        """Gives a model another launch, or with None removes it. If it is stale, its workers drain."""
+        model.is_removed = prepared is None
+        if prepared:
+            if model.prepared is not prepared and not model.load:
+                model.description = prepared.expected_description
+            model.prepared, model.failure = prepared, ""
+        if model.load and is_stale:
+            model.load.is_dismissed = True
+
     def reconfigure(
         self, models: Sequence[PreparedModel], stale: Collection[str], idle_seconds: float | None
     ) -> None:
@@ -140,15 +170,12 @@ class ModelSwitcher:
         for prepared in models:
             name = prepared.launch.name
             current[name] = model = self._models.get(name) or _Model(prepared, prepared.expected_description)
-            if model.prepared is not prepared and not model.load:
-                model.description = prepared.expected_description
-            model.prepared, model.failure = prepared, ""
+            self._replace(model, prepared, is_stale=name in stale or bool(model.prepared.store))
         self._models = current | self._models
         self._idle_seconds = idle_seconds
         for name, model in self._models.items():
-            model.is_removed = name not in current
-            if model.load and (model.is_removed or name in stale):
-                model.load.is_dismissed = True
+            if name not in current and not model.prepared.store:
+                self._replace(model, None)
             self._restart_idle_timer(model)
         self._advance()
 
@@ -170,7 +197,7 @@ class ModelSwitcher:
 
     def status(self) -> WatchResponse:
         models = self._models.values()
-        problems = [_problem(model) for model in models]
+        problems = [_problem(model) for model in models if not model.prepared.store]
         problem = problems[0] if problems and all(problems) else ""
         return WatchResponse(
             models=map(_status, models),
@@ -310,6 +337,7 @@ def _status(model: _Model) -> LocalModel:
         state=state,
         workers=load.ready if load and not load.is_stopping else (),
         failure=model.failure,
+        store=model.prepared.store,
         weight_bytes=model.prepared.weight_bytes,
         host_bytes=model.prepared.demand.host_bytes,
         lacks_workers=bool(

@@ -51,6 +51,11 @@ def worker_services(
     return services
 
 
+def reclaimable_bytes(loaded: Sequence[PreparedModel]) -> int:
+    """The host memory that unloading would free. The system counts mapped weights as free already."""
+    return sum(model.demand.host_bytes - model.weight_bytes for model in loaded if model.demand.host_bytes)
+
+
 class ModelWorkers:
     """Supervises one model's workers, and reports which are ready whenever that changes."""
 

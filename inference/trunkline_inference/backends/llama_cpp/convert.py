@@ -39,7 +39,7 @@ def check_config(config: dict[str, Any]) -> None:
 def quantized(folder: Path, cache_dir: Path) -> Path:
     """Gives the folder's GGUF, which is made on first use, and again when it or the folder has changed."""
     folder = folder.resolve()
-    stem = f"{folder.name}-{_digest(str(folder))}"
+    stem = _stem(folder)
     try:
         source = _identity(folder)
         if target := _find_intact(cache_dir, stem, source):
@@ -51,6 +51,18 @@ def quantized(folder: Path, cache_dir: Path) -> Path:
         cause = error.strerror or f"the disk is probably full ({error})"
         where = f" ({error.filename})" if error.filename else ""
         raise StartupError(f"Cannot quantize {folder} into {cache_dir}: {cause}{where}.") from error
+
+
+def forget(folder: Path, cache_dir: Path) -> int:
+    """Deletes the folder's GGUF, and returns the bytes that this frees."""
+    sizes = {file: file.stat().st_size for file in _versions(cache_dir, _stem(folder.resolve()))}
+    for file in sizes:
+        file.unlink()
+    return sum(sizes.values())
+
+
+def _stem(folder: Path) -> str:
+    return f"{folder.name}-{_digest(str(folder))}"
 
 
 def _name(file: Path, stem: str, source: str) -> str:
