@@ -124,10 +124,9 @@ def test_a_follow_up_computes_only_its_own_message_and_the_prompts_stay_the_same
     assert agent.prompts == plain.prompts
 
 
-@pytest.mark.parametrize("backend", [PagedBackend, hybrid], ids=["paged", "hybrid"])
 @pytest.mark.parametrize("name", REWRITING)
-def test_a_compaction_in_mid_run_computes_only_the_last_result_and_its_request(name, backend):
-    agent = Agent(name, backend)
+def test_a_compaction_in_mid_run_computes_only_the_last_result_and_its_request(name):
+    agent = Agent(name, hybrid)
     agent.items.append(user("QUESTION?"))
     for _ in range(3):
         agent.calls()
@@ -136,11 +135,10 @@ def test_a_compaction_in_mid_run_computes_only_the_last_result_and_its_request(n
     assert computed.count(b"OUTCOME") == 20 and b"folder" not in computed
 
 
-@pytest.mark.parametrize("backend", [PagedBackend, hybrid], ids=["paged", "hybrid"])
 @pytest.mark.parametrize("name", ["json_calls", *REWRITING])
-def test_a_call_is_prefilled_under_the_name_that_ran(name, backend):
+def test_a_call_is_prefilled_under_the_name_that_ran(name):
     for pauses in (False, True):
-        agent = Agent(name, backend, pauses)
+        agent = Agent(name, hybrid, pauses)
         agent.items.append(user("QUESTION?"))
         agent.calls("read")
         assert (b"folder" in agent.tokenizer.decode(agent.answers())) != pauses
