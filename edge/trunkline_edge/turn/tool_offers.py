@@ -1,5 +1,6 @@
 """Maps a client's declared tools to those that a model sees (the toolbroker's offer), and calls back."""
 
+import collections
 import hashlib
 import json
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ MAX_CACHED_OFFERS = 64
 MAX_CACHED_BYTES = 64 * 1024 * 1024
 
 _Key = tuple[str, str, bool]
+# The positions of a history's calls, by their tool and its kind.
+_Calls = dict[tuple[_Key, int], list[int]]
 
 
 def _key(name: ToolName) -> _Key:
@@ -71,7 +74,9 @@ class Offers:
         self._cache: cachetools.LRUCache[bytes, _Offer] = cachetools.LRUCache(MAX_CACHED_BYTES, _room_for)
 
     async def tools_for(self, conversation: Conversation) -> "TurnTools":
-        request = await off_loop_if(len(conversation.items) > HEAVY_ITEMS, _offer_request, conversation)
+        request, calls = await off_loop_if(
+            len(conversation.items) > HEAVY_ITEMS, _offer_request, conversation
+        )
         serialized = request.SerializeToString()
         if len(serialized) > MAX_TOOL_BYTES:
             raise TooLarge(f"The request's tools take more than {megabytes(MAX_TOOL_BYTES)}.")
@@ -80,18 +85,22 @@ class Offers:
             response = await self._broker.offer(request)
             is_heavy = len(response.aliases) > HEAVY_ITEMS
             offer = self._cache[digest] = await off_loop_if(is_heavy, _Offer.of, response)
-        return TurnTools(self._broker, request, offer, conversation)
+        return TurnTools(self._broker, request, offer, conversation, calls)
 
 
-def _offer_request(conversation: Conversation) -> OfferRequest:
-    used = {_key(item.call.name) for item in conversation.items if item.HasField("call")}
+def _offer_request(conversation: Conversation) -> tuple[OfferRequest, _Calls]:
+    calls: _Calls = collections.defaultdict(list)
+    for position, item in enumerate(conversation.items):
+        if item.HasField("call"):
+            calls[_key((call := item.call).name), call.kind].append(position)
+    used = {key for key, _ in calls}
     used.update(_key(name) for name in conversation.tool_choice.among)
     undeclared = used.difference(_key(tool.name) for tool in conversation.tools)
     mentions = [
         ToolName(namespace=namespace, name=name, server_side=server_side)
         for namespace, name, server_side in sorted(undeclared)
     ]
-    return OfferRequest(tools=conversation.tools, mentions=mentions)
+    return OfferRequest(tools=conversation.tools, mentions=mentions), calls
 
 
 def _description(tool: Tool) -> str:
@@ -103,8 +112,9 @@ class TurnTools:
     """One request's tools and tool choice. Under MODE_AUTO, `among` lists the only tools to show."""
 
     def __init__(
-        self, broker: Broker, request: OfferRequest, offer: _Offer, conversation: Conversation
+        self, broker: Broker, request: OfferRequest, offer: _Offer, conversation: Conversation, calls: _Calls
     ) -> None:
+        self._calls = calls
         self._broker = broker
         self._request = request
         self._offer = offer
@@ -124,7 +134,7 @@ class TurnTools:
         return alias.alias
 
     def for_model(self, conversation: Conversation) -> GenerateRequest:
-        """The conversation under the offered names, with every call's arguments as JSON text."""
+        """The conversation that `tools_for` got, under the offered names, with arguments as JSON text."""
         offer = self._offer.response
         request = GenerateRequest()
         # The constructor would serialize the conversation and parse it again.
@@ -145,14 +155,16 @@ class TurnTools:
             shown.tools.extend(offer.tools)
             request.spellings.extend(offer.spellings)
             shown.tool_choice.among.extend(ToolName(name=alias) for alias in self._chosen)
+        for (key, kind), positions in self._calls.items():
+            for position in positions if key in self._offer.renamings or kind == TOOL_KIND_CUSTOM else ():
+                self._rename(shown.items[position].call)
         # Looking into every result of a long history costs more than the renaming.
-        has_search = any(tool.is_found for tool in offer.tools)
-        for item in shown.items:
-            if item.HasField("call"):
-                self._rename(call := item.call)
-                has_search |= call.kind == TOOL_KIND_SEARCH
-            elif has_search and item.result.found:
-                self._describe_found(item.result)
+        if any(tool.is_found for tool in offer.tools) or any(
+            kind == TOOL_KIND_SEARCH for _, kind in self._calls
+        ):
+            for item in shown.items:
+                if item.result.found:
+                    self._describe_found(item.result)
         return request
 
     def _describe_found(self, result: ToolResult) -> None:

@@ -110,7 +110,7 @@ async def test_a_refusal_keeps_its_status_while_the_feed_is_open(edge, worker):
     [
         (
             creation,
-            "decode_request",
+            "decode_parsed",
             {"input": [{"role": "user", "content": "x" * 600}] * (thread_offload.HEAVY_ITEMS + 1)},
         ),
         (NameBroker, "offer", {"tools": [function(f"t{n}") for n in range(service.MAX_SMALL_NAMES + 1)]}),

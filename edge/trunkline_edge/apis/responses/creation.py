@@ -1,18 +1,16 @@
 """Starts a response from a request body. The HTTP and WebSocket routes share it."""
 
-import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trunkline_edge.apis.authorship import mark_if_automatic
 from trunkline_edge.apis.responses import wire
-from trunkline_edge.apis.responses.decoder import DecodedResponsesRequest, decode_request
+from trunkline_edge.apis.responses.decoder import DecodedResponsesRequest, decode_parsed
 from trunkline_edge.apis.responses.encoder import ResponseEncoder
 from trunkline_edge.apis.responses.memory import LoadedHistory, ResponseHistory
 from trunkline_edge.apis.responses.saving import ResponseSaver
 from trunkline_edge.core.events import TurnBatches
-from trunkline_edge.core.json_body import decode_body
 from trunkline_edge.core.thread_offload import HEAVY_BYTES, off_loop_if
 from trunkline_edge.dispatch import ClientWatch, dispatch
 from trunkline_edge.http.bodies import admit_body
@@ -37,15 +35,14 @@ async def read_request(
     body: bytes, headers: Mapping[str, str], history: ResponseHistory
 ) -> tuple[DecodedResponsesRequest, LoadedHistory]:
     """Decodes a request, after loading the earlier responses and items that it refers to."""
-    parse = functools.partial(decode_body, shape=wire.Request)
-    parsed = await off_loop_if(len(body) > HEAVY_BYTES, parse, body)
-    loaded = await history.load(body, parsed)
+    given = parsed = await history.parse(body)
+    loaded = await history.load(given)
     if loaded.body is not body:
         await admit_body(loaded.body)
-    decode = functools.partial(decode_request, parsed=parsed if loaded.body is body else None)
-    request = await off_loop_if(len(loaded.body) > HEAVY_BYTES, decode, loaded.body)
+        parsed = await history.parse(loaded.body)
+    request = await off_loop_if(len(parsed.body) > HEAVY_BYTES, decode_parsed, parsed)
     request.turn.thread_id = headers.get("thread-id")
-    _mark_if_automatic(request.turn.conversation, headers, parsed)
+    _mark_if_automatic(request.turn.conversation, headers, given.request)
     return request, loaded
 
 

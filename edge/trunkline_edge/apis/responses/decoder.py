@@ -8,7 +8,7 @@ import msgspec
 from trunkline_edge.apis import fields
 from trunkline_edge.apis.responses import wire
 from trunkline_edge.apis.responses.history import add_items
-from trunkline_edge.apis.responses.tool_search import listed_tools
+from trunkline_edge.apis.responses.input_cache import ParsedBody
 from trunkline_edge.apis.responses.tools import add_tools, set_tool_choice
 from trunkline_edge.core.errors import TooManyFields
 from trunkline_edge.core.extra_fields import extra_fields, leave_out_fields
@@ -39,21 +39,22 @@ class DecodedResponsesRequest:
     echo: dict[str, Any]
 
 
-def decode_request(body: bytes, parsed: wire.Request | None = None) -> DecodedResponsesRequest:
+def decode_request(body: bytes) -> DecodedResponsesRequest:
+    return decode_parsed(ParsedBody.whole(body))
+
+
+def decode_parsed(parsed: ParsedBody) -> DecodedResponsesRequest:
     """Decodes a body whose `input` is the whole history. Raises InvalidRequest, naming the cause."""
-    request, whole = parsed or decode_body(body, wire.Request), WholeEntries(body)
+    request, items, whole = parsed.request, parsed.items, WholeEntries(parsed.rest)
     fields.refuse_if_set(request, REFUSED)
     conversation = Conversation(
         sampling=_sampling(request), reasoning_effort=_effort(request), hints=_hints(request)
     )
     turn = TurnRequest(request.model, conversation, ServerToolsRequest(max_calls=request.max_tool_calls))
-    _note_left_out(turn, body, request)
-    items = (
-        [wire.Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
-    )
+    _note_left_out(turn, parsed.rest, request)
     if request.instructions:
         add_items(turn, [wire.Item(role="system", content=request.instructions)], whole)
-    add_items(turn, items or (), whole)
+    listed = parsed.add_input(turn)
     if request.generate is False or (request.prompt_cache_options or wire.CacheOptions()).prewarm:
         turn.purpose = Purpose.PREWARM
     elif not conversation.items:
@@ -62,7 +63,7 @@ def decode_request(body: bytes, parsed: wire.Request | None = None) -> DecodedRe
         turn.purpose = Purpose.COMPACT
     echo = _echo_settings(request)
     echo["metadata"] = _metadata(bytes(request.metadata), turn.left_out)
-    echo["tools"] = add_tools(turn, request.tools or (), listed_tools(items or ()), whole)
+    echo["tools"] = add_tools(turn, request.tools or (), listed, whole)
     echo["tool_choice"] = set_tool_choice(conversation, request)
     echo["text"] = {"format": _set_output_format(conversation, request.text.format if request.text else None)}
     return DecodedResponsesRequest(turn, bool(request.stream), echo)

@@ -30,13 +30,16 @@ _HOSTED = frozenset(
         *("local_shell_call_output", "shell_call_output", "apply_patch_call_output", "computer_call_output"),
     }
 )
+_AWAITING = ("mcp_approval_request", "mcp_approval_response")
+_ENDS_A_ROUND = ("message", "function_call_output", "custom_tool_call_output")
 
 
-def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: WholeEntries) -> None:
+def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: WholeEntries, start: int = 0) -> None:
+    """Adds the items of `input` from the position `start` on."""
     conversation = turn.conversation
     mcp = McpHistory(conversation, items, turn.server_tools.answers)
-    replaced = _replaced_by_a_summary(items)
-    for index, item in enumerate(items):
+    replaced = start + _replaced_by_a_summary(items)
+    for index, item in enumerate(items, start):
         if (index < replaced and item.role in (None, "assistant")) or is_own_search(item):
             continue
         try:
@@ -51,6 +54,23 @@ def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: WholeEntries
         except InvalidRequest as error:
             raise InvalidRequest(f"`input[{index}]`: {error}") from error
     mcp.end_round()
+
+
+def num_settled(items: Sequence[wire.Item]) -> int:
+    """Returns how many leading items decode alike whatever follows, unless that `replaces_earlier`."""
+    count = 0
+    for end, item in enumerate(items, 1):
+        # An approval is answered later, and a call without an id is named after all that comes before it.
+        if item.type in _AWAITING or (item.type == "mcp_call" and (item.approval_request_id or not item.id)):
+            break
+        # Any other item may be a server-side call, whose result waits for the end of its round.
+        if item.kind in _ENDS_A_ROUND and not item.encrypted_content:
+            count = end
+    return count
+
+
+def replaces_earlier(items: Sequence[wire.Item]) -> bool:
+    return any(item.type == "compaction_trigger" for item in items[:-1])
 
 
 def _replaced_by_a_summary(items: Sequence[wire.Item]) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from trunkline_edge.apis.fields import Json
-from trunkline_edge.apis.responses import wire
+from trunkline_edge.apis.responses.input_cache import InputCache, ParsedBody
 from trunkline_edge.apis.responses.item_arrays import input_array, input_pieces, joined, split_input
 from trunkline_edge.core.errors import PreviousResponseNotFound, TooLarge, quoted
 from trunkline_edge.core.json_body import decode_body
@@ -34,19 +34,25 @@ class LoadedHistory:
 class ResponseHistory:
     """One tenant's stored responses. With `holds_latest`, the last one is also kept in memory."""
 
-    def __init__(self, store: ResponseStore, tenant: str, holds_latest: bool = False) -> None:
+    def __init__(
+        self, store: ResponseStore, inputs: InputCache, tenant: str, holds_latest: bool = False
+    ) -> None:
         self.tenant = tenant
         self.holds_latest = holds_latest
         self._store = store
+        self._inputs = inputs
         self._saved_id: str | None = None
         self._latest: dict[str, list[bytes]] = {}
 
-    async def load(self, body: bytes, request: wire.Request) -> LoadedHistory:
-        items = request.input if isinstance(request.input, list) else []
-        references = {
-            index: item.id or "" for index, item in enumerate(items) if item.kind == "item_reference"
-        }
-        parent_id = request.previous_response_id
+    async def parse(self, body: bytes) -> ParsedBody:
+        return await off_loop_if(
+            len(body) > HEAVY_BYTES, functools.partial(self._inputs.parse, self.tenant), body
+        )
+
+    async def load(self, parsed: ParsedBody) -> LoadedHistory:
+        items = enumerate(parsed.items, parsed.start.num_items)
+        references = {index: item.id or "" for index, item in items if item.kind == "item_reference"}
+        body, parent_id = parsed.body, parsed.request.previous_response_id
         if not (parent_id or references):
             return LoadedHistory(body)
         earlier = await self._chain(parent_id) if parent_id else []

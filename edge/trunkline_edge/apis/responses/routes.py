@@ -5,6 +5,7 @@ from fastapi import APIRouter, Request, Response, WebSocket
 from trunkline_edge.apis.fields import Json
 from trunkline_edge.apis.responses.creation import create, read_request
 from trunkline_edge.apis.responses.encoder import ResponseEncoder
+from trunkline_edge.apis.responses.input_cache import InputCache
 from trunkline_edge.apis.responses.item_arrays import input_array
 from trunkline_edge.apis.responses.memory import ResponseHistory
 from trunkline_edge.apis.responses.stored import listed_items, stored_router
@@ -35,10 +36,10 @@ class _CompactionEncoder(ResponseEncoder):
 
 def responses_router(services: Services) -> APIRouter:
     router = APIRouter()
-    notice = LeftOutNotice()
+    notice, inputs = LeftOutNotice(), InputCache()
 
     def history_of(http: Request) -> ResponseHistory:
-        return ResponseHistory(services.store, tenant_of(http))
+        return ResponseHistory(services.store, inputs, tenant_of(http))
 
     @router.post("/v1/responses")
     async def create_response(http: Request) -> Response:
@@ -55,7 +56,7 @@ def responses_router(services: Services) -> APIRouter:
 
     @router.websocket("/v1/responses")
     async def create_responses(socket: WebSocket) -> None:
-        await ResponsesSocket(socket, services, notice).serve()
+        await ResponsesSocket(socket, services, notice, inputs).serve()
 
     @router.post("/v1/responses/input_tokens")
     async def count_input_tokens(http: Request) -> Response:

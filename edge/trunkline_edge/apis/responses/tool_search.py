@@ -15,11 +15,15 @@ def is_client_search(entry: wire.Tool | wire.Item) -> bool:
     return entry.execution != "server" and bool(entry.call_id)
 
 
+def lists_tools(item: wire.Item) -> bool:
+    return item.type in _TOOL_LISTS
+
+
 def listed_tools(items: Sequence[wire.Item]) -> list[tuple[wire.Tool, bool]]:
     """Returns the tools that input items list, each with whether a client's search found it."""
     return [
         (tool, item.type == "tool_search_output" and is_client_search(item))
         for item in items
-        if item.type in _TOOL_LISTS
+        if lists_tools(item)
         for tool in item.tools or ()
     ]

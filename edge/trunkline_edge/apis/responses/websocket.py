@@ -6,6 +6,7 @@ import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from trunkline_edge.apis.responses.creation import create
+from trunkline_edge.apis.responses.input_cache import InputCache
 from trunkline_edge.apis.responses.memory import ResponseHistory
 from trunkline_edge.core.errors import needs_an_event, report_for
 from trunkline_edge.core.json_body import decode_body
@@ -27,11 +28,13 @@ class _Frame(msgspec.Struct):
 class ResponsesSocket:
     """Answers one request at a time. The next may continue the last response, even if that is not stored."""
 
-    def __init__(self, socket: WebSocket, services: Services, notice: LeftOutNotice) -> None:
+    def __init__(
+        self, socket: WebSocket, services: Services, notice: LeftOutNotice, inputs: InputCache
+    ) -> None:
         self._socket = socket
         self._services = services
         self._notice = notice
-        self._history = ResponseHistory(services.store, tenant_of(socket), holds_latest=True)
+        self._history = ResponseHistory(services.store, inputs, tenant_of(socket), holds_latest=True)
         # The turn metadata header is dropped, since it describes only the connection's first request.
         self._headers = {
             name: value for name, value in socket.headers.items() if name != "x-codex-turn-metadata"
