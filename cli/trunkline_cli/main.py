@@ -54,6 +54,9 @@ def _options(
 app.add_typer(serve_commands.app)
 
 PrintConfig = Annotated[bool, typer.Option("--print-config", help="Show the settings, and run nothing.")]
+SmallModel = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A second model, for titles and other small jobs.")
+]
 _PASSES_ARGUMENTS_ON = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 
 
@@ -70,7 +73,7 @@ def codex(
     from trunkline_cli.agents import codex
 
     if print_config:
-        codex.print_config(chosen_url(url), tool_search)
+        codex.print_config(chosen_url(url), tool_search, args or [])
     else:
         with_server(url, lambda at: codex.run(at, args or [], tool_search))
 
@@ -79,15 +82,32 @@ def codex(
 def claude(
     args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to Claude Code.")] = None,
     url: Url = None,
+    small_model: SmallModel = None,
     print_config: PrintConfig = False,
 ) -> None:
     """Run Claude Code against the edge. Its own configuration stays untouched."""
     from trunkline_cli.agents import claude
 
     if print_config:
-        claude.print_config(chosen_url(url), args or [])
+        claude.print_config(chosen_url(url), args or [], small_model)
     else:
-        with_server(url, lambda at: claude.run(at, args or []))
+        with_server(url, lambda at: claude.run(at, args or [], small_model))
+
+
+@app.command(context_settings=_PASSES_ARGUMENTS_ON)
+def opencode(
+    args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to opencode.")] = None,
+    url: Url = None,
+    small_model: SmallModel = None,
+    print_config: PrintConfig = False,
+) -> None:
+    """Run opencode against the edge. Its own configuration stays untouched."""
+    from trunkline_cli.agents import opencode
+
+    if print_config:
+        opencode.print_config(chosen_url(url), args or [], small_model)
+    else:
+        with_server(url, lambda at: opencode.run(at, args or [], small_model))
 
 
 @app.command()

@@ -3,11 +3,15 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from trunkline_cli.agents.codex_config import limits_search
+from trunkline_cli.agents.codex_config import limits_search, own_settings, profiles_model
+from trunkline_cli.agents.codex_resume import is_resuming, resume_or_fork
 from trunkline_cli.agents.launcher import (
+    Catalog,
     Edge,
+    ServedModel,
+    bypassing_proxy,
     catalog_path,
     exec_agent,
     explain_missing_search,
@@ -31,25 +35,35 @@ _FAST: Settings = {
 # By default a turn starts after a second, without the tools of any MCP server that is still starting. With 0,
 # Codex waits for each server up to its `startup_timeout_sec`, and reports one that fails.
 _ALL_MCP_TOOLS: Settings = {"mcp_optional_startup_grace_ms": 0}
-# A local model must prefill every instruction and tool on its first turn, and has little context to spare.
-_LEAN: Settings = {
-    "features.apps": False,
-    "features.plugins": False,
+# By default Codex lists only the names of skills, from which a model cannot tell when to use one.
+_SKILLS: Settings = {"features.omit_skill_descriptions": False}
+# These two ask OpenAI's and GitHub's servers, so they are on only for a user who has set up their table.
+_ONLINE_FEATURES = ("apps", "plugins")
+# Together these take about 5,000 tokens, and more in the interactive Codex.
+_FOR_A_SHORT_CONTEXT: Settings = {
     "features.goals": False,
     "agents.enabled": False,
-    "skills.include_instructions": False,
+    "skills.bundled.enabled": False,
     "include_permissions_instructions": False,
     "tools.experimental_request_user_input.enabled": False,
     # The interactive Codex adds a server of this name, with tools for threads, unless one is configured.
     "mcp_servers.codex_tui.command": "true",
     "mcp_servers.codex_tui.enabled": False,
 }
+_SIDE_MODELS = (
+    "review_model",
+    "agents.default_subagent_model",
+    "memories.extract_model",
+    "memories.consolidation_model",
+)
 _FLAGS_THAT_NEED_NO_MODEL = {"-h", "--help", "-V", "--version"}
 
 
-def print_config(url: str, tool_search: bool) -> None:
-    """Prints the overrides, which are valid in Codex's config.toml too."""
-    print("\n".join(_assignments(_settings(Edge.at(url), tool_search, ()), " = ")))
+def print_config(url: str, tool_search: bool, args: Sequence[str] = ()) -> None:
+    """Prints the overrides as a profile. In config.toml they would clash with its keys and tables."""
+    settings = _settings(Edge.at(url), tool_search, options_in(args))
+    print("# Save this as ~/.codex/trunkline.config.toml, and run `codex --profile trunkline`.")
+    print("\n".join(_assignments(settings, " = ")))
 
 
 def run(url: str, args: Sequence[str], tool_search: bool) -> NoReturn:
@@ -59,8 +73,10 @@ def run(url: str, args: Sequence[str], tool_search: bool) -> NoReturn:
     settings = _settings(edge, tool_search, options_in(args)) if needs_model else _NO_PHONING_HOME
     # Codex joins the overrides before and after a subcommand, and the last one wins, as does --model.
     overrides = [word for assignment in _assignments(settings, "=") for word in ("-c", assignment)]
-    key = {API_KEY.variable: edge.key} if edge.key else {}
-    exec_agent(program, [*overrides, *args], {**os.environ, **key}, edge)
+    environment = {**os.environ, **({API_KEY.variable: edge.key} if edge.key else {})}
+    if is_resuming(args):
+        args = resume_or_fork([program, *overrides], args, bypassing_proxy(environment, edge))
+    exec_agent(program, [*overrides, *args], environment, edge)
 
 
 def _overrides(options: Sequence[str], name: str) -> list[str]:
@@ -87,9 +103,10 @@ def _search_settings(edge: Edge, is_served: bool, options: Sequence[str]) -> Set
 
 def _settings(edge: Edge, tool_search: bool, options: Sequence[str]) -> Settings:
     """Returns Codex's overrides. They name the catalog, since a model outside it gets no `apply_patch`."""
-    catalog = edge.catalog(model := _named_model(options))
+    catalog = edge.catalog(model := _named_model(options) or profiles_model(options))
+    main = catalog.named(model) or catalog.models[0]
     provider: dict[str, str | bool] = {
-        "model": catalog.models[0].slug,
+        "model": main.slug,
         "model_provider": "trunkline",
         f"{_PROVIDER}.name": "Trunkline",
         f"{_PROVIDER}.base_url": f"{edge.url}/v1",
@@ -102,7 +119,32 @@ def _settings(edge: Edge, tool_search: bool, options: Sequence[str]) -> Settings
         # The model's commands inherit Codex's environment.
         provider[f"shell_environment_policy.set.{API_KEY.variable}"] = ""
     search = _search_settings(edge, catalog.web_search, options)
-    return {**provider, **_FAST, **_ALL_MCP_TOOLS, **search, **_LEAN, **_NO_PHONING_HOME}
+    own = own_settings(options)
+    fitted = {**_defaults(main, own), **_corrections(edge, catalog, main, own)}
+    return {**provider, **_FAST, **search, **fitted, **_NO_PHONING_HOME}
+
+
+def _defaults(model: ServedModel, own: Mapping[str, Any]) -> Settings:
+    """The settings that hold unless the user's files have them."""
+    tables = {key.partition(".")[0] for key in own}
+    offline = {f"features.{name}": False for name in _ONLINE_FEATURES if name not in tables}
+    defaults = {**_ALL_MCP_TOOLS, **_SKILLS, **offline, **({} if model.is_roomy else _FOR_A_SHORT_CONTEXT)}
+    return {key: value for key, value in defaults.items() if key not in own}
+
+
+def _corrections(edge: Edge, catalog: Catalog, main: ServedModel, own: Mapping[str, Any]) -> Settings:
+    """Replaces what the user's files say for another provider: models, and limits past this context."""
+    models = {
+        key: main.slug for key in _SIDE_MODELS if key in own and not edge.served(catalog, str(own[key]))
+    }
+    context = main.context_window
+    limits = {"model_context_window": context, "model_auto_compact_token_limit": context * 3 // 4}
+    return {
+        **models,
+        **{
+            key: most for key, most in limits.items() if isinstance(own.get(key), int) and own[key] >= context
+        },
+    }
 
 
 def _assignments(settings: Settings, separator: str) -> list[str]:

@@ -30,5 +30,4 @@ class PreparedModel:
     demand: Demand
     weight_bytes: int
     expected_description: DescribeResponse  # for the catalog, while the model is not loaded
-    source_path: str = ""  # its files as they were before any quantizing
     store: str = ""  # where it was found, if nobody has configured it

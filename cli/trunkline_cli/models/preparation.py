@@ -231,7 +231,7 @@ def assess(
     )
     projector_name, drafter_name = (str(each) if each else None for each in (projector, paths.drafter))
     launch = Launch(name, str(path), plan.engine, settings, projector_name, drafter_name, shape.embeds)
-    return PreparedModel(launch, demand, plan.loaded_size, expected_description, str(plans.location(plan)))
+    return PreparedModel(launch, demand, plan.loaded_size, expected_description)
 
 
 def _sees(name: str, projector: Path, say: Say) -> bool:

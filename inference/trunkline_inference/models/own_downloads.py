@@ -11,6 +11,7 @@ import huggingface_hub
 
 from trunkline_inference.models import hub_cache
 from trunkline_inference.models.sources import HubSource
+from trunkline_runtime.errors import StartupError
 
 # The marks are in the repository's folder, so that whoever deletes that deletes them.
 _MARKS = ".trunkline"
@@ -40,9 +41,11 @@ def delete(source: HubSource, names: Collection[str]) -> int:
     """Deletes marked files, but no content that another revision shares. Returns the bytes freed."""
     repo, folder = hub_cache.repo_folder(source), hub_cache.snapshot_folder(source).resolve()
     marks = {folder / name: _mark(repo, folder / name) for name in names}
-    cache = huggingface_hub.scan_cache_dir()
+    cache = huggingface_hub.scan_cache_dir(repo.parent)
     files = [file for each in cache.repos for revision in each.revisions for file in revision.files]
     doomed = [file for file in files if file.file_path in marks]
+    if len(doomed) < len(marks):
+        raise StartupError(f"{repo} is damaged, so nothing was deleted.")
     (deletion := cache.delete_files(*doomed)).execute()
     for file in doomed:
         marks[file.file_path].unlink()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trunkline_inference.models import engines, formats, hub, hub_cache
+from trunkline_inference.models import engines, formats, hub
 from trunkline_inference.models.advice import advising
 from trunkline_inference.models.engines import Engine
 from trunkline_inference.models.folder import read_json
@@ -97,20 +97,13 @@ def check_plan(plan: ModelPlan, devices: Iterable[Device]) -> None:
         engines.check_prerequisites(plan.engine, device)
 
 
-def location(plan: ModelPlan) -> Path:
-    """The model's folder, or a GGUF's first part, once it is downloaded."""
+def download(plan: ModelPlan) -> Path:
+    """Gets what is not there yet, and gives the model's folder, or a GGUF's first part."""
     if isinstance(plan.source, Path):
         folder = plan.source if plan.source.is_dir() else plan.source.parent
     else:
-        folder = hub_cache.snapshot_folder(plan.source)
+        folder = hub.download(plan.source, plan.files)
     return folder / next(iter(plan.files)) if plan.format is Format.GGUF else folder
-
-
-def download(plan: ModelPlan) -> Path:
-    """Gets what is not there yet, and gives the model's location."""
-    if not isinstance(plan.source, Path):
-        hub.download(plan.source, plan.files)
-    return location(plan)
 
 
 def fetch(plan: ModelPlan, state_dir: Path) -> Path:

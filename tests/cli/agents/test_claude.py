@@ -8,6 +8,7 @@ from http.server import ThreadingHTTPServer
 import pytest
 
 from bench.ports import free_port
+from tests.cli.models.stores import write
 from tests.cli.processes import only_message, run
 from tests.end_to_end.stack import agent_env
 from tests.inference.models.fakes import Handler, running, write_program
@@ -27,7 +28,7 @@ class EdgeHandler(Handler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((dict(self.headers), body))
         encoder = MessageEncoder(body["model"])
-        said = SHOW_VARIABLES if len(self.server.requests) == 1 else TextDelta("Done.")
+        said = self.server.call if len(self.server.requests) == 1 else TextDelta("Done.")
         events = encoder.start() + encoder.encode([said, Finished(Usage(), Ending.COMPLETE)])
         stream = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
         self.answer(200, stream.encode(), {"Content-Type": "text/event-stream"})
@@ -37,6 +38,7 @@ class EdgeHandler(Handler):
 def edge():
     with running(ThreadingHTTPServer(("127.0.0.1", 0), EdgeHandler)) as server:
         server.url, server.requests = f"http://127.0.0.1:{server.server_port}", []
+        server.call = SHOW_VARIABLES
         yield server
 
 
@@ -125,3 +127,27 @@ def test_help_needs_no_edge_and_each_reason_for_not_starting_is_named(edge, env,
     assert "trunkline serve" in only_message(claude(nowhere))
     assert "small" in only_message(claude(edge.url, "--model", "smol"))
     assert "[web_search]" in claude(edge.url, "--allowedTools", "Bash,WebSearch").stderr
+
+
+def test_the_users_skill_is_listed_and_their_small_model_runs_their_agent(edge, tmp_path):
+    write(tmp_path / ".claude/settings.json", {"env": {"ANTHROPIC_DEFAULT_HAIKU_MODEL": "small"}})
+    write(
+        tmp_path / ".claude/agents/quick.md", b"---\nname: quick\ndescription: Fast.\nmodel: haiku\n---\nGo."
+    )
+    write(tmp_path / ".claude/skills/deploy/SKILL.md", b"---\nname: deploy\ndescription: Ships it.\n---\nGo.")
+    arguments = json.dumps({"description": "Look", "prompt": "Look.", "subagent_type": "quick"})
+    edge.call = ToolCall(call_id="c", name=ToolName(name="Agent"), arguments=arguments)
+    with agent_env(tmp_path) as env:
+        run(["claude", "--url", edge.url, "--print", "Hello"], env, cwd=tmp_path, timeout=90)
+    assert "Ships it." in json.dumps(edge.requests[0])
+    assert {body["model"] for _, body in edge.requests} == {MODELS[0]["slug"], "small"}
+
+
+def test_a_side_model_holds_if_it_is_served_and_only_a_short_context_loses_tools(edge, env):
+    own = {"CLAUDE_CODE_SUBAGENT_MODEL": "haiku", "ANTHROPIC_DEFAULT_OPUS_MODEL": "claude-opus-5"}
+    roomy = printed(edge, env | own, "--small-model", "small")
+    slots = [*own, "ANTHROPIC_DEFAULT_HAIKU_MODEL"]
+    assert [roomy[name] for name in slots] == ["haiku", MODELS[0]["slug"], "small"]
+    short = printed(edge, env | {"ANTHROPIC_SMALL_FAST_MODEL": "small"}, "--model", "haiku")
+    assert short["ANTHROPIC_MODEL"] == "small"
+    assert ["CLAUDE_CODE_DISABLE_WORKFLOWS" in each for each in (roomy, short)] == [False, True]

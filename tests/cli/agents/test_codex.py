@@ -1,6 +1,11 @@
 """`trunkline codex` with the real Codex CLI, against a stand-in for the edge that records what it is sent."""
 
 import json
+import os
+import pty
+import select
+import subprocess
+import termios
 import tomllib
 from http.server import ThreadingHTTPServer
 from pathlib import Path
@@ -8,9 +13,11 @@ from pathlib import Path
 import pytest
 
 from bench.ports import free_port
-from tests.cli.processes import only_message, run
+from tests.cli.models.stores import write
+from tests.cli.processes import TRUNKLINE, only_message, run, wait_for
 from tests.inference.models.fakes import Handler, running, write_program
 from trunkline_cli.agents.codex_config import limits_search
+from trunkline_cli.agents.codex_resume import forking, is_resuming
 
 NODE_PROGRAMS = Path(__file__).parents[2] / "node_modules/.bin"
 MODEL = 'org/repo:Q4 "é"'
@@ -28,16 +35,23 @@ CATALOG_ENTRY = {
     "base_instructions": "From the catalog.",
     "context_window": 32768,
 }
+ROOMY = CATALOG_ENTRY | {"slug": "roomy", "context_window": 65536}
 ANSWER = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]}
 
 
 class EdgeHandler(Handler):
+    protocol_version = "HTTP/1.1"  # or Codex takes seconds to give up its WebSocket
+
     def do_GET(self):
         if self.path == "/v1" or self.headers["Upgrade"]:
             # Codex then uses HTTP.
             return self.answer(426, b"")
         self.server.keys.add(self.headers["Authorization"])
-        body = {"data": [{"id": MODEL}], "models": [CATALOG_ENTRY], "web_search": self.server.web_search}
+        body = {
+            "data": [{"id": MODEL}],
+            "models": [CATALOG_ENTRY, ROOMY],
+            "web_search": self.server.web_search,
+        }
         if self.server.status != 200:
             body = {"error": {"message": "The worker is loading."}}
         return self.answer(self.server.status, json.dumps(body).encode())
@@ -183,3 +197,103 @@ def test_a_limit_on_search_counts_in_any_of_codexs_files(tmp_path, monkeypatch, 
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_text(text)
     assert limits_search(["-p", "work", "--cd", str(tmp_path / "project/src")]) == is_limited
+
+
+ORDINARY = """
+model = "gpt-5.5"
+review_model = "gpt-5.5"
+model_context_window = 400_000
+model_provider = "other"
+features.goals = true
+agents.default_subagent_model = "gpt-5.5"
+memories = {{ extract_model = "gpt-5.5", consolidation_model = "roomy" }}
+[model_providers.other]
+name = "Other"
+base_url = "{url}/v1"
+[projects."{home}"]
+trust_level = "trusted"
+"""
+
+
+@pytest.fixture
+def ordinary(edge, env, tmp_path):
+    """The environment of a user who has used Codex with another provider. Its proxy leads nowhere."""
+    (tmp_path / "codex/config.toml").write_text(ORDINARY.format(url=edge.url, home=tmp_path))
+    write(tmp_path / "codex/skills/deploy/SKILL.md", b"---\nname: deploy\ndescription: Ships it.\n---\nGo.")
+    subprocess.run(["git", "init", "-q", tmp_path], check=True)
+    proxies = dict.fromkeys(("https_proxy", "HTTPS_PROXY"), f"http://127.0.0.1:{free_port()}")
+    return env | proxies
+
+
+def test_the_users_skills_and_switches_hold_and_only_a_short_context_loses_more(edge, ordinary, tmp_path):
+    (tmp_path / "codex/work.config.toml").write_text("model = 'roomy'")
+    codex_exec(edge, ordinary)
+    codex_exec(edge, ordinary, "--profile", "work")
+    short, roomy = map(json.dumps, edge.requests)
+    assert [request["model"] for request in edge.requests] == [MODEL, "roomy"]
+    assert all(text in request for request in (short, roomy) for text in ("Ships it.", '"goals"'))
+    extras = ("multi_agent_v1", "skill-creator", "permissions instructions")
+    assert [(text in short, text in roomy) for text in extras] == [(False, True)] * 3
+
+
+@pytest.mark.parametrize(("named", "used"), [("gpt-5.5", MODEL), ("roomy", "roomy")])
+def test_a_review_takes_the_users_model_only_if_it_is_served(edge, ordinary, tmp_path, named, used):
+    (tmp_path / "codex/config.toml").write_text(f"review_model = '{named}'")
+    run(["codex", "--url", edge.url, "review", "--uncommitted"], ordinary, cwd=tmp_path, timeout=90)
+    assert [request["model"] for request in edge.requests] == [used]
+
+
+def test_the_printed_profile_works_beside_an_existing_config(edge, ordinary, tmp_path):
+    printed = run(["codex", "--url", edge.url, "--print-config"], ordinary).stdout
+    assert "~/.codex/trunkline.config.toml" in printed.splitlines()[0]
+    settings = tomllib.loads(printed)
+    assert (settings["model_context_window"], settings["memories"]) == (32768, {"extract_model": MODEL})
+    (tmp_path / "codex/trunkline.config.toml").write_text(printed)
+    command = ["codex", "--profile", "trunkline", "exec", "--strict-config", "Hello"]
+    result = subprocess.run(command, env=ordinary, cwd=tmp_path, input="", capture_output=True, text=True)
+    assert "provider: trunkline" in result.stderr
+    assert [request["model"] for request in edge.requests] == [MODEL]
+
+
+def test_another_providers_conversation_goes_on_in_a_fork(edge, ordinary, tmp_path):
+    quiet = ["--disable", "plugins", "-c", "analytics.enabled=false"]
+    first = subprocess.check_output(
+        ["codex", *quiet, "exec", "--json", "Old talk"], env=ordinary, cwd=tmp_path, input=b""
+    )
+    conversation = json.loads(first.splitlines()[0])["thread_id"]
+    command = [*TRUNKLINE, "codex", "--url", edge.url, "resume", conversation, "New talk"]
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (40, 120))
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    process = subprocess.Popen(
+        command, env=ordinary | {"TERM": "xterm"}, cwd=tmp_path, start_new_session=True, **streams
+    )
+
+    def has_asked():
+        while select.select([screen], [], [], 0)[0]:
+            if b"\x1b[6n" in os.read(screen, 2**16):  # it asks where the cursor is
+                os.write(screen, b"\x1b[1;1R")
+        assert process.poll() is None
+        return [request for request in edge.requests if "New talk" in json.dumps(request)]
+
+    try:
+        request = wait_for(has_asked)[0]
+    finally:
+        process.terminate()
+        process.wait()
+        os.close(screen)
+        os.close(terminal)
+    assert (request["model"], "Old talk" in json.dumps(request)) == (MODEL, True)
+
+
+@pytest.mark.parametrize(
+    ("args", "forked"),
+    [
+        ("-p resume resume --all -m x", "-p resume fork ID -m x"),
+        ("resume --last go", "fork ID go"),
+        ("resume -s read-only name go", "fork ID -s read-only go"),
+    ],
+)
+def test_a_fork_keeps_the_options_and_the_prompt(args, forked):
+    assert is_resuming(args.split()) and not is_resuming(["exec", *args.split()])
+    assert forking(args.split(), "ID") == forked.split()

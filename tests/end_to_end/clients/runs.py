@@ -1,11 +1,10 @@
 """Runs Claude Code and opencode as a new user would, and writes the replies of the scripted model."""
 
+import contextlib
 import json
-import re
-import subprocess
 
 from tests.cli.processes import run
-from tests.end_to_end.stack import ROOT, agent_env
+from tests.end_to_end.stack import agent_env
 from tests.inference.worker import TAGS
 
 
@@ -18,19 +17,21 @@ def run_claude(url, project, task, *args, **variables):
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
+@contextlib.contextmanager
+def opencode_env(home, project):
+    with agent_env(home) as env:
+        # It would install its plugin library and language servers.
+        offline = {"npm_config_offline": "true", "OPENCODE_DISABLE_LSP_DOWNLOAD": "1"}
+        yield env | offline | {"PWD": str(project)}
+
+
 def run_opencode(url, project, task, *args):
-    """Gives the events of `opencode run`, with the settings that the manual shows."""
-    page = (ROOT / "docs/clients/other.md").read_text()
-    settings = re.search(r"```json\n(.*?)```", page, re.DOTALL)[1]
-    settings = settings.replace("http://127.0.0.1:8750", url).replace("MODEL", "scripted")
-    (project / "opencode.json").write_text(settings)
-    with agent_env(project.parent / "opencode-home") as env:
-        env |= {"OPENCODE_DISABLE_MODELS_FETCH": "1", "OPENCODE_DISABLE_LSP_DOWNLOAD": "1"}
-        # It would install its plugin library.
-        env |= {"npm_config_offline": "true", "NO_PROXY": "127.0.0.1", "PWD": str(project)}
-        command = ["opencode", "run", "--format", "json", *args, task]
-        output = subprocess.check_output(command, env=env, cwd=project, stdin=subprocess.DEVNULL, timeout=200)
-    return [json.loads(line) for line in output.splitlines()]
+    """Gives the events of `opencode run`."""
+    with opencode_env(project.parent / "opencode-home", project) as env:
+        options = ["run", "--format", "json", *args, task]
+        result = run(["opencode", "--url", url, *options], env, cwd=project, timeout=200)
+    print(result.stderr)
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 def calling(name, **arguments):

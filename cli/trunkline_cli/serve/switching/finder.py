@@ -5,7 +5,6 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 from trunkline_cli.models.found import Inspection
 from trunkline_cli.models.launches import PreparedModel
@@ -68,7 +67,7 @@ class ModelFinder:
         self.offer()
 
     def offer(self) -> None:
-        """Gives the switcher the models that can run, but none whose name or files the configuration has."""
+        """Gives the switcher the models that can run, but none whose name the configuration has."""
         config, configured = self._commands.config, self._switcher.configured
         names = {
             *config.models,
@@ -76,11 +75,10 @@ class ModelFinder:
             *(a for each in config.models.values() for a in each.aliases),
         }
         names.update(model.launch.name for model in configured)
-        paths = {Path(model.source_path) for model in configured}
         found = [
             prepared
             for model, prepared in self._outcomes.items()
-            if not isinstance(prepared, str) and model.name not in names and model.path not in paths
+            if not isinstance(prepared, str) and model.name not in names
         ]
         self._switcher.offer_found(found if config.find_models else [])
 

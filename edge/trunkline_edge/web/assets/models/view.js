@@ -40,7 +40,10 @@ export class ModelsView {
     const others = this.#catalog.value?.models.filter(({ slug }) => !names.has(slug)) ?? [];
     const forget = (source) =>
       this.#pulls.act("local-models/pulls/cancel", { source }, "It was not stopped.");
-    const pulls = this.#pulls?.value?.pulls.map((pull) => pullCard(pull, names.has(pull.source), forget));
+    // A pull may name a repository by its address, or without the quantization.
+    const repos = models.filter(({ store }) => store).map(({ name }) => name.split(/[:@]/)[0]);
+    const isServed = ({ source }) => names.has(source) || repos.some((repo) => source.includes(repo));
+    const pulls = this.#pulls?.value?.pulls.map((pull) => pullCard(pull, isServed(pull), forget));
     byId("pull").hidden = !mayManage;
     patch(byId("models-problems"), problemNotices(this.#local, this.#pulls));
     patch(byId("pulls"), pulls);
@@ -88,12 +91,13 @@ export class ModelsView {
   }
 }
 
-function localFacts({ context, engine, device, aliases, weight_bytes: weights, host_bytes: host }) {
+function localFacts({ context, engine, device, aliases, store, weight_bytes: weights, host_bytes: host }) {
   return {
     Context: context > 0 && `${count(context)} tokens`,
     Weights: weights > 0 && size(weights),
     "RAM when loaded": host > 0 && `about ${size(host)}`,
     "Runs on": engine && `${engine}, ${device}`,
+    "Found in": store,
     Aliases: aliases.join(", "),
   };
 }
