@@ -1,10 +1,11 @@
 """Speculative decoding: chooses each sequence's draft, from whichever sources should save the most time.
 
-The grammar and the suffix drafter always propose, since that is nearly free. A learned drafter is asked for
+The grammar and the suffix drafter propose first, since that is nearly free. A learned drafter is asked for
 the sequences where it promises more, if that pays for its time. The pass's price then sets the lengths. The
 drafts are verified in `Scheduler._sample_and_verify_drafts`.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from trunkline_inference.core.backend import Backend, CacheFull, DraftHead, Roll
 from trunkline_inference.kv_cache.prefix_cache import PrefixCache
 from trunkline_inference.scheduler.batch import BatchItem, RunningSequence
 from trunkline_inference.speculative.acceptance import DraftToken, HitRate, forecast, merged
+from trunkline_inference.speculative.backoff import Backoff
 from trunkline_inference.speculative.draft_length import (
     MAX_DRAFT,
     Choice,
@@ -84,10 +86,7 @@ class _Round:
         candidate.draft = likely_start(proposals, candidate.limit)
         if (length := len(candidate.draft)) > self.rollback.exact_draft:
             span, price = candidate.item.num_tokens, self.price
-            plain, drafted = (
-                price.seconds(0, price.padded(1)),
-                price.seconds(length, price.padded(span + length)),
-            )
+            plain, drafted = price.without_drafts, price.seconds(length, price.padded(span + length))
             seconds = plain / len(self.candidates), (drafted - plain) / length
             del candidate.draft[
                 length_with_rollback(candidate.probabilities, span, self.rollback, *seconds) :
@@ -116,10 +115,13 @@ class Speculator:
         self._drafters = [_Drafter(head) for head in (abilities.drafter, abilities.draft_head) if head]
         self._prices = Prices(backend)
         self._clock: Callable[[], float] = abilities.clock or (lambda: 0.0)
+        self._backoff = Backoff()
         self._round: _Round | None = None
 
     def add_drafts(self, batch: Sequence[BatchItem]) -> None:
         """Sets `draft` on the items that gain from one, and reserves KV cache for it."""
+        if self._backoff.skips(has_prefill=any(not item.running.has_sampled for item in batch)):
+            return
         self._round = round_ = self._start_round(batch)
         if not round_:
             return
@@ -128,6 +130,8 @@ class Speculator:
         if offers and (best := max(offers, key=lambda offer: offer.log_speed)).log_speed > choice.log_speed:
             seconds = self._ask(round_, best)
             choice = round_.choose([candidate.probabilities for candidate in round_.candidates], [seconds])
+        plain_seconds = round_.price.without_drafts
+        self._backoff.record(plain_seconds, speedup=math.exp(choice.log_speed) * plain_seconds)
         num_drafted, longest = 0, 1
         for candidate, length in zip(round_.candidates, choice.lengths, strict=True):
             if length and self._reserve(item := candidate.item, length):

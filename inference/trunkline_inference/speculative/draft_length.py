@@ -67,7 +67,7 @@ def choose_lengths(
             expected += reach
     # The tokens that fit a narrower pass go first, and of those the most useful.
     steps.sort()
-    best, best_count = -math.log(price.seconds(0, price.padded(1)) + drafting_seconds[0]), 0
+    best, best_count = -math.log(price.without_drafts + drafting_seconds[0]), 0
     gain, longest = 0.0, 0
     # The price rises in steps, so a token that does not pay may be followed by some that do.
     for count, (width, loss, length, _) in enumerate(steps[:spare_tokens], 1):

@@ -81,7 +81,7 @@ class BatchPrice:
         self._num_sampling = num_sampling
         self._num_tokens = sum(spans)
         self._plain_seconds = backend.cost(num_sampling)
-        self._batch_seconds = backend.cost(self._num_tokens)
+        self._batch_seconds = self._plain_seconds if self.is_timed else backend.cost(self._num_tokens)
 
     def max_draft(self, span: int) -> int:
         """The longest draft that a span of that length has a price for."""
@@ -94,12 +94,16 @@ class BatchPrice:
     def quote(self, num_drafted: int, padded: int) -> tuple[int, float]:
         """The width under which a pass is timed, and the backend's own price for it."""
         width = 1 << (-(-num_drafted // self._num_sampling)).bit_length()
-        added = self._backend.cost(self._num_tokens + num_drafted) - self._batch_seconds
+        added = self._backend.cost(self._num_tokens + num_drafted) - self._batch_seconds if num_drafted else 0
         return width, self._plain_seconds + max(added, 0.0)
 
     def seconds(self, num_drafted: int, padded: int) -> float:
         width, seconds = self.quote(num_drafted, padded)
         return seconds * self.corrections.factor(width, self.is_timed)
+
+    @property
+    def without_drafts(self) -> float:
+        return self.seconds(0, self.padded(1))
 
 
 class _PaddedPrice(BatchPrice):

@@ -38,6 +38,8 @@ class Passage:
 _WINDOW = 32  # how many tokens are compared at each occurrence
 _VOTERS_PER_LENGTH = 16  # of the occurrences that match equally far, this many of the latest vote
 _MAX_MATCH = 128
+_MAX_DEPTH = 256  # of a draft
+_MATCH_WEIGHTS = [float(min(match, _MAX_MATCH) ** 2) for match in range(_WINDOW + _MAX_DEPTH)]
 # The log of each source's weight: while the model writes prose, and while it writes a call.
 _SOURCE_WEIGHTS = np.exp([(0.0, -0.9, 0.5, -1.2, 1.4, -2.1), (0.6, 1.5, -2.0, 1.0, 1.1, 2.7)])
 _AGREEMENT_WEIGHTS = np.exp(0.64 * np.sqrt(np.arange(_WINDOW + 1)))
@@ -90,7 +92,10 @@ class SuffixDrafter:
         return self._sources[self._output_start : self._length]
 
     def extend(self, token: int, in_call: bool) -> None:
-        self._append([token], DraftSource.OWN_CALL if in_call else DraftSource.OWN_PROSE)
+        self._grow(1)
+        self._token_at[self._length] = token
+        self._source_at[self._length] = DraftSource.OWN_CALL if in_call else DraftSource.OWN_PROSE
+        self._length += 1
 
     def propose_drafts(self, in_call: bool, after: Sequence[int] = ()) -> Iterator[tuple[int, float]]:
         """Yields draft tokens with their acceptance probabilities, as if `after` had just been generated."""
@@ -98,34 +103,32 @@ class SuffixDrafter:
             self._add_earlier(self._for_calls())
             self._for_calls = None
         end = self._length
-        self._append(after, DraftSource.OWN_CALL)
+        if after:
+            self._append(after, DraftSource.OWN_CALL)
         end, self._length = self._length, end
-        start, voters = end, self._voters(end, in_call)
-        token_at = self._tokens.data
-        while voters:
+        voters = self._voters(end, in_call)
+        for depth in range(_MAX_DEPTH if voters else 0):
             votes: dict[int, float] = {}
+            token_at = self._token_at
             for position, match, weight in voters:
-                votes[token_at[position]] = votes.get(token_at[position], 0) + weight * match * match
-            best = max(votes, key=votes.__getitem__)
+                token = token_at[position + depth]
+                votes[token] = votes.get(token, 0) + weight * _MATCH_WEIGHTS[match + depth]
+            best = max(votes, key=votes.__getitem__) if len(votes) > 1 else token
             if best == _SEPARATOR:
                 return
             total = sum(votes.values())
-            yield best, votes[best] / total * _copy_probability(total, len(voters), end - start)
+            yield best, votes[best] / total * _copy_probability(total, len(voters), depth)
+            if len(votes) > 1:
+                voters = [voter for voter in voters if token_at[voter[0] + depth] == best]
             # The draft joins the text, so that a match may run on into it, as a repeating pattern does.
-            self._grow(end - self._length + 1)
-            token_at = self._tokens.data
-            token_at[end], end = best, end + 1
-            voters = [
-                (position + 1, min(match + 1, _MAX_MATCH), weight)
-                for position, match, weight in voters
-                if token_at[position] == best
-            ]
+            self._grow(end + depth + 1 - self._length)
+            self._token_at[end + depth] = best
 
     def _voters(self, end: int, in_call: bool) -> list[_Voter]:
         """Finds earlier occurrences of the text that ends at `end`, and weighs each."""
         tokens = self._tokens
         ending = tokens[end - 1 : end - 1 - _WINDOW : -1]
-        positions = np.flatnonzero(tokens[: end - 1] == ending[0])
+        positions = (tokens[: end - 1] == ending[0]).nonzero()[0]
         if not len(positions):
             return []
         chosen = []
@@ -154,3 +157,5 @@ class SuffixDrafter:
             extra = more + self._length // 4 + _SPARE_CAPACITY
             self._tokens = np.concatenate([self._tokens, np.empty(extra, np.int32)])
             self._sources = np.concatenate([self._sources, np.empty(extra, np.uint8)])
+            # These views read and write single items far more quickly than NumPy does.
+            self._token_at, self._source_at = self._tokens.data, self._sources.data
