@@ -34,7 +34,7 @@ from trunkline_runtime.errors import StartupError
 from trunkline_runtime.files import read_text
 
 _PARTS: Mapping[str, tuple[type, str]] = {
-    "total": (SchedulerThread, "_step"),
+    "total": (SchedulerThread, "_step_until_report"),
     "engine": (Context, "_run"),
     "masks": (TurnOutput, "masks"),
     "drafts": (Speculator, "add_drafts"),

@@ -182,7 +182,7 @@ class SchedulerThread:
         reason = "The worker is stopping."
         try:
             while self._run_commands():
-                self._step()
+                self._step_until_report()
         except Exception as error:
             reason = f"The worker's engine failed: {error!r}"
             raise
@@ -192,14 +192,22 @@ class SchedulerThread:
         if self._disk:
             self._disk.close()
 
-    def _step(self) -> None:
+    def _step_until_report(self) -> None:
+        """Runs steps until a report or a command is due, so that quick steps share the work around them."""
         # The backend's costs are those of short sequences on an idle machine, so the last step counts too.
         expected_seconds = max(self._backend.cost(self._backend.max_batch_tokens), self._step_seconds)
-        started = time.monotonic()
+        started, deadline = time.monotonic(), self._last_report + self._delta_seconds
         with watched("the engine", expected_seconds):
-            self._unreported |= dict.fromkeys(self._scheduler.step())
+            while changed := self._scheduler.step():
+                self._unreported |= dict.fromkeys(changed)
+                is_due = time.monotonic() >= deadline or any(map(self._is_urgent, changed))
+                if is_due or not self._commands.empty():
+                    break
             self._report()
         self._step_seconds = time.monotonic() - started
+
+    def _is_urgent(self, sequence: SequenceState) -> bool:
+        return sequence.outcome is not None or sequence in self._before_first_event
 
     def _run_commands(self) -> bool:
         """Runs the queued commands, and blocks while there is no work. Returns False on shutdown."""
@@ -234,11 +242,7 @@ class SchedulerThread:
         if now - self._last_report >= self._delta_seconds:
             due, self._last_report = list(self._unreported), now
         else:
-            due = [
-                each
-                for each in self._unreported
-                if each.outcome is not None or each in self._before_first_event
-            ]
+            due = list(filter(self._is_urgent, self._unreported))
         updates: list[tuple[_Stream, _Progress]] = []
         for sequence in due:
             del self._unreported[sequence]
