@@ -217,19 +217,18 @@ class LlamaCppBackend:
             self._cells.remove(slot)
 
     def forward(self, spans: Sequence[Span]) -> None:
-        self._check(spans)
-        slots = [self._slots[span.slot] for span in spans]
-        appends = [
-            Append(held.sequence, held.position(held.length), span.tokens, span.num_logits)
-            for held, span in zip(slots, spans, strict=True)
-        ]
+        appends, num_tokens, num_logits = [], 0, 0
+        for span in spans:
+            appends.append(self._checked_append(span))
+            num_tokens, num_logits = num_tokens + len(span.tokens), num_logits + span.num_logits
+        self._check_batch(spans, num_tokens, num_logits)
         self._last_spans = ()
         if not self.rewinds:
             exact_draft = self._rollback.among(len(spans)).exact_draft
             self._undos = {span.slot: self._undo(span, exact_draft) for span in spans if span.num_logits > 1}
-        self._process(appends)
-        for held, span in zip(slots, spans, strict=True):
-            held.length += len(span.tokens)
+        self._process(appends, num_tokens, num_logits)
+        for span in spans:
+            self._slots[span.slot].length += len(span.tokens)
         self._last_spans = tuple(spans)
 
     def logits(self) -> list[list[Logits]]:
@@ -241,10 +240,11 @@ class LlamaCppBackend:
         ]
 
     def sample(self, requests: Sequence[Sequence[SampleRequest]]) -> list[list[int]]:
-        return [
-            self._sample_span(span, rows, span_requests)
-            for span, rows, span_requests in zip(self._last_spans, self.logits(), requests, strict=True)
-        ]
+        sampled, end = [], 0
+        for span, span_requests in zip(self._last_spans, requests, strict=True):
+            end += len(span.tokens)
+            sampled.append(self._sample_span(span, end, span_requests))
+        return sampled
 
     def close(self) -> None:
         self._slots.clear()
@@ -279,9 +279,7 @@ class LlamaCppBackend:
         end = sum(len(span.tokens) for span in self._last_spans[: span_index + 1])
         return self._native.logits(end - self._last_spans[span_index].num_logits + position)
 
-    def _process(self, appends: list[Append]) -> None:
-        num_tokens = sum(len(append.tokens) for append in appends)
-        num_logits = sum(append.num_logits for append in appends)
+    def _process(self, appends: list[Append], num_tokens: int, num_logits: int) -> None:
         self._depth = sum(len(a.tokens) * (a.start + len(a.tokens) / 2) for a in appends) / num_tokens
         last = appends[-1]
         end = last.start + len(last.tokens)
@@ -289,7 +287,7 @@ class LlamaCppBackend:
         # Padding can reach the faster tiled kernel. It comes last, so no real token attends to it.
         filler = [last.tokens[-1]] * spare if spare and spare <= self._cells.num_free() else []
         started = time.perf_counter()
-        self._native.process([*appends, Append(last.sequence, end, filler, 0)])
+        self._native.process([*appends, Append(last.sequence, end, filler, 0)] if filler else appends)
         self._costs.record(num_tokens + len(filler), num_logits, self._depth, time.perf_counter() - started)
         if filler:
             self._native.cut(last.sequence, end)
@@ -297,29 +295,34 @@ class LlamaCppBackend:
     def _cheapest_size(self, num_tokens: int, num_logits: int) -> int:
         return self._costs.cheapest_size(num_tokens, num_logits, self._depth) if self.rewinds else num_tokens
 
-    def _sample_span(self, span: Span, rows: list[Logits], requests: Sequence[SampleRequest]) -> list[int]:
-        drafts = span.tokens[len(span.tokens) - span.num_logits + 1 :]
+    def _sample_span(self, span: Span, end: int, requests: Sequence[SampleRequest]) -> list[int]:
+        """`end` is the batch's row after the span."""
         sampled: list[int] = []
-        for index, (logits, request) in enumerate(zip(rows, requests, strict=True)):
-            if index and sampled[-1] != drafts[index - 1]:
+        for from_end, request in zip(range(-span.num_logits, 0), requests, strict=True):
+            if sampled and sampled[-1] != span.tokens[from_end]:
                 break
-            logits[self._unused_tokens] = -np.inf
+            logits = self._native.logits(end + from_end)
+            if len(self._unused_tokens):
+                logits[self._unused_tokens] = -np.inf
             sampled.append(sample_token(logits, request))
         return sampled
 
-    def _check(self, spans: Sequence[Span]) -> None:
+    def _check_batch(self, spans: Sequence[Span], num_tokens: int, num_logits: int) -> None:
         """Validates a batch, since llama.cpp aborts the process on some mistakes."""
         if not spans or len({span.slot for span in spans}) < len(spans):
             raise ValueError("A pass needs at least one span, and at most one for each slot.")
-        if sum(len(span.tokens) for span in spans) > self.max_batch_tokens:
+        if num_tokens > self.max_batch_tokens:
             raise ValueError(f"A pass takes at most {self.max_batch_tokens} tokens.")
-        if sum(span.num_logits for span in spans) > self.max_logits:
+        if num_logits > self.max_logits:
             raise ValueError(f"A pass gives logits for at most {self.max_logits} tokens.")
-        for span in spans:
-            if len(span.tokens) < max(span.num_logits, 1):
-                raise ValueError(f"The span of slot {span.slot} has too few tokens.")
-            if self._slots[span.slot].length + len(span.tokens) > self._cells.claim(span.slot):
-                raise ValueError(f"Slot {span.slot} has not reserved room for its span.")
+
+    def _checked_append(self, span: Span) -> Append:
+        held = self._slots[span.slot]
+        if len(span.tokens) < max(span.num_logits, 1):
+            raise ValueError(f"The span of slot {span.slot} has too few tokens.")
+        if held.length + len(span.tokens) > self._cells.claim(span.slot):
+            raise ValueError(f"Slot {span.slot} has not reserved room for its span.")
+        return Append(held.sequence, held.position(held.length), span.tokens, span.num_logits)
 
     def _reachable(self, held: Slot, length: int) -> int:
         """The most tokens, up to `length`, to which the slot can return."""

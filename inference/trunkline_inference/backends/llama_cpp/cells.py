@@ -54,5 +54,7 @@ class CellLedger:
             del self._shared[other][slot]
 
     def _require(self, num_cells: int) -> None:
+        if sum(self._claims.values()) + num_cells <= self._capacity:
+            return  # they would fit even if no cell were shared
         if num_cells > (num_free := self.num_free()):
             raise CacheFull(f"The cache has room for {num_free} more tokens, not {num_cells}.")

@@ -1,8 +1,7 @@
 """A llama.cpp context: one unified KV cache, numbered sequences in it, and the forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,8 +29,7 @@ PROCESS_DECODE = 1
 _TO_THE_END = -1
 
 
-@dataclass(frozen=True)
-class Append:
+class Append(NamedTuple):
     """Tokens for one sequence, from position `start` on. The last `num_logits` of them get logits."""
 
     sequence: int
@@ -102,6 +100,8 @@ class Context:
         self._pointer: Pointer = pointer
         self._memory = c.llama_get_memory(pointer)
         self._batch = c.llama_batch_ext_init(pointer)
+        # By address. Passes write their logits to the same few, and making a view is slow.
+        self._logit_views: dict[Pointer, NDArray[np.float32]] = {}
         if (model.has_encoder and not drafter_of) or not self._memory:
             Context.close(self)
             raise StartupError(f"{model.path} is not a model that writes text token by token.")
@@ -164,7 +164,10 @@ class Context:
         pointer = self._library.c.llama_get_logits_ith(self._pointer, row)
         if not pointer:
             raise ValueError(f"Row {row} has no logits: {self._library.failure()}.")
-        return np.frombuffer(self._library.ffi.buffer(pointer, 4 * self.model.num_tokens), np.float32)
+        if pointer not in self._logit_views:
+            values = self._library.ffi.buffer(pointer, 4 * self.model.num_tokens)
+            self._logit_views[pointer] = np.frombuffer(values, np.float32)
+        return self._logit_views[pointer]
 
     def keep_hidden(self, only_with_logits: bool) -> None:
         self._library.c._Z26llama_set_embeddings_nextnP13llama_contextbb(

@@ -9,6 +9,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from trunkline_inference.backends.llama_cpp import huge_pages
 from trunkline_inference.backends.llama_cpp.backend import LlamaCppBackend
 from trunkline_inference.backends.llama_cpp.drafter import DrafterModel, open_context
 from trunkline_inference.backends.llama_cpp.hardware import ComputeDevice, find_hardware
@@ -47,7 +48,6 @@ from trunkline_runtime.errors import StartupError
 log = logging.getLogger(__name__)
 
 _FIRST_PART = re.compile(r"(.*)-00001-of-(\d{5})\.gguf")
-_ON_CPU = Placement(gpu_layers=0)
 _STATE_FORMAT = 2
 
 
@@ -101,9 +101,10 @@ def _load(
         offload = plan_offload(gguf, has_head, context, cache_bits, options, beside_bytes, drafter_values)
     else:
         _check_room(gguf, weight_bytes, hardware)
-    placement = (
-        offload.placement if offload else configured_placement(options) if hardware.is_gpu else _ON_CPU
-    )
+    if hardware.is_gpu:
+        placement = offload.placement if offload else configured_placement(options)
+    else:
+        placement = Placement(gpu_layers=0, is_copied=huge_pages.is_worth_copying(_size(parts)))
     with contextlib.ExitStack() as on_failure:
         model = on_failure.enter_context(
             contextlib.closing(GgufModel(gguf, has_head=has_head, placement=placement))

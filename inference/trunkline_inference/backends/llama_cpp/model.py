@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trunkline_inference.backends.llama_cpp import huge_pages
 from trunkline_inference.backends.llama_cpp.library import Pointer, library
 from trunkline_inference.core.backend import SamplingSettings
 from trunkline_inference.models.folder import FALLBACK_SAMPLING, joined_templates, with_special_tokens
@@ -14,7 +15,7 @@ from trunkline_runtime.errors import StartupError
 _SPECIAL_TOKENS = {"pad": "padding", "unk": "unknown", "sep": "seperator"} | {
     name: name for name in ("cls", "mask", "eot", "eom")
 }
-_LOAD_NOTHING = 0
+_LOAD_WITHOUT_MAPPING = 0
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Placement:
     # Tensors whose names match go to that buffer type instead, or with None stay in RAM.
     overrides: tuple[tuple[str, Pointer | None], ...] = ()
     is_dry: bool = False  # nothing is loaded but the metadata
+    is_copied: bool = False  # from the file, and not mapped
 
     @classmethod
     def of(cls, params: Any) -> "Placement":
@@ -40,14 +42,15 @@ class Placement:
         """Returns llama.cpp's model parameters, and the buffers behind them, which must outlive the model."""
         ffi, c = library().ffi, library().c
         params, owned = c.llama_model_default_params(), []
-        params.load_mtp = has_head
-        if self.is_dry:
-            params.no_alloc, params.load_mode = True, _LOAD_NOTHING
+        params.load_mtp, params.no_alloc = has_head, self.is_dry
+        if self.is_dry or self.is_copied:
+            params.load_mode = _LOAD_WITHOUT_MAPPING
         if self.gpu_layers is not None:
             params.n_gpu_layers = self.gpu_layers
         if self.gpu_layers == 0:  # an empty device list, or llama.cpp would still compute on a GPU
             owned.append(ffi.new("void *[1]"))
             params.devices = owned[-1]
+            params.progress_callback = huge_pages.progress_callback()
         if self.shares:
             owned.append(ffi.new(f"float[{c.llama_max_devices()}]", self.shares))
             params.tensor_split = owned[-1]
