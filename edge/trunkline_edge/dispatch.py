@@ -33,8 +33,9 @@ from trunkline_edge.turn.server_toolbox import Toolbox
 from trunkline_edge.turn.validation import check_conversation
 from trunkline_edge.turn.web_search import WebSearch, declare_search
 from trunkline_edge.upstreams.embeddings import MAX_UPSTREAM_INPUTS
-from trunkline_edge.upstreams.extras import ModelWithExtras, randomness_settings, takes_pdfs
+from trunkline_edge.upstreams.extras import ModelWithExtras, takes_pdfs
 from trunkline_edge.upstreams.model import UpstreamModel
+from trunkline_edge.upstreams.quirks import randomness_settings
 from trunkline_edge.workers.router import conversation_key
 from trunkline_protos.conversation_pb2 import ROLE_ASSISTANT, Conversation, Usage
 from trunkline_protos.inference_pb2 import GenerateRequest

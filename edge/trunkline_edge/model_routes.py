@@ -9,7 +9,16 @@ from typing import TypeVar
 
 import cachetools
 
-from trunkline_edge.core.errors import BrokerUnavailable, Forbidden, KeyLimit, Relayed, quoted, report_for
+from trunkline_edge.core.errors import (
+    BrokerUnavailable,
+    Forbidden,
+    KeyLimit,
+    NotServed,
+    Relayed,
+    UnknownModel,
+    quoted,
+    report_for,
+)
 from trunkline_edge.telemetry.request_context import current_context
 from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_runtime.config.routes import RouteConfig
@@ -22,8 +31,7 @@ MAX_REST_SECONDS = 3600
 # Upstreams keep a prompt's cache for about this long after its last use.
 AFFINITY_SECONDS = 600
 _MAX_CONVERSATIONS = 10_000
-# Errors of the 400s that say nothing about the request, and errors of the 500s from a model that works.
-_NOT_SERVED = ("model_not_found", "upstream_not_authorized")
+# Errors of the 500s from a model that works.
 _BAD_OUTPUT = ("fruitless_turn", "broken_call")
 
 _T = TypeVar("_T")
@@ -57,10 +65,12 @@ class Routes:
         if not (models := list(filter(may_use, listed))):
             raise Forbidden(f"This API key may use none of the models of the route {quoted(name)}.")
         home = self._homes.get(affinity.key) if affinity and not affinity.is_new else None
-        now = time.monotonic()
         # A model that rests is still tried, but last, so a route never refuses without asking.
-        models.sort(key=lambda model: (self._rest_ends.get(model, now) > now, model != home))
+        models.sort(key=lambda model: (self.is_resting(model), model != home))
         return RoutePlan(self, models, affinity)
+
+    def is_resting(self, model: str) -> bool:
+        return model in self._rest_ends and self._rest_ends[model] > time.monotonic()
 
     def note_answer(self, model: str, affinity: Affinity | None) -> None:
         self._rest_ends.pop(model, None)
@@ -104,8 +114,9 @@ class RoutePlan:
         A probe, such as a token count, may not reach the model, so its success says nothing about it.
         """
         context, failures = current_context(), {}
-        for model in self.models:
+        for position, model in enumerate(self.models, 1):
             held: list[_T] | None = []
+            context.has_fallback = not all(map(self.routes.is_resting, self.models[position:]))
             try:
                 async with aclosing(start(model)) as steps:
                     async for step in steps:
@@ -114,6 +125,7 @@ class RoutePlan:
                             continue
                         if held is not None:
                             context.answered_by, earlier, held = model, held, None
+                            context.has_fallback = False
                             if not is_probe:
                                 self.routes.note_answer(model, self.affinity)
                             for each in earlier:
@@ -138,7 +150,7 @@ def _is_down(error: TrunklineError) -> bool:
     report = report_for(error)
     if isinstance(error, BrokerUnavailable | KeyLimit) or report.code in _BAD_OUTPUT:
         return False
-    return report.status == 429 or report.status >= 500 or report.code in _NOT_SERVED
+    return report.status == 429 or report.status >= 500 or isinstance(error, NotServed | UnknownModel)
 
 
 def _remedy(error: TrunklineError) -> tuple[int, int]:

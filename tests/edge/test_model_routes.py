@@ -15,8 +15,10 @@ from tests.edge.upstreams.conftest import mock  # noqa: F401
 from tests.edge.upstreams.mock_upstream import KEY
 from tests.edge.upstreams.replies import Turn, error
 from trunkline_edge import model_routes
+from trunkline_edge.core.grpc_channel import ServiceChannel
 from trunkline_edge.http import streaming
 from trunkline_edge.upstreams import model
+from trunkline_edge.workers import failover
 from trunkline_runtime.config import ModelConfig, load_config
 from trunkline_runtime.config.routes import RouteConfig, complete_routes
 from trunkline_runtime.errors import ContextOverflow, InvalidRequest, Overloaded, StartupError, Unavailable
@@ -101,7 +103,16 @@ async def test_every_api_moves_on_before_any_output(edge, worker, upstream, stre
 
 
 @pytest.mark.parametrize(
-    "failure", [NO_QUOTA, error(429, "Slow down."), error(503, "Down."), error(401, "The login is over.")]
+    "failure",
+    [
+        NO_QUOTA,
+        error(429, "Slow down."),
+        error(503, "Down."),
+        error(401, "The login is over."),
+        error(400, "Your credit balance is too low to access the Anthropic API."),
+        error(400, "The requested model is not supported.", "model_not_supported"),
+        error(404, "model: resp-1"),
+    ],
 )
 async def test_a_failed_model_rests_and_is_then_first_again(edge, upstream, skip_time, failure):
     upstream.will(failure, Turn("a"), Turn("b"), Turn("c"))
@@ -116,6 +127,32 @@ async def test_a_rest_lasts_as_long_as_the_upstream_asks(edge, upstream, skip_ti
     for seconds, expected in ((0, "resp-unlisted"), (800, "resp-unlisted"), (100, "resp-1")):
         skip_time(seconds)
         assert await who(edge, model="cloud") == expected
+
+
+@pytest.mark.parametrize(
+    ("failure", "num_tries"), [(error(503, "Down."), 2), (error(429, "Soon.", retry_after="4"), 1)]
+)
+async def test_a_model_is_tried_in_full_only_if_no_other_is_left(
+    edge, upstream, monkeypatch, failure, num_tries
+):
+    monkeypatch.setattr(model, "RETRY_DELAYS", (0, 0.02))
+    monkeypatch.setattr(model, "MAX_WAIT_BEFORE_FALLBACK_SECONDS", 0.01)
+    down = error(503, "Down.")
+    upstream.will(*[failure] * num_tries, *[down, down, Turn("a")] * 2)
+    assert [await who(edge, model="cloud") for _ in range(2)] == ["resp-unlisted"] * 2
+    assert [seen.body["model"] for seen in upstream.requests] == ["resp-1"] * num_tries + [
+        "resp-unlisted"
+    ] * 6
+
+
+async def test_a_restart_is_not_waited_for_while_another_model_is_left(edge, worker, upstream, monkeypatch):
+    monkeypatch.setattr(ServiceChannel, "is_restarting", True)
+    monkeypatch.setattr(failover, "MAX_WAIT_BEFORE_FALLBACK_SECONDS", 0)
+    for _ in range(2):
+        worker.play(Unavailable("The worker is gone."))
+    upstream.will(Turn("a"))
+    assert await who(edge) == "chat-1" and len(worker.requests) == 1
+    assert await who(edge, model=MODEL) == MODEL and len(worker.requests) == 3
 
 
 async def test_a_long_prompt_rests_no_model(edge, worker, upstream):

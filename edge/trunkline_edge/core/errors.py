@@ -75,6 +75,10 @@ class Relayed(TrunklineError):
         self.report = report
 
 
+class NotServed(Relayed):
+    """An upstream refuses the model or the login, which says nothing about the request."""
+
+
 class KeyLimit(Relayed):
     """The caller's own key has reached a limit, which says nothing about the model."""
 

@@ -107,6 +107,8 @@ class RequestContext:
     # The route that the request named, if any, and the error code of each model that it moved on from.
     route: str = ""
     fallbacks: dict[str, str] = field(default_factory=dict)
+    # The route can still move on to a model that does not rest, so a failing one is hardly waited for.
+    has_fallback: bool = False
     # The name of the model that answers. Empty while a route may still move on.
     answered_by: str = ""
     turn: TurnRecord | None = None

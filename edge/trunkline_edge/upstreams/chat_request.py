@@ -4,7 +4,13 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from trunkline_edge.upstreams.cache_marks import CACHE_MARKS, mark_chat_request, reminder, takes_chat_marks
+from trunkline_edge.upstreams.cache_marks import (
+    CACHE_MARKS,
+    HOUR_MARKS,
+    mark_chat_request,
+    reminder,
+    takes_chat_marks,
+)
 from trunkline_edge.upstreams.chat_state import DEFAULT_FIELD, ChatState, unpacked
 from trunkline_edge.upstreams.history import (
     Exchange,
@@ -21,7 +27,6 @@ from trunkline_edge.upstreams.wire import (
     UpstreamRequest,
     UpstreamRequestSpec,
     function_fields,
-    replayed_arguments,
     schema_fields,
 )
 from trunkline_protos.conversation_pb2 import ROLE_SYSTEM, Item, Message, Part, ToolChoice
@@ -51,8 +56,10 @@ def chat_request(spec: UpstreamRequestSpec) -> UpstreamRequest:
             {"type": "json_schema", "json_schema": schema} if schema else {"type": "json_object"}
         )
     if has_marks := takes_chat_marks(spec):
-        mark_chat_request(body["messages"], spec.vendor.chat_cache_mark)
-    return UpstreamRequest(body, messages.has_images, messages.has_reasoning, [CACHE_MARKS] * has_marks)
+        mark_chat_request(body["messages"], spec)
+    return UpstreamRequest(
+        body, messages.has_images, messages.has_reasoning, [CACHE_MARKS, HOUR_MARKS] * has_marks
+    )
 
 
 def _sampling(spec: UpstreamRequestSpec) -> Json:
@@ -134,7 +141,7 @@ class _Messages:
         message: Json = {"role": "assistant", "content": text or None}
         state = self._add_reasoning(message, items) if items else None
         if turn.exchanges:
-            message["tool_calls"] = calls = [_call(exchange) for exchange in turn.exchanges]
+            message["tool_calls"] = calls = [_call(exchange, self._spec) for exchange in turn.exchanges]
             if self._quirks.needs_signatures:
                 calls[0]["extra_content"] = _NO_SIGNATURE
             for position, extra in state.call_extras.items() if state else ():
@@ -192,8 +199,11 @@ def _said(items: Iterable[Item]) -> str:
     return "\n\n".join([text_of(item.message.parts) for item in items if item.HasField("message")])
 
 
-def _call(exchange: Exchange) -> Json:
-    function = {"name": exchange.call.name.name, "arguments": replayed_arguments(exchange.call.arguments)}
+def _call(exchange: Exchange, spec: UpstreamRequestSpec) -> Json:
+    function = {
+        "name": exchange.call.name.name,
+        "arguments": spec.replayed_arguments(exchange.call.arguments),
+    }
     return {"id": exchange.call_id, "type": "function", "function": function}
 
 

@@ -33,11 +33,6 @@ def takes_pdfs(model: Model) -> bool:
     return isinstance(model, UpstreamModel) and (model.facts.takes_pdfs or model.vendor.takes_pdfs)
 
 
-def randomness_settings(conversation: Conversation) -> set[str]:
-    """Returns the names of those that are set. Some models have none, and are asked without."""
-    return {field.name for field, _ in conversation.sampling.ListFields()} & {"temperature", "top_p"}
-
-
 class ModelWithExtras:
     """An upstream's model for one request. It sends the turn again without the extras that are refused.
 
@@ -66,12 +61,11 @@ class ModelWithExtras:
         has_output = False
         while True:
             try:
-                async with aclosing(self._model.generate(request)) as batches:
+                async with aclosing(self._model.generate(request, self._left_out)) as batches:
                     async for batch in batches:
                         if not has_output:
                             has_output = True
                             remembered.update(dict.fromkeys(refused))
-                            self._left_out |= randomness_settings(conversation) & self._model.refused_fields()
                             # The model may have been moved to another endpoint meanwhile.
                             if not self._is_chat(bool(conversation.tools)):
                                 leave_out_fields(self._fields, self._left_out)

@@ -13,7 +13,7 @@ from urllib.parse import parse_qs
 
 import msgspec
 
-from trunkline_edge.core.errors import RETRY_SECONDS, Relayed, Report
+from trunkline_edge.core.errors import RETRY_SECONDS, NotServed, Relayed, Report
 from trunkline_runtime.errors import ContextOverflow, TrunklineError
 
 # A client is not told to wait longer than this, since it would look like a hang.
@@ -51,6 +51,11 @@ _QUOTA = re.compile(r"quota_exceeded|insufficient_quota|overage_limit_reached|bi
 _SPENT_CREDIT = re.compile(
     r"credit balance is too low|reached your specified .{0,20}usage limits"
 )  # Anthropic
+_NO_SUCH_MODEL = re.compile(
+    r"model_not_(found|supported)|model_decommissioned|not available for integrator"  # OpenAI, Groq, Copilot
+    r"|model not exist|is not a valid model id|invalid model name",  # DeepSeek, OpenRouter, LiteLLM
+    re.IGNORECASE,
+)
 _RATE_LIMIT = re.compile(r"rate_limit|tokens per minute")
 _BAD_REQUEST = re.compile(r"invalid|unsupported|content_filter|content_policy|not_found|bad_?request", re.I)
 _WAIT_IN_WORDS = re.compile(r"try again in (\d+(?:\.\d+)?) ?(ms|s)", re.IGNORECASE)
@@ -85,6 +90,8 @@ class UpstreamError(Exception):
     wait_seconds: float | None = None
     # What is known of its cause and cure, beyond its own words.
     advice: str = ""
+    # The upstream's list says that the account may not use the model.
+    is_switched_off: bool = False
 
     def find_cause(self, causes: Iterable[tuple[str, str]]) -> None:
         words = f"{self.status} {self.labels} {self.message[:_MAX_MESSAGE_CHARACTERS]}"
@@ -106,6 +113,16 @@ class UpstreamError(Exception):
     @property
     def is_spent(self) -> bool:
         return self.status == 402 or bool(_QUOTA.search(self.labels)) or self.says(_SPENT_CREDIT)
+
+    @property
+    def lacks_endpoint(self) -> bool:
+        return self.status in (404, 405, 410, 501)
+
+    @property
+    def is_not_served(self) -> bool:
+        """Whether the upstream would refuse any request for this model."""
+        is_elsewhere = 300 <= self.status < 400 or self.lacks_endpoint
+        return is_elsewhere or self.status == 466 or self.is_switched_off or self.says(_NO_SUCH_MODEL)
 
     @property
     def is_lasting_limit(self) -> bool:
@@ -175,7 +192,7 @@ def _wait_seconds(header: str) -> float | None:
 
 def not_set_up(message: str) -> Relayed:
     """Builds an error that only the user can fix. It is a 400, since Codex retries other statuses."""
-    return Relayed(message, Report(400, "upstream_not_authorized"))
+    return NotServed(message, Report(400, "upstream_not_authorized"))
 
 
 def client_error(failure: UpstreamError | BrokenAnswer, who: str, secrets: re.Pattern[str]) -> TrunklineError:
@@ -201,7 +218,7 @@ def client_error(failure: UpstreamError | BrokenAnswer, who: str, secrets: re.Pa
     message = f"{message} {failure.advice or _ADVICE.get(failure.status, '')}".rstrip()
     if failure.status in (401, 403):
         return not_set_up(message)
-    return Relayed(message, Report(400, "upstream_refused"))
+    return (NotServed if failure.is_not_served else Relayed)(message, Report(400, "upstream_refused"))
 
 
 def _lasting_limit(refusal: UpstreamError, message: str) -> Relayed:

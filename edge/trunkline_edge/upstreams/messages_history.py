@@ -9,7 +9,7 @@ import msgspec
 from trunkline_edge.upstreams.cache_marks import reminder
 from trunkline_edge.upstreams.chat_state import unpacked
 from trunkline_edge.upstreams.history import IMAGE_NOTE, Exchange, ModelTurn, text_of
-from trunkline_edge.upstreams.wire import Json, UpstreamRequestSpec, replayed_arguments
+from trunkline_edge.upstreams.wire import Json, UpstreamRequestSpec
 from trunkline_protos.conversation_pb2 import ROLE_SYSTEM, Item, Message, Part
 
 # The user's turn before a history that starts with the model's, and after one that ends with it.
@@ -71,7 +71,7 @@ class MessagesHistory:
         for step in turn.steps:
             if isinstance(step, Exchange):
                 call, call_id = step.call, _valid_id(step.call_id)
-                arguments = msgspec.Raw(replayed_arguments(call.arguments))
+                arguments = msgspec.Raw(self._spec.replayed_arguments(call.arguments))
                 blocks.append({"type": "tool_use", "id": call_id, "name": call.name.name, "input": arguments})
                 results.append({"type": "tool_result", "tool_use_id": call_id, "content": self._result(step)})
             elif step.HasField("message"):

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from trunkline_edge.core.extra_fields import leave_out_fields
 from trunkline_edge.upstreams.access import ANTHROPIC_VERSION
-from trunkline_edge.upstreams.cache_marks import CACHE_MARKS, mark_messages_request
+from trunkline_edge.upstreams.cache_marks import CACHE_MARKS, HOUR_MARKS, mark_messages_request
 from trunkline_edge.upstreams.history import arrange
 from trunkline_edge.upstreams.messages_history import MessagesHistory, text_blocks
-from trunkline_edge.upstreams.messages_schemas import enforced_schema, input_schema
+from trunkline_edge.upstreams.messages_schemas import enforced_schema
+from trunkline_edge.upstreams.quirks import RANDOMNESS, randomness_settings
 from trunkline_edge.upstreams.wire import Json, UpstreamRequest, UpstreamRequestSpec, function_fields
 from trunkline_protos.conversation_pb2 import Tool, ToolChoice
 
@@ -17,7 +18,6 @@ LEAST_BUDGET = 1024
 
 # Older models take a budget of thinking tokens. Each of these decodes to its own effort again.
 _BUDGETS = {"minimal": LEAST_BUDGET, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 32_000}
-_RANDOMNESS = ("temperature", "top_p", "top_k")
 # Without the first, a model with a budget does not think between its calls. Copilot needs the second.
 _BETAS = {
     "interleaved_thinking": "interleaved-thinking-2025-05-14",
@@ -56,12 +56,16 @@ class _Writer:
         body |= {name: value for name, value in optional.items() if value}
         body |= {**self._sampling(thinking), "messages": history.messages}
         if self._uses(CACHE_MARKS):
-            mark_messages_request(body)
+            self._uses(HOUR_MARKS)
+            mark_messages_request(body, spec)
         if "budget_tokens" in thinking:
             self._uses("interleaved_thinking")
         betas = ",".join(beta for feature, beta in _BETAS.items() if feature in self._features)
         headers = ANTHROPIC_VERSION | ({"anthropic-beta": betas} if betas else {})
-        return UpstreamRequest(body, history.has_images, history.has_reasoning, self._features, headers)
+        left_out = randomness_settings(conversation) - body.keys()
+        return UpstreamRequest(
+            body, history.has_images, history.has_reasoning, self._features, headers, left_out
+        )
 
     def _uses(self, feature: str) -> bool:
         """Whether the model may have an optional feature. If so, the request is noted as using it."""
@@ -95,7 +99,7 @@ class _Writer:
 
     def _tool(self, tool: Tool) -> Json:
         fields = function_fields(tool)
-        fields["input_schema"] = input_schema(fields.pop("parameters"))
+        fields["input_schema"] = fields.pop("parameters")
         if tool.strict and self._uses("strict_tools"):
             fields["strict"] = True
         return fields
@@ -131,12 +135,12 @@ class _Writer:
         return {"effort": "low" if effort in ("none", "minimal") else effort}
 
     def _sampling(self, thinking: Json) -> Json:
-        settings = self._spec.sampling((*_RANDOMNESS, "stop"))
+        settings = self._spec.sampling((*RANDOMNESS, "stop"))
         if "stop" in settings:
             settings["stop_sequences"] = settings.pop("stop")
         if settings.keys() >= {"temperature", "top_p"} and not self._uses("top_p_with_temperature"):
             del settings["top_p"]
         thinks = thinking.get("type") in ("adaptive", "enabled")
-        if thinks and settings.keys() & _RANDOMNESS and not self._uses("sampling_with_thinking"):
-            return {name: value for name, value in settings.items() if name not in _RANDOMNESS}
+        if thinks and settings.keys() & RANDOMNESS and not self._uses("sampling_with_thinking"):
+            return {name: value for name, value in settings.items() if name not in RANDOMNESS}
         return settings

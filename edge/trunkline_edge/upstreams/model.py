@@ -31,7 +31,13 @@ from trunkline_edge.upstreams.listing import ModelFacts, server_root
 from trunkline_edge.upstreams.messages_reader import MessagesReader
 from trunkline_edge.upstreams.messages_request import LEAST_BUDGET, messages_request
 from trunkline_edge.upstreams.ollama import OllamaReader, ollama_request
-from trunkline_edge.upstreams.quirks import UpstreamQuirks, adapted, first_guess, lacks_reasoning
+from trunkline_edge.upstreams.quirks import (
+    UpstreamQuirks,
+    adapted,
+    first_guess,
+    lacks_reasoning,
+    randomness_settings,
+)
 from trunkline_edge.upstreams.reader import Reader
 from trunkline_edge.upstreams.responses_reader import ResponsesReader
 from trunkline_edge.upstreams.responses_request import responses_request
@@ -46,6 +52,8 @@ from trunkline_protos.inference_pb2 import GenerateRequest
 # The waits before the second and the third attempt, after a transient failure.
 RETRY_DELAYS = (0.25, 1.0)
 MAX_OWN_WAIT_SECONDS = 5
+# A route with another model left allows the first retry, so that one slip does not cost the prompt's cache.
+MAX_WAIT_BEFORE_FALLBACK_SECONDS = 0.5
 # After the finish reason only the usage is still to come, so the wait is short.
 USAGE_WAIT_SECONDS = 2
 
@@ -58,6 +66,11 @@ _STALE_REASONING = re.compile(
 )
 _OUTPUT_LIMIT = re.compile(r"max_(completion_|output_|new_)?tokens|(in|for) the completion|output tokens")
 _LEAST_OUTPUT = re.compile(r"max_output_tokens.{0,80}>= (\d\d?)\b")
+_SWITCHED_OFF = "This model is not enabled for the account. Enable it in Copilot's settings on GitHub."
+_NO_RESPONSES = (
+    "This model takes tools with reasoning only at /responses, which the upstream does not serve. Use one "
+    'that does, or switch reasoning off with `extra_body = { reasoning_effort = "none" }`.'
+)
 # Each endpoint's request writer and stream reader.
 _FORMATS: dict[str, tuple[Callable[[UpstreamRequestSpec], UpstreamRequest], type[Reader]]] = {
     "chat/completions": (chat_request, ChatReader),
@@ -101,13 +114,6 @@ def _merged(own: Any, extra: Any) -> Any:
     return table | {key: _merged(table.get(key), value) for key, value in extra.items()}
 
 
-def _advice(spec: UpstreamRequestSpec) -> str:
-    """Names what is known to be wrong with a request, since many refusals say only "Bad Request"."""
-    if spec.facts.is_switched_off:
-        return "This model is not enabled for the account. Enable it in Copilot's settings on GitHub."
-    return advice_on_tools(spec.quirks.max_tools, spec.conversation)
-
-
 def _reason(failure: UpstreamError | BrokenAnswer) -> str:
     """Returns the failure's label for metrics."""
     if isinstance(failure, UpstreamError):
@@ -144,14 +150,15 @@ class UpstreamModel:
         accepted = self.transport.config.accepted_tool_types if takes_hosted else ()
         return hosted_tools.left_out(conversation, accepted)
 
-    def refused_fields(self) -> Set[str]:
-        return self._quirks().refused_hints
-
-    def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
-        return metered(self.name, request, partial(self._generate, request), self.transport.name)
+    def generate(
+        self, request: GenerateRequest, left_out: set[str] | None = None
+    ) -> AsyncGenerator[Sequence[Event], None]:
+        """`left_out` gets the sampling settings that were not sent, before the first event."""
+        unsent = set() if left_out is None else left_out
+        return metered(self.name, request, partial(self._generate, request, unsent), self.transport.name)
 
     async def _generate(
-        self, request: GenerateRequest, generation: Generation
+        self, request: GenerateRequest, left_out: set[str], generation: Generation
     ) -> AsyncGenerator[Sequence[Event], None]:
         accepted = Event(accepted=Accepted(worker=self.transport.name))
         if request.prefill_only:
@@ -173,14 +180,18 @@ class UpstreamModel:
                         if not has_output:
                             has_output, batch = True, [accepted, *batch]
                             self._learn(retries)
+                            refused_hints = retries.spec.quirks.refused_hints
+                            left_out.update(
+                                sent.left_out, randomness_settings(request.conversation) & refused_hints
+                            )
                         yield batch
                 return
             except (UpstreamError, BrokenAnswer) as failure:
                 current_context().upstream_failures.append((self.transport.name, _reason(failure)))
                 if not has_output and await retries.should_retry(failure, sent, authorization):
                     continue
-                if isinstance(failure, UpstreamError) and failure.status in (400, 403):
-                    failure.advice = _advice(retries.spec)
+                if isinstance(failure, UpstreamError):
+                    retries.add_advice(failure)
                 error = self.transport.explain(failure)
                 # A refusal may quote the prompt, so only the client gets its words.
                 refused = (
@@ -277,6 +288,8 @@ class _RetryPolicy:
         self._access = access
         self._tried = {spec.quirks}
         self._delays = list(RETRY_DELAYS)
+        has_fallback = current_context().has_fallback
+        self._longest_wait = MAX_WAIT_BEFORE_FALLBACK_SECONDS if has_fallback else MAX_OWN_WAIT_SECONDS
         self._has_renewed = False
 
     async def should_retry(
@@ -297,8 +310,18 @@ class _RetryPolicy:
             return self._access.revoke(authorization)
         return failure.is_transient and await self._wait(failure.wait_seconds or 0)
 
+    def add_advice(self, refusal: UpstreamError) -> None:
+        """Names what is known to be wrong with the request, since many refusals say only "Bad Request"."""
+        spec = self.spec
+        if refusal.lacks_endpoint and spec.quirks.tools_endpoint != self.first_quirks.tools_endpoint:
+            refusal.advice = _NO_RESPONSES
+        elif refusal.status in (400, 403) and spec.facts.is_switched_off:
+            refusal.advice, refusal.is_switched_off = _SWITCHED_OFF, True
+        elif refusal.status in (400, 403):
+            refusal.advice = advice_on_tools(spec.quirks.max_tools, spec.conversation)
+
     async def _wait(self, asked_seconds: float) -> bool:
-        if not self._delays or asked_seconds > MAX_OWN_WAIT_SECONDS:
+        if not self._delays or max(self._delays[0], asked_seconds) > self._longest_wait:
             return False
         await asyncio.sleep(max(self._delays.pop(0), asked_seconds))
         return True

@@ -9,6 +9,7 @@ from trunkline_edge.upstreams.failures import UpstreamError
 from trunkline_edge.upstreams.listing import ModelFacts
 from trunkline_edge.upstreams.tool_limit import stated_limit
 from trunkline_edge.upstreams.vendors import Endpoint, Vendor
+from trunkline_protos.conversation_pb2 import Conversation
 from trunkline_runtime.config import UpstreamConfig
 
 # A model of Copilot's is asked at the first of these that its entry lists.
@@ -21,7 +22,8 @@ _ENDPOINTS: dict[str, Endpoint] = {
 # These optional fields can be dropped without making the answer wrong.
 _HINTS = ("stream_options", "parallel_tool_calls", "prompt_cache_key", "verbosity", "summary", "include")
 # A model that has no such setting does without it. The edge applies the stop sequences itself.
-_SETTINGS = ("temperature", "top_p", "stop")
+RANDOMNESS = ("temperature", "top_p", "top_k")
+_SETTINGS = (*RANDOMNESS, "stop")
 
 
 def _wording(pattern: str) -> re.Pattern[str]:
@@ -51,7 +53,8 @@ _FEATURES = {
     "forced_choice": _wording(r"tool_choice.{0,60}(not supported|forces tool use)"),
     "strict_tools": _wording(r"tools\.\d+\S*: for '|\bstrict\b|too complex|compiled grammar"),
     "deferred_tools": _wording(r"defer_loading|tool_reference|advanced-tool-use|invalid beta"),
-    "cache_marks": _wording(r"cache_control"),
+    "hour_marks": _wording(r"cache_control\S*\.ttl"),
+    "cache_marks": _wording(r"cache_control(?!\S*\.ttl)"),
 }
 _SWITCHES = {
     "text_only": _wording(
@@ -161,6 +164,11 @@ def adapted(
         hints |= {name for name in _SETTINGS if name in sent and re.search(rf"\b{name}\b", refusal.message)}
     switched = {name: getattr(quirks, name) or refusal.says(words) for name, words in _SWITCHES.items()}
     return replace(quirks, refused_hints=quirks.refused_hints | hints, **switched)  # type: ignore[arg-type]
+
+
+def randomness_settings(conversation: Conversation) -> set[str]:
+    """Returns the names of those that are set. Some models have none, and are asked without."""
+    return {field.name for field, _ in conversation.sampling.ListFields()}.intersection(RANDOMNESS)
 
 
 def lacks_reasoning(refusal: UpstreamError) -> bool:

@@ -189,7 +189,7 @@ class Reader:
         parts = separated(call.arguments)
         if parts != [call.arguments]:
             self._finish.repairs.append("joined_pieces")
-        for arguments in parts:
+        for arguments in map(self._spec.declared_arguments, parts):
             self._deliver_one(
                 WrittenCall(name=call.name, arguments=arguments, call_id=call.call_id), finished_normally
             )

@@ -13,7 +13,6 @@ from trunkline_edge.upstreams.wire import (
     UpstreamRequest,
     UpstreamRequestSpec,
     function_fields,
-    replayed_arguments,
     schema_fields,
 )
 from trunkline_protos.conversation_pb2 import (
@@ -171,7 +170,7 @@ class _Items:
             key, value = "input", msgspec.json.decode(call.arguments)[CUSTOM_INPUT_KEY]
         else:
             kind, result_kind = "function_call", "function_call_output"
-            key, value = "arguments", replayed_arguments(call.arguments)
+            key, value = "arguments", self._spec.replayed_arguments(call.arguments)
         output = result if isinstance(result, str) else self._parts(result)
         return (
             {"type": kind, "call_id": call_id, "name": call.name.name, key: value},

@@ -63,6 +63,8 @@ class Vendor:
     max_tools: int | None = None
     # A tool's schema may have a list of types.
     takes_union_types: bool = True
+    # Its tools' schemas must keep to Anthropic's rules, in any API.
+    is_claude: bool = False
     # Patterns for a refusal's status and words, each with the cause that it points to. The first fit counts.
     causes: tuple[tuple[str, str], ...] = ()
 
@@ -82,7 +84,13 @@ _COPILOT_CAUSES = (
 # Every row that applies counts, and a later one wins.
 VENDORS = (
     Vendor(models=("gpt-[5-9]*", "o[0-9]*"), completion_tokens=True),
-    Vendor(models=_CLAUDE, summarizes_reasoning=True, defers_tools=True, chat_cache_mark="cache_control"),
+    Vendor(
+        models=_CLAUDE,
+        is_claude=True,
+        summarizes_reasoning=True,
+        defers_tools=True,
+        chat_cache_mark="cache_control",
+    ),
     Vendor("copilot", models=_CLAUDE, chat_cache_mark="copilot_cache_control"),
     Vendor(hosts=("api.openai.com",), takes_pdfs=True),
     # At /chat/completions these take tools only with their reasoning off.

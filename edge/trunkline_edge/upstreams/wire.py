@@ -3,10 +3,12 @@
 import json
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
+from trunkline_edge.upstreams.claude_tools import FittedSchema, fitted_schema, with_keys_renamed
 from trunkline_edge.upstreams.joined_arguments import is_json_object
 from trunkline_edge.upstreams.listing import ModelFacts
 from trunkline_edge.upstreams.quirks import UpstreamQuirks
@@ -102,7 +104,36 @@ class UpstreamRequestSpec:
         if not keep_all and (choice.among or choice.hosted_types) and choice.mode == choice.MODE_REQUIRED:
             names = {name.name for name in choice.among}
             tools = [tool for tool in tools if tool.name.name in names]
+        if self._fitted_schemas:
+            tools = [self._fitted(tool) for tool in tools]
         return tools if self.vendor.takes_union_types else list(map(with_single_types, tools))
+
+    def replayed_arguments(self, arguments: str) -> str:
+        """Wraps malformed arguments. Servers parse earlier calls, so one would fail every later turn."""
+        if is_json_object(arguments):
+            return with_keys_renamed(arguments, self._property_aliases)
+        return json.dumps({"malformed_arguments": arguments} if arguments.strip() else {}, ensure_ascii=False)
+
+    def declared_arguments(self, written: str) -> str:
+        """Returns a call's arguments under the names that the client declared."""
+        return with_keys_renamed(written, {alias: name for name, alias in self._property_aliases.items()})
+
+    def _fitted(self, tool: Tool) -> Tool:
+        if (schema := self._fitted_schemas.get(tool.name.name)) is None:
+            return tool
+        (fitted := Tool()).CopyFrom(tool)
+        fitted.parameters_json = schema.text
+        return fitted
+
+    @cached_property
+    def _fitted_schemas(self) -> dict[str, FittedSchema]:
+        """The schemas that Claude would refuse, by tool. On Messages any name may stand for Claude."""
+        tools = self.conversation.tools if self.vendor.is_claude or self.endpoint == "v1/messages" else ()
+        return {tool.name.name: schema for tool in tools if (schema := fitted_schema(tool.parameters_json))}
+
+    @cached_property
+    def _property_aliases(self) -> dict[str, str]:
+        return {name: alias for each in self._fitted_schemas.values() for name, alias in each.aliases.items()}
 
 
 @dataclass(frozen=True)
@@ -115,6 +146,8 @@ class UpstreamRequest:
     # The optional features that it uses, by their names in quirks.py.
     features: Collection[str] = ()
     headers: Mapping[str, str] = field(default_factory=dict)
+    # The settings that only this request goes without.
+    left_out: Collection[str] = ()
 
 
 def function_fields(tool: Tool) -> Json:
@@ -136,13 +169,6 @@ def schema_fields(output: OutputFormat) -> Json | None:
         "schema": msgspec.Raw(output.schema_json),
         "strict": output.strict,
     }
-
-
-def replayed_arguments(arguments: str) -> str:
-    """Wraps malformed arguments. Servers parse earlier calls, so one would fail every later turn."""
-    if is_json_object(arguments):
-        return arguments
-    return json.dumps({"malformed_arguments": arguments} if arguments.strip() else {}, ensure_ascii=False)
 
 
 def arguments_text(value: Any) -> str:

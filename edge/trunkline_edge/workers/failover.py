@@ -1,6 +1,7 @@
 """Failover between a model's workers. A turn that loses its worker moves, or waits for a restart."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Sequence, Set
 from contextlib import aclosing
@@ -10,6 +11,7 @@ from typing import Protocol
 from trunkline_edge.core.grpc_channel import PROBE_INTERVAL_SECONDS
 from trunkline_edge.core.hosted_tools import hosted_types
 from trunkline_edge.telemetry.generations import metered
+from trunkline_edge.telemetry.request_context import current_context
 from trunkline_edge.workers.router import Destination, Router, conversation_key
 from trunkline_protos.conversation_pb2 import Conversation, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -21,6 +23,8 @@ MAX_TRIES_PER_WORKER = 2
 RETRY_SECONDS = 0.5
 # A turn that is under way waits this many rounds for a place in another worker's queue.
 MAX_FULL_ROUNDS = 60
+# A route with another model left waits only as long as a worker that has just started may take to connect.
+MAX_WAIT_BEFORE_FALLBACK_SECONDS = 3
 
 
 class Replica(Destination, Protocol):
@@ -120,6 +124,7 @@ class _Tries:
         self._latest: TrunklineError | None = None
         self._full: Overloaded | None = None
         self._num_full_rounds = 0
+        self._waiting_since: float | None = None
 
     def note_failure(self, worker: Replica, error: TrunklineError) -> None:
         self._tried_this_round.append(worker)
@@ -138,7 +143,7 @@ class _Tries:
             untried = [worker for worker in usable if worker.is_up and worker not in self._tried_this_round]
             if untried and len(self._tried_this_round) < MAX_TRIES:
                 return self._choose(untried, len(workers))
-            if (workers and not usable) or not (self._model.is_restarting() or self._waits_for_a_place()):
+            if (workers and not usable) or not (self._waits_for_a_restart() or self._waits_for_a_place()):
                 if usable and not self._latest:
                     return self._choose(usable, len(workers))  # it may be back, or give the cause
                 break
@@ -149,6 +154,11 @@ class _Tries:
             # Callers take a full queue to mean that there was no output.
             raise Unavailable("The turn's inference worker was lost, and the others are full.")
         raise self._full or self._latest or Unavailable("The model has no worker at the moment.")
+
+    def _waits_for_a_restart(self) -> bool:
+        self._waiting_since = self._waiting_since or time.monotonic()
+        is_long = time.monotonic() - self._waiting_since >= MAX_WAIT_BEFORE_FALLBACK_SECONDS
+        return self._model.is_restarting() and not (is_long and current_context().has_fallback)
 
     def _waits_for_a_place(self) -> bool:
         self._num_full_rounds += 1

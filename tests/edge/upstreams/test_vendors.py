@@ -69,6 +69,17 @@ async def test_tools_with_reasoning_move_to_responses_and_other_requests_stay(ed
     assert "use /v1/responses" in mock.refusals.pop()
 
 
+@pytest.mark.parametrize("settings", ["", 'extra_body = { reasoning_effort = "none" }'])
+async def test_a_gateway_without_responses_is_named_with_a_cure_that_works(edge, mock, settings):
+    mock.overrides["/v1/responses"] = error(404, "Not Found")
+    mock.will(Turn("Hello."))
+    answer = await edge.post(model="chat-gpt-6", tools=[READ], reasoning={"effort": "high"})
+    assert answer.status_code == (200 if settings else 400)
+    if not settings:
+        assert "only at /responses" in answer.text and "extra_body = { reasoning_effort" in answer.text
+        assert "use /v1/responses" in mock.refusals.pop()
+
+
 @pytest.mark.parametrize(("model", "num_refusals"), [("gpt-9", 1), ("chat-gpt-4", 2)])
 async def test_too_many_tools_are_answered_with_what_to_switch_off(edge, mock, model, num_refusals):
     refusal = await edge.refusal(400, model=model, tools=[READ, tools_of("fs", 30), tools_of("jira", 100)])

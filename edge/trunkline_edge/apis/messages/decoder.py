@@ -1,5 +1,6 @@
 """Decodes a request body to a turn."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trunkline_edge.apis import fields
@@ -48,6 +49,8 @@ def decode_request(body: bytes) -> DecodedMessagesRequest:
             is_automatic=answers_a_call(request.messages), reasoning_summary="auto" if thinks else ""
         ),
     )
+    if b'"1h"' in body:
+        _note_hour_marks(request, conversation.hints)
     server_tools = ServerToolsRequest(max_calls=request.max_tool_calls, can_ask=False)
     turn = TurnRequest(request.model, conversation, server_tools)
     leave_out_fields(extra_fields(body, request, turn.left_out), turn.left_out)
@@ -61,6 +64,18 @@ def decode_request(body: bytes) -> DecodedMessagesRequest:
         fields.set_output_schema(conversation, output.schema, None, None, strict=True)
     last = request.messages[-1]
     return DecodedMessagesRequest(turn, bool(request.stream), last.role == "assistant" and bool(last.content))
+
+
+def _note_hour_marks(request: wire.Request, hints: Hints) -> None:
+    """The edge places Claude's cache marks itself, but keeps the lifetime that the client pays for."""
+
+    def has_one(marked: str | Sequence[wire.Request | wire.Tool | wire.Block] | None) -> bool:
+        listed = () if isinstance(marked, str) else marked or ()
+        return any(each.cache_control and each.cache_control.ttl == "1h" for each in listed)
+
+    history = has_one([request]) or any(has_one(message.content) for message in request.messages)
+    hints.caches_history_for_an_hour = history
+    hints.caches_instructions_for_an_hour = history or has_one(request.tools) or has_one(request.system)
 
 
 def _sampling(request: wire.Request) -> Sampling:

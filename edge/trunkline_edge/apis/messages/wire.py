@@ -16,6 +16,10 @@ class Source(Struct, gc=False):
     content: "str | list[Block] | None" = None
 
 
+class CacheControl(Struct, gc=False):
+    ttl: str | None = None
+
+
 class Tool(Struct):
     type: str | None = None
     name: str | None = None
@@ -23,6 +27,7 @@ class Tool(Struct):
     input_schema: Json | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    cache_control: CacheControl | None = None
 
 
 class ToolChange(Struct):
@@ -52,6 +57,7 @@ class Block(Struct, gc=False):
     encrypted_content: str | None = None
     error_code: str | None = None
     tool: ToolChange | None = None
+    cache_control: CacheControl | None = None
     mcp: list[Item] | None = None
 
 
@@ -99,6 +105,7 @@ class Request(Struct):
     temperature: Probability | None = None
     top_p: Probability | None = None
     top_k: TopK | None = None
+    cache_control: CacheControl | None = None
     # These unsupported fields are decoded only so that setting one gives an error.
     mcp_servers: Any = None
     container: Any = None

@@ -12,6 +12,7 @@ from tests.edge.scripted_worker import ACCEPTED, MODEL, call, text
 from tests.edge.turn.server_tools.requests import QUESTION, called, items_of, mcp, results
 from tests.edge.upstreams.mock_upstream import KEY, MockUpstream
 from tests.edge.upstreams.replies import Turn, error
+from trunkline_edge.apis.sealed_text import sealed
 from trunkline_edge.core.web_search import search_limits
 from trunkline_edge.turn.search_results import sources_in
 from trunkline_protos.conversation_pb2 import ToolChoice
@@ -233,6 +234,53 @@ async def test_chat_searches_when_asked_to(gpt, worker):  # noqa: F811
     answer = await gpt.chat.completions.create(model=MODEL, messages=[QUESTION], web_search_options={})
     await gpt.chat.completions.create(model=MODEL, messages=[QUESTION, answer.choices[0].message, QUESTION])
     assert results(worker.conversation) == [PAGES]
+
+
+# Clients keep these two in their sessions, so they must stay readable. Never write them anew.
+STORED_SEARCH = (
+    "trunkline.search.1.eyJpZCI6InRsXzEiLCJhcmd1bWVudHMiOiJ7XCJxdWVyeVwiOlwiw6lcIn0iL"
+    "CJyZXN1bHQiOiJGb3VuZCA_Pz8-Pj4iLCJwYXJhbGxlbF93aXRoX25leHQiOmZhbHNlfQ=="
+)
+STORED_PAGE = "trunkline.search.1.Rm91bmQgPz8_Pj4-"
+
+
+async def test_a_stored_search_opens_from_its_own_text_alone(edge, claude, worker, queries):  # noqa: F811
+    await edge.respond(input=[QUESTION, {"type": "reasoning", "encrypted_content": STORED_SEARCH}, QUESTION])
+    page = {"type": "web_search_result", "url": DOCS, "title": "T", "encrypted_content": STORED_PAGE}
+    blocks = [
+        {"type": "server_tool_use", "id": "srvtoolu_tl_1", "name": "web_search", "input": {"query": "é"}},
+        {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_tl_1", "content": [page]},
+    ]
+    await message(claude, False, messages=[QUESTION, {"role": "assistant", "content": blocks}, QUESTION])
+    for request in worker.requests:
+        assert json.loads(request.conversation.items[1].call.arguments) == {"query": "é"}
+        assert results(request.conversation) == ["Found ???>>>"]
+    assert len(worker.requests) == 2 and not queries()
+
+
+async def test_a_known_id_gives_no_other_requests_result(edge, worker):
+    worker.say(search())
+    made, _, _ = (await edge.respond(tools=[SEARCH]))["output"]
+    forged = {
+        "id": made["id"].removeprefix("ws_"),
+        "arguments": "{}",
+        "result": "",
+        "parallel_with_next": False,
+    }
+    item = {"type": "reasoning", "encrypted_content": sealed(json.dumps(forged))}
+    await edge.respond(tools=[SEARCH], input=[QUESTION, made, item, QUESTION])
+    assert called(worker.conversation) == ["web_search"] and DOCS not in str(worker.conversation)
+
+
+@pytest.mark.parametrize("path", ["chat/completions", "messages"])
+async def test_a_search_in_another_apis_reasoning_never_goes_upstream(edge, upstream, path):
+    as_details = {"reasoning_details": [{"type": "reasoning.encrypted", "data": STORED_SEARCH}]}
+    as_blocks = [{"type": "redacted_thinking", "data": STORED_SEARCH}, {"type": "text", "text": "Hm."}]
+    said = {"content": as_blocks} if path == "messages" else {"content": "Hm.", **as_details}
+    upstream.will(Turn("a"))
+    history = [QUESTION, {"role": "assistant", **said}, QUESTION]
+    await edge.http.post(f"/v1/{path}", json={"model": "resp-1", "messages": history})
+    assert "Hm." in (sent := json.dumps(upstream.last)) and "trunkline.search" not in sent
 
 
 async def test_a_damaged_result_is_refused(edge):

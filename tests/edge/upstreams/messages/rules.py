@@ -1,10 +1,13 @@
 """What Anthropic refuses, after its documentation and its SDK's types, in the words of its errors."""
 
 import base64
+import functools
+import json
 import re
 from dataclasses import dataclass
 
 from anthropic import types
+from jsonschema import Draft202012Validator
 
 from tests.edge.upstreams.strictness import Refused
 
@@ -45,6 +48,7 @@ _MAGIC = {
     "image/webp": b"RIFF",
     "application/pdf": b"%PDF",
 }
+_DRAFT = Draft202012Validator(Draft202012Validator.META_SCHEMA)
 _UNENFORCED = {"minimum", "maximum", "multipleOf", "minLength", "maxLength", "maxItems", "oneOf"}
 
 
@@ -96,7 +100,7 @@ def check_messages(body, headers, model):
         require(stop.strip(), "stop_sequences: each stop sequence must contain non-whitespace")
     _check_blocks(blocks_of(body.get("system", [])), "system", "system")
     _check_history(body["messages"])
-    _check_tools(body, model)
+    check_tools(body, model)
     _check_deferral(body)
     _check_thinking(body, model)
     _check_sampling(body, model)
@@ -144,7 +148,12 @@ def _check_history(messages):
     require(len(set(ids)) == len(ids), "messages: `tool_use` ids must be unique")
 
 
-def _check_tools(body, model):
+@functools.cache
+def _keeps_to_the_draft(schema_json):
+    return _DRAFT.is_valid(json.loads(schema_json))
+
+
+def check_tools(body, model):
     names = [tool["name"] for tool in body.get("tools", ())]
     require(len(set(names)) == len(names), "tools: Tool names must be unique.")
     for number, tool in enumerate(body.get("tools", ())):
@@ -155,6 +164,14 @@ def _check_tools(body, model):
         require(
             not schema.keys() & {"oneOf", "allOf", "anyOf"},
             f"{place}.input_schema: input_schema does not support oneOf, allOf, or anyOf at the top level",
+        )
+        require(
+            all(re.fullmatch(r"[\w.-]{1,64}", name, re.A) for name in schema.get("properties", ())),
+            f"{place}.input_schema.properties: Property keys should match pattern '^[a-zA-Z0-9_.-]{{1,64}}$'",
+        )
+        require(
+            _keeps_to_the_draft(json.dumps(schema)),
+            f"{place}.input_schema: JSON schema is invalid. It must match JSON Schema draft 2020-12",
         )
         if tool.get("strict"):
             _check_enforceable(schema, place)

@@ -1,6 +1,8 @@
 """Claude's cache marks on each route that takes them, as the mock bills them."""
 
 import itertools
+import json
+import re
 
 import pytest
 
@@ -71,6 +73,35 @@ async def test_a_server_that_refuses_marks_gets_none(edge, mock, model):
     )
     await edge.respond(model=model, instructions=RULES)
     assert "cache_control" not in str(mock.last)
+
+
+HOUR = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+
+
+def lifetimes(body):
+    return [ttl or "5m" for ttl in re.findall(r'"ephemeral"(?:, "ttl": "(\w+)")?', json.dumps(body))]
+
+
+@pytest.mark.parametrize("model", [OPUS, "anthropic/claude-sonnet-4.6"])
+@pytest.mark.parametrize(
+    ("place", "expected"),
+    [(None, ["5m", "5m"]), ("system", ["1h", "5m"]), ("history", ["1h", "1h"]), ("request", ["1h", "1h"])],
+)
+async def test_a_clients_hour_holds_as_far_as_it_asked(edge, mock, model, place, expected):
+    def blocks(name):
+        return [{"type": "text", "text": "1h"} | (HOUR if name == place else {})]
+
+    mock.will(Turn("Hi."))
+    request = {"model": model, "system": blocks("system"), "messages": [user(blocks("history"))]}
+    await edge.http.post("/v1/messages", json=request | (HOUR if place == "request" else {}))
+    assert lifetimes([mock.last.get("system"), mock.last["messages"]]) == expected
+
+
+async def test_a_server_that_refuses_the_hour_still_gets_marks(edge, mock):
+    words = "messages.0.content.0.text.cache_control.ephemeral.ttl: Extra inputs are not permitted"
+    mock.will(claude_error(400, "invalid_request_error", words), Turn("Hi."))
+    await edge.http.post("/v1/messages", json={"model": OPUS, "messages": [user("Go.")], **HOUR})
+    assert [lifetimes(seen.body) for seen in mock.requests] == [["1h"], ["5m"]]
 
 
 async def test_another_chat_model_gets_no_marks_and_keeps_its_system_messages(edge, mock):

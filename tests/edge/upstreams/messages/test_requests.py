@@ -92,12 +92,36 @@ async def test_what_no_list_tells_is_refused_only_once(edge, mock, model, fields
     assert refusals_of(mock) == num_refusals
 
 
+@pytest.mark.parametrize(
+    ("model", "fields", "left_out"),
+    [
+        (
+            SONNET,
+            {"temperature": 0.2, "top_k": 5, "thinking": {"type": "adaptive"}},
+            {"temperature", "top_k"},
+        ),
+        (SONNET, {"temperature": 0.2, "top_p": 0.5}, {"top_p"}),
+        (OPUS, {"top_k": 5}, {"top_k"}),
+    ],
+)
+async def test_sampling_that_claude_refuses_is_left_out_and_named(
+    edge, mock, stream, model, fields, left_out
+):
+    for _ in range(2):
+        mock.will(Turn("Hi."))
+        request = {"model": model, "messages": [user("Go.")], "stream": stream, **fields}
+        answer = await edge.http.post("/v1/messages", json=request)
+        assert set(answer.headers["x-trunkline-left-out"].replace(",", " ").split()) == left_out
+        assert fields.keys() - mock.last.keys() == left_out
+    assert refusals_of(mock) == 1
+
+
 async def test_a_temperature_is_left_out_only_while_the_model_thinks(edge, mock):
     mock.will(Turn("One."), Turn("Two."))
     await edge.respond(model=SONNET, temperature=0.2, reasoning={"effort": "low"})
     assert "temperature" not in mock.last and refusals_of(mock) == 1
-    await edge.respond(model=SONNET, temperature=0.2, top_p=0.5)
-    assert mock.last["temperature"] == 0.2 and "top_p" not in mock.last and refusals_of(mock) == 1
+    answer = await edge.post(model=SONNET, temperature=0.2)
+    assert mock.last["temperature"] == 0.2 and "x-trunkline-left-out" not in answer.headers
 
 
 @pytest.mark.parametrize(("asked", "sent"), [(None, 16_000), (300, 300), (99_000, 16_000)])
@@ -144,16 +168,6 @@ async def test_a_custom_tools_text_makes_the_round_trip(edge, mock):
     outcome = {"type": "custom_tool_call_output", "call_id": made["call_id"], "output": ""}
     await edge.respond(model=OPUS, tools=[PATCH_TOOL], input=[user("Hi."), made, outcome])
     assert mock.last["messages"][1]["content"][0]["input"] == {"input": PATCH}
-
-
-async def test_a_union_at_a_schemas_root_becomes_optional_properties(edge, mock):
-    branches = [{"properties": {name: {"type": "string"}}, "required": [name]} for name in ("id", "url")]
-    mock.will(Turn("Hi."))
-    await edge.respond(
-        model=OPUS, tools=[{"type": "function", "name": "get", "parameters": {"oneOf": branches}}]
-    )
-    schema = mock.last["tools"][0]["input_schema"]
-    assert list(schema["properties"]) == ["id", "url"] and '"oneOf"' in schema["description"]
 
 
 async def test_another_models_tool_loop_goes_on(edge, mock):
