@@ -22,6 +22,13 @@ _UNCOUNTED = bytes(set(range(256)).difference(b'"[{,'))
 _PIECE_BYTES = 128 * 1024
 
 
+def has_too_many_values(body: bytes) -> bool:
+    """It first counts the commas and brackets without regard to strings, which is ten times quicker."""
+    pieces = (body[start : start + _PIECE_BYTES] for start in range(0, len(body), _PIECE_BYTES))
+    bounds = itertools.accumulate(len(piece.translate(None, _UNCOUNTED + b'"')) for piece in pieces)
+    return any(bound > MAX_VALUES for bound in bounds) and count_values(body) > MAX_VALUES
+
+
 def count_values(body: bytes) -> int:
     """Counts a body's JSON values. Decoding it would hold the GIL and take up to 80 times its size.
 

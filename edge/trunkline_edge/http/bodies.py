@@ -16,7 +16,7 @@ from starlette.types import Receive
 
 from trunkline_edge.auth.caller import Caller
 from trunkline_edge.core.errors import TooLarge, UnsupportedEncoding, quoted, report_for
-from trunkline_edge.core.json_body import count_values
+from trunkline_edge.core.json_body import has_too_many_values
 from trunkline_edge.core.limits import MAX_BODY_BYTES, MAX_VALUES, megabytes
 from trunkline_edge.core.thread_offload import HEAVY_BYTES, charge_body, off_loop_if
 from trunkline_edge.http.error_responses import ErrorResponse
@@ -61,7 +61,7 @@ async def read_body(request: Request) -> bytes:
 async def admit_body(body: bytes) -> None:
     """Checks the key's quota and the JSON value limit. Call it before decoding a body or WebSocket frame."""
     charge_body(len(body))
-    if len(body) > MAX_VALUES and await off_loop_if(True, count_values, body) > MAX_VALUES:
+    if len(body) > MAX_VALUES and await off_loop_if(True, has_too_many_values, body):
         raise TooLarge(f"The request has more than {MAX_VALUES:,} JSON values.")
     await note_body(body)
 

@@ -44,6 +44,8 @@ def test_values_are_counted_as_a_decoder_finds_them_wherever_the_pieces_end(valu
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_body, "_PIECE_BYTES", piece_bytes)
         assert json_body.count_values(json.dumps(value).encode()) == num_inner_values(value)
+        patch.setattr(json_body, "MAX_VALUES", 2)
+        assert json_body.has_too_many_values(json.dumps(value).encode()) == (num_inner_values(value) > 2)
 
 
 async def test_headers_are_bounded_before_any_key_is_asked_for(edge):
@@ -90,6 +92,7 @@ async def test_a_keys_open_bodies_are_bounded_together_and_released(edge, worker
 
 async def test_stored_items_count_towards_the_values_of_a_request_that_continues_them(edge, monkeypatch):
     monkeypatch.setattr(bodies, "MAX_VALUES", 500)
+    monkeypatch.setattr(json_body, "MAX_VALUES", 500)
     items = [{"role": "user", "content": "a"}] * 100
     first = await edge.respond(input=items)
     refusal = await edge.refusal(413, input=items, previous_response_id=first["id"])
