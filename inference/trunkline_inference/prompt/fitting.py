@@ -37,7 +37,9 @@ def fitted(messages: Sequence[ChatMessage], quirks: TemplateQuirks) -> Fitted:
     shaped: list[ChatMessage] = []
     for message in messages:
         if message["role"] == "assistant":
-            shaped += _assistant_turn(message, quirks, splices)
+            turns = _assistant_turn(message, quirks, splices)
+            # An unchanged message stays the same object, which the next render recognizes at once.
+            shaped += [message] if turns == [message] else turns
         else:
             shaped.append(message)
     if quirks.aside_frame:

@@ -2,12 +2,11 @@
 
 import hashlib
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from trunkline_inference.prompt.environment import ChatMessage
-from trunkline_inference.prompt.literal_text import LiteralText
-from trunkline_inference.prompt.messages import is_models, round_messages, rounds
+from trunkline_inference.prompt.messages import Round, is_models, rounds
 from trunkline_protos.conversation_pb2 import Conversation
 from trunkline_runtime.prefix_memo import PrefixMemo
 
@@ -34,8 +33,8 @@ class History:
 class HistoryCache:
     """Converts items to chat messages. It is thread-safe, and callers must not change the messages."""
 
-    def __init__(self, literal: LiteralText) -> None:
-        self._literal = literal
+    def __init__(self, convert: Callable[[Round], list[ChatMessage]]) -> None:
+        self._convert = convert
         self._prefixes: PrefixMemo[bytes, _HistoryPrefix] = PrefixMemo()
 
     def history(self, conversation: Conversation) -> History:
@@ -50,9 +49,9 @@ class HistoryCache:
             past = _HistoryPrefix(Conversation(tenant=tenant).SerializeToString())
         new = items[past.num_items :]
         *closed, last = rounds(new)
-        messages = [*past.messages, *(m for done in closed for m in round_messages(done, self._literal))]
+        messages = [*past.messages, *(m for done in closed for m in self._convert(done))]
         if last.start:
             encoded = past.encoded + Conversation(items=new[: last.start]).SerializeToString()
             longer = _HistoryPrefix(encoded, past.num_items + last.start, messages, past.lineage)
             self._prefixes.keep(key, encoded, longer)
-        return History(messages + round_messages(last, self._literal), past.lineage, len(serialized))
+        return History(messages + self._convert(last), past.lineage, len(serialized))

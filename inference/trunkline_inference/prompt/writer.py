@@ -20,7 +20,7 @@ from trunkline_inference.prompt.histories import HistoryCache
 from trunkline_inference.prompt.image_marks import rendered_with_images
 from trunkline_inference.prompt.literal_text import LiteralText
 from trunkline_inference.prompt.loop_resuming import LoopRecords
-from trunkline_inference.prompt.messages import with_flat_arguments, with_instructions
+from trunkline_inference.prompt.messages import Round, round_messages, with_flat_arguments, with_instructions
 from trunkline_inference.prompt.quirks import TemplateQuirks
 from trunkline_inference.prompt.request_variables import request_variables
 from trunkline_inference.prompt.template import ChatTemplate
@@ -61,7 +61,7 @@ class PromptWriter:
         self._template = template
         self._literal = literal
         self._call_form = call_form
-        self._histories = HistoryCache(literal)
+        self._histories = HistoryCache(self._round_messages)
         self._dates = ConversationDates(today)
         self._settings = functools.lru_cache(_MAX_SETTINGS)(self._find_settings)
         self._lock = threading.Lock()
@@ -89,8 +89,6 @@ class PromptWriter:
         if conversation.HasField("output_format"):
             schema = self._literal.hide(conversation.output_format.schema_json)
             messages = with_instructions(messages, _JSON_ANSWER + schema)
-        if self._call_form:
-            messages = with_calls_as_text(messages, quirks, self._call_form)
         if shown_tools:
             messages = with_tool_instructions(messages, shown_tools, quirks, self._call_form)
         shown_tools = shown_tools if quirks.lists_tools else []
@@ -105,6 +103,10 @@ class PromptWriter:
             with self._lock:
                 self._records[history.lineage] = records, size
         return WrittenPrompt(text, next(filter(text.endswith, headers), ""))
+
+    def _round_messages(self, given: Round) -> list[ChatMessage]:
+        messages, form = round_messages(given, self._literal), self._call_form
+        return with_calls_as_text(messages, self._template.quirks, form) if form else messages
 
     def _find_settings(self, effort: str, variables_json: str) -> tuple[dict[str, Any], list[str]]:
         """Returns the template's variables, and the generation prompts that they give."""

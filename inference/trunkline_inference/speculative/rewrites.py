@@ -14,6 +14,7 @@ from trunkline_protos.conversation_pb2 import ROLE_USER, TOOL_KIND_CUSTOM, Conve
 
 # Only the latest text is rewritten: tokenizing takes time, and old text is seldom copied.
 _MAX_CHARACTERS = 128_000
+_MAX_TEXTS = 256
 # Matches line numbers as `cat -n`, `nl`, `grep -n` and agents' own file viewers print them.
 _LINE_NUMBER = re.compile(r"^ *\d+[\t:|→]", re.MULTILINE)
 _ADDED_LINE = re.compile(r"^\+(.*)", re.MULTILINE)
@@ -26,7 +27,7 @@ def copyable_texts(conversation: Conversation) -> list[str]:
         for text in _texts(item):
             texts.append(text[:_MAX_CHARACTERS])
             budget -= len(text)
-        if budget <= 0:
+        if budget <= 0 or len(texts) >= _MAX_TEXTS:
             break
     return texts[::-1]
 
