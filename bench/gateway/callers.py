@@ -7,14 +7,11 @@ from collections.abc import Callable, Iterator
 
 from websockets.sync.client import connect
 
-from bench.gateway.client import Refused
+from bench.gateway.client import ENDS, TIMEOUT_SECONDS, Refused
 from bench.gateway.requests import Json
 
 # Sends a request for that many tokens, checks that they came, and returns the answer's final state.
 Call = Callable[[Json, int], Json]
-
-_TIMEOUT_SECONDS = 120
-_ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
 
 
 def _functions(request: Json) -> list[Json]:
@@ -100,7 +97,7 @@ def caller(api: str, port: int) -> Iterator[Call]:
 @contextlib.contextmanager
 def _over_http(api: str, port: int) -> Iterator[Call]:
     path, translate = _ROUTES[api]
-    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=_TIMEOUT_SECONDS)
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_SECONDS)
 
     def call(request: Json, num_tokens: int) -> Json:
         connection.request("POST", path, json.dumps(translate(request, num_tokens)).encode())
@@ -120,7 +117,7 @@ def _over_websocket(port: int) -> Iterator[Call]:
 
         def call(request: Json, num_tokens: int) -> Json:
             socket.send(json.dumps({"type": "response.create", **as_responses(request, num_tokens)}))
-            while (event := json.loads(socket.recv(_TIMEOUT_SECONDS)))["type"] not in _ENDS:
+            while (event := json.loads(socket.recv(TIMEOUT_SECONDS)))["type"] not in ENDS:
                 pass
             return _checked(event, num_tokens)
 

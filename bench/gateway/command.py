@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bench.gateway import gateways, measures
+from bench.gateway import gateways, histories, measures
 from bench.gateway.api_cpu import ApiCpu, fill_store
 from bench.gateway.gateways import Gateway, ModelFiles
 from bench.gateway.requests import MODEL_OF_KIND
@@ -21,6 +21,7 @@ PARTS = (
     "api_request",
     "api_token",
     "first_token",
+    "history",
     "cpu_per_token",
     "large_request",
     "memory",
@@ -134,6 +135,15 @@ class Benchmark:
                 if self.has_peer:
                     row["ratio"] = round(row["trunkline_ms"] / row["litellm_ms"], 3)
         return figures
+
+    def history(self) -> dict[str, Any]:
+        sizes = self.scale.request_kilobytes
+        with gateways.trunkline(self.files, max(_CONTEXT, 500 * max(sizes))) as gateway:
+            return {
+                f"{size} KB, {shape}": histories.turn_cost(gateway, 1000 * size, length, self.scale.samples)
+                for size in sizes
+                for shape, length in histories.SHAPES.items()
+            }
 
     def cpu_per_token(self) -> dict[str, Any]:
         with self._both(_CONTEXT, STEP_SECONDS) as both:

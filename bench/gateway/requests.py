@@ -76,16 +76,16 @@ class Requests:
     def output_of(self, call: Json, length: int = OUTPUT_CHARACTERS) -> Json:
         return {"type": "function_call_output", "call_id": call["call_id"], "output": self.text(length)}
 
-    def turn(self) -> list[Json]:
+    def turn(self, length: int = OUTPUT_CHARACTERS) -> list[Json]:
         number = next(self._numbers)
         arguments = json.dumps(CALL_ARGUMENTS | {"cmd": f"sed -n 1,60p src/module_{number}.py"})
         call = {"type": "function_call", "call_id": f"c{number}", "name": CALL_NAME, "arguments": arguments}
-        return [call, self.output_of(call)]
+        return [call, self.output_of(call, length)]
 
-    def conversation(self, num_bytes: int) -> Json:
+    def conversation(self, num_bytes: int, result_length: int = OUTPUT_CHARACTERS) -> Json:
         """Builds the longest conversation that fits in that size."""
         request = self.opening()
         size = len(json.dumps(request))
-        while (size := size + len(json.dumps(turn := self.turn()))) <= num_bytes:
+        while (size := size + len(json.dumps(turn := self.turn(result_length)))) <= num_bytes:
             request["input"] += turn
         return request

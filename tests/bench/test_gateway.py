@@ -5,6 +5,7 @@ from typing import get_args, get_type_hints
 
 import pytest
 
+from bench.gateway import histories
 from bench.gateway.command import Benchmark, Scale, api_cpu, upstream_cpu
 from bench.gateway.gateways import ModelFiles
 from bench.gateway.requests import Requests
@@ -46,6 +47,13 @@ def test_the_first_token_is_timed_with_all_but_the_last_turn_cached(benchmark):
     row = benchmark.first_token()["60 KB"]
     assert row["input_tokens"] > 10_000
     assert 200 < row["input_tokens"] - row["cached_tokens"] < 2_000
+
+
+def test_each_way_of_sending_a_history_continues_the_whole_of_it(benchmark, monkeypatch):
+    monkeypatch.setattr(histories, "SHAPES", {"small items": 100})
+    figures = benchmark.history()["60 KB, small items"]
+    assert figures.keys() == {"whole", "websocket", "stored"}
+    assert all(10_000 < row["cached_tokens"] < row["input_tokens"] for row in figures.values())
 
 
 def test_cpu_time_is_read_from_each_process(benchmark):
