@@ -6,8 +6,8 @@ from trunkline_cli.models.preparation import prepare
 from trunkline_cli.models.wanted import WantedModel
 from trunkline_inference.models import engines
 from trunkline_inference.models.memory_estimate import MemoryEstimate
-from trunkline_inference.models.shapes import read_shape
 from trunkline_inference.models.placement import Resident, make_room
+from trunkline_inference.models.shapes import read_shape
 from trunkline_runtime.config import Config, ModelConfig
 
 
@@ -45,7 +45,9 @@ def test_a_model_that_cannot_chat_leaves_the_agents_its_gpu(
 
 def test_an_embedding_models_estimate_counts_the_logits_that_llama_cpp_keeps(tmp_path):
     shapes = [
-        read_shape(write_tiny_gguf(tmp_path / "m.gguf", context=8192, metadata={"llama.pooling_type": pooling}))
+        read_shape(
+            write_tiny_gguf(tmp_path / "m.gguf", context=8192, metadata={"llama.pooling_type": pooling})
+        )
         for pooling in (None, 1)
     ]
     chat, embedding = (MemoryEstimate(engines.Engine.LLAMA_CPP, 0, shape) for shape in shapes)
