@@ -114,7 +114,7 @@ def without_pauses(name):
     return agent, agent.follow_ups()
 
 
-@every_backend
+@pytest.mark.parametrize("backend", [PagedBackend, hybrid], ids=["paged", "hybrid"])
 @pytest.mark.parametrize("name", [*REWRITING, "Mistral-Small-3.2-24B-Instruct-2506"])
 def test_a_follow_up_computes_only_its_own_message_and_the_prompts_stay_the_same(name, backend):
     plain, computed_again = without_pauses(name)
@@ -135,7 +135,7 @@ def test_a_compaction_in_mid_run_computes_only_the_last_result_and_its_request(n
     assert computed.count(b"OUTCOME") == 20 and b"folder" not in computed
 
 
-@pytest.mark.parametrize("name", ["json_calls", *REWRITING])
+@pytest.mark.parametrize("name", ["json_calls", "Qwen3.5-4B", "openai-gpt-oss-120b"])
 def test_a_call_is_prefilled_under_the_name_that_ran(name):
     for pauses in (False, True):
         agent = Agent(name, hybrid, pauses)
