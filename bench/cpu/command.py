@@ -45,6 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--template", type=Path, default=TEMPLATE, help="default: Qwen2.5's, in ../shared")
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="run only these parts")
     parser.add_argument(
+        "--requests",
+        metavar="N",
+        type=int,
+        choices=range(1, len(prose.QUESTIONS) + 1),
+        default=4,
+        help="for prose, at each temperature; default: 4",
+    )
+    parser.add_argument(
         "--peers",
         type=json.loads,
         help='flags to try in place of the best known: {"NAME": {"n_ubatch": 128}}',
@@ -59,7 +67,10 @@ def run(arguments: argparse.Namespace) -> dict[str, Any]:
             best = _BEST_FOR_TOOLS if part in _TOOL_SETS else _BEST_FOR_PROSE
             peers: dict[str, Flags] = {DEFAULT: {}, **(best if arguments.peers is None else arguments.peers)}
             with _cold_sides(gguf, peers) as ports:
-                figures[part] = (_time_tools if part in _TOOL_SETS else _time_prose)(part, ports)
+                if part in _TOOL_SETS:
+                    figures[part] = _time_tools(part, ports)
+                else:
+                    figures[part] = _time_prose(part, ports, arguments.requests)
             figures[part]["flags"] = peers
     return figures
 
@@ -89,10 +100,10 @@ def _time_tools(part: str, ports: Mapping[str, int]) -> dict[str, Any]:
     return tool_figures(_interleaved(requests, ports))
 
 
-def _time_prose(part: str, ports: Mapping[str, int]) -> dict[str, Any]:
+def _time_prose(part: str, ports: Mapping[str, int], num_requests: int) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     for name, temperature in prose.TEMPERATURES.items():
-        answers = _interleaved(prose.requests(prose.CONTEXTS[part], temperature), ports)
+        answers = _interleaved(prose.requests(prose.CONTEXTS[part], temperature, num_requests), ports)
         figures.setdefault("prefill", prefill_figures(answers))
         figures[name] = prose_figures(answers)
     return figures

@@ -1,5 +1,7 @@
 """Computes the figures from the timed answers. A speedup above 1 means that Trunkline is faster."""
 
+import itertools
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,9 +35,11 @@ def prose_figures(answers: Answers) -> dict[str, Any]:
     sides = {name: _decoding(side) for name, side in answers.items()}
     for name in answers.keys() - {OURS}:
         pairs = list(zip(answers[OURS], answers[name], strict=True))
+        speedups = sorted(_pace(theirs) / _pace(ours) for ours, theirs in pairs)
         sides[name] |= {
             "identical_outputs": sum(ours.output == theirs.output for ours, theirs in pairs),
-            "speedup": round(statistics.median(_pace(theirs) / _pace(ours) for ours, theirs in pairs), 3),
+            "speedup": round(statistics.median(speedups), 3),
+            "speedup_interval": _median_interval(speedups),
         }
     return {**_headline(sides), "sides": sides}
 
@@ -50,6 +54,14 @@ def prefill_figures(answers: Answers) -> dict[str, Any]:
 def _headline(sides: Mapping[str, Mapping[str, Any]]) -> dict[str, float | None]:
     speedups = [side["speedup"] for side in sides.values() if side.get("speedup")]
     return {"speedup_vs_default": sides[DEFAULT]["speedup"], "speedup_vs_best": min(speedups, default=None)}
+
+
+def _median_interval(rising: Sequence[float]) -> list[float] | None:
+    """The median's 95% confidence interval, by the sign test. Fewer than six values give none."""
+    count = len(rising)
+    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    rank = sum(tail <= 0.025 for tail in tails)
+    return [round(rising[rank - 1], 3), round(rising[-rank], 3)] if rank else None
 
 
 def _speedup(pairs: Sequence[tuple[Answer, Answer]]) -> float | None:

@@ -25,8 +25,9 @@ def fetch_gguf(source: str) -> Path:
 @contextlib.contextmanager
 def trunkline(gguf: Path) -> Iterator[tuple[int, psutil.Process]]:
     # With a disk cache, one part of the benchmark would start with the prompts of the part before.
-    config = f'state_dir = "state"\ndisk_cache_gb = 0\n[models.bench]\nsource = {json.dumps(str(gguf))}\n'
-    with trunkline_serve(config) as (port, started):
+    # Idle prefill would take the cores while another side is being timed.
+    settings = 'state_dir = "state"\ndisk_cache_gb = 0\nidle_prefill = false\n'
+    with trunkline_serve(f"{settings}[models.bench]\nsource = {json.dumps(str(gguf))}\n") as (port, started):
         yield port, started.processes["serve"]
 
 

@@ -48,6 +48,13 @@ def test_prose_is_timed_by_the_token_and_without_its_prefill():
     assert figures["sides"][OURS] == {"ms_per_token": 100, "output_tokens": 11, "repeated_share": 0.2}
 
 
+@pytest.mark.parametrize(("count", "expected"), [(5, None), (6, [1, 6]), (10, [2, 9]), (24, [7, 18])])
+def test_a_prose_speedup_has_the_sign_tests_interval(count, expected):
+    theirs = [answer(seconds, "") for seconds in range(count, 0, -1)]
+    figures = prose_figures({OURS: [answer(1, "")] * count, DEFAULT: theirs})
+    assert figures["sides"][DEFAULT]["speedup_interval"] == expected
+
+
 def test_calls_are_compared_whatever_their_layout():
     spaced = read_answer(stream({"type": "response.created"}, {"delta": "{"}, completed('{ "a" : 1 }')))
     assert spaced == Answer(2, 1, 9, 4, 3, read_answer(stream(completed('{"a":1}'))).output)
