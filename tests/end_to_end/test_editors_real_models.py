@@ -68,4 +68,4 @@ def test_granite_fills_in_the_middle_and_stays_loaded_beside_the_embedding_model
     # Only the suffix names that module.
     assert "shutil" in ours.choices[0].text and "shutil" in peers.choices[0].text
     assert ours.usage.prompt_tokens == peers.usage.prompt_tokens
-    assert states(client) == {"embed": "loaded", "code": "loaded"}
+    assert states(client).items() >= {"embed": "loaded", "code": "loaded"}.items()

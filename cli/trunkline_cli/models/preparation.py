@@ -147,7 +147,9 @@ def check(
         else:
             placement.check_weights(devices, plan.loaded_size, workers, None)
         drafter = check_drafter(model, plan, devices, workers, say)
-    num_workers = workers * sum(bool(each.source) for each in config.models.values())
+    # An agent's model need not be configured, so one other model is always expected.
+    others = [name for name, each in config.models.items() if each.source and name != model.name]
+    num_workers = workers * (1 + max(len(others), 1))
     needs_refuge = plan.engine is Engine.LLAMA_CPP and 0 < len(hardware.gpus) < num_workers
     return CheckedModel(model, plan, devices, drafter, hardware.host if needs_refuge else None)
 

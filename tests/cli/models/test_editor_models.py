@@ -34,8 +34,7 @@ def test_a_model_that_cannot_chat_leaves_the_agents_its_gpu(
             "editor", write_tiny_gguf(tmp_path / "h.gguf", metadata=metadata), ModelConfig(gpus=gpus)
         ),
     ]
-    config = Config(models={each.name: ModelConfig(source=str(each.source)) for each in wanted})
-    agent, editor = prepare(wanted, 1, config, print)
+    agent, editor = prepare(wanted, 1, Config(), print)
     resident = Resident("agent", agent.demand, agent.demand.device_sets[:1])
     [[device]], evicted = make_room(editor.demand, [resident], 2**34)
     assert resident.device_sets[0][0].cuda_id
