@@ -123,6 +123,34 @@ def check(setup, frame, body, rng):
                 assert ours.run(messages, [], variables, records=records) == expected, text
 
 
+@pytest.mark.parametrize(
+    ("text", "turns"),
+    [
+        (
+            "{% set a = namespace(n=0) %}{% set b = a if messages | length > 3 else namespace(n=0) %}"
+            "{% for m in messages %}{% set a.n = m %}{{ b.n }}{% endfor %}",
+            ["abc", "abcd"],
+        ),
+        (
+            "{% for m in messages %}{{ messages[8] if loop.first }}{% if m == 'x' %}{% break %}{% endif %}"
+            "{% endfor %}",
+            ["abcdx...1", "abcdex..1", "abcdex..2"],
+        ),
+        (
+            "{% for m in messages %}{% if m == 'x' %}{% continue %}{% endif %}{{ m }}{% else %}!{% endfor %}",
+            ["abx", "abxx"],
+        ),
+    ],
+    ids=["two names for a namespace", "a look far ahead", "else"],
+)
+def test_rare_loops_are_not_resumed_wrongly(text, turns):
+    ours, records = compile_template(text), {}
+    for messages in map(list, turns):
+        assert ours.run(messages, [], {}, records=records) == STOCK.from_string(text).render(
+            messages=messages
+        )
+
+
 def round_of(number):
     return [reasoning("Hm."), call("read", {"n": number}, f"call{number}"), result("ok", f"call{number}")]
 
