@@ -113,7 +113,7 @@ class Scheduler:
         """Starts the forecast or prefills a chunk of it, but not both, so that a request waits for one."""
         self._forecast = forecast
         if self._running:
-            entry, forecast.max_chunk = self._running[0].entry, idle_chunk_tokens(self._backend)
+            entry, forecast.usual_chunk = self._running[0].entry, idle_chunk_tokens(self._backend)
             length = entry.length
             self._step()
             self.totals.idle_prefill_tokens += entry.length - length
