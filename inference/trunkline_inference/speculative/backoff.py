@@ -2,7 +2,7 @@
 
 # About what planning one pass's drafts costs the host, with the cold caches that a pass on a CPU leaves.
 _PLANNING_SECONDS = 2e-4
-_PATIENCE = 6  # plans in a row that do not repay that
+_PATIENCE = 16  # plans in a row that do not repay that
 # A copy that starts in a pause is found only after it, so a slow pass is never skipped.
 _MAX_PAUSE_SECONDS, _MAX_PAUSE_PASSES = 0.04, 4
 
@@ -16,12 +16,9 @@ class Backoff:
 
     def skips(self, has_prefill: bool) -> bool:
         """Call it once for each pass. A prefill ends the pause, since it brings new text to copy."""
-        if has_prefill:
-            self._num_fruitless = self._pause = 0
-        if not self._pause:
-            return False
-        self._pause -= 1
-        return True
+        is_paused = self._pause > 0 and not has_prefill
+        self._pause = self._pause - 1 if is_paused else 0
+        return is_paused
 
     def record(self, pass_seconds: float, speedup: float) -> None:
         """Takes the price of a pass without drafts, and how many times faster the plan should make it."""
