@@ -76,7 +76,7 @@ def trunkline_serve(
     """Runs `trunkline serve` on this TOML text, and yields its port. A relative `state_dir` is temporary."""
     with tempfile.TemporaryDirectory(prefix="bench") as folder:
         port, file = free_port(), Path(folder, "trunkline.toml")
-        file.write_text(config)
+        file.write_text(f"find_models = false\n{config}")  # checking them would take CPU time
         commands = {"serve": module("trunkline_cli", "serve", "--config", file, "--port", port)}
         with running(commands, port, environment=environment, start_seconds=start_seconds) as servers:
             yield port, servers

@@ -37,6 +37,8 @@ class Inspection:
                 outcomes[model] = replace(self._prepared(model), store=model.store)
             except StartupError as error:
                 outcomes[model] = str(error)
+            except Exception as error:  # the stores hold anybody's files, and one must not hide the others
+                outcomes[model] = f"Cannot run {model.name}. Its files are of an unknown kind: {error!r}"
         return outcomes
 
     def _prepared(self, model: StoredModel) -> PreparedModel:

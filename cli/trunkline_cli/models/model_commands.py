@@ -7,7 +7,7 @@ import msgspec
 
 from trunkline_cli import edge_client
 from trunkline_cli.models.pull_progress import Progress
-from trunkline_cli.printing import harmless, print_table, say
+from trunkline_cli.printing import print_table, say
 from trunkline_runtime.config import Config
 from trunkline_runtime.errors import StartupError
 from trunkline_runtime.logs import configure_logging
@@ -76,7 +76,7 @@ def show_models(config: Config, url: str) -> None:
         return
     rows = [
         (
-            harmless(m.name),
+            m.name,
             m.state,
             f"{m.context:,}" if m.context else "",
             m.engine,
@@ -103,7 +103,7 @@ def _show_files(config: Config) -> None:
         print_table(("MODEL", "SOURCE", "ON DISK"), rows)
     outcomes = Inspection(list(stored_models().values()), 1, config, detect_hardware()).run()
     found = [
-        (harmless(model.name), model.store, prepared.launch.engine.value, format_size(model.size))
+        (model.name, model.store, prepared.launch.engine.value, format_size(model.size))
         for model, prepared in outcomes.items()
         if not isinstance(prepared, str)
     ]

@@ -57,7 +57,8 @@ def stored_models() -> dict[str, StoredModel]:
     """Each model whose files are all there, by name. Of two with one name, the hub cache's wins."""
     found: dict[str, StoredModel] = {}
     for model in (*_in_hub_cache(), *_in_other_stores()):
-        found.setdefault(model.name, model)
+        if model.name.isprintable():
+            found.setdefault(model.name, model)
     return found
 
 
@@ -138,9 +139,10 @@ def _from_manifest(store: Path, path: Path) -> Iterator[StoredModel]:
         if weights == [files.get("model")]:
             projector = files.get("projector")
             size = sum(file.stat().st_size for file in (weights[0], projector) if file)
-            settings = _ollama_sampling(files.get("params")) | {"projector": projector and str(projector)}
+            sampling = _ollama_sampling(files.get("params"))
+            settings = ModelConfig(projector=str(projector) if projector else None, **sampling)
             name = "/".join([*owner, f"{model}:{tag}"])
-            yield StoredModel(name, OLLAMA, weights[0], size, ModelConfig(**settings))
+            yield StoredModel(name, OLLAMA, weights[0], size, settings)
 
 
 def _ollama_sampling(parameters: Path | None) -> dict[str, Any]:

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
+from bench.ports import free_port
 from tests.cli.models.stores import LAYER, add_blob, add_to_ollama, manifest, write
+from tests.inference.backends.llama_cpp.tiny_gguf import write_tiny_gguf
+from trunkline_cli.models.model_commands import show_models
 from trunkline_cli.models.wanted import wanted_models
 from trunkline_inference.models import plans, stores
 from trunkline_inference.models.hardware import Device, Hardware, Kind
@@ -42,6 +45,7 @@ def test_ollamas_models_have_its_names_in_both_of_its_layouts(ollama):
 def test_what_cannot_run_alone_or_be_read_is_left_out_and_hides_nothing(ollama, tmp_path):
     add_to_ollama(ollama, "tuned:1", model=b"base", adapter=b"lora")
     add_to_ollama(ollama, "cloud:1")
+    add_to_ollama(ollama, "\x1b\udcff:1", model=b"no name for a terminal or an API")
     add_to_ollama(ollama, "junk:1").write_text("{")
     add_to_ollama(ollama, "deep:1").write_text('{"layers":[' * 10**5)
     for name, digest in {"gone:1": f"sha256:{'0' * 64}", "out:1": str(write(tmp_path / "x", b"x"))}.items():
@@ -85,3 +89,25 @@ def test_lm_studios_folder_is_found_as_it_finds_it_and_spares_a_download(ollama,
     [model] = wanted_models(Config(), "org/repo", None, print)
     assert (model.source.name, Path(model.settings.projector)) == ("m-Q4_K_M.gguf", projector)
     assert wanted_models(Config(), "org/repo:Q8_0", None, print)[0].source == HubSource("org/repo", "Q8_0")
+
+
+def test_with_no_server_only_what_serve_would_run_is_listed(ollama, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    for name, metadata in {"good:1": {}, "towered:1": {"llama.vision.block_count": 1}}.items():
+        write_tiny_gguf(tmp_path / "m.gguf", metadata=metadata)
+        add_to_ollama(ollama, name, model=(tmp_path / "m.gguf").read_bytes())
+    repo = tmp_path / "hub/models--org--awq"
+    write(repo / "refs/main", b"0" * 40)
+    config = {"quantization_config": {"quant_method": "awq"}}
+    files = {
+        "config.json": config,
+        "model.safetensors": b"",
+        "tokenizer.json": {},
+        "chat_template.jinja": b"x",
+    }
+    for name, content in files.items():
+        write(repo / "snapshots" / ("0" * 40) / name, content)
+    show_models(Config(), f"http://127.0.0.1:{free_port()}")
+    *_, titles, row, _, remark = capsys.readouterr().out.splitlines()
+    assert (titles.split()[0], row.split()[:3]) == ("MODEL", ["good:1", "Ollama", "llama.cpp"])
+    assert remark.startswith("2 more on disk cannot run here.")

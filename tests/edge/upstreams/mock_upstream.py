@@ -203,7 +203,8 @@ def _check_copilot(seen):
         raise Refused("unsupported_api_for_model", f"The model is not accessible via {seen.path}")
     if seen.headers.get("x-initiator") not in ("user", "agent") or "editor-version" not in seen.headers:
         raise Refused("missing_header", "A header is missing")
-    has_image = '"image_url"' in (text := json.dumps(body)) or '"type": "image"' in text
+    text = json.dumps(body | {"tools": None})  # a tool may have a parameter for an image
+    has_image = '"image_url"' in text or '"type": "image"' in text
     if has_image != ("copilot-vision-request" in seen.headers) or (has_image and not supports.get("vision")):
         raise Refused("missing_header", "The vision header does not fit the request")
     effort = body.get("reasoning_effort") or body.get("reasoning", {}).get("effort")
