@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence, Set
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from typing import TypeVar
 
 from trunkline_edge.core.errors import Relayed, Report
 from trunkline_edge.core.grpc_channel import PROBE_INTERVAL_SECONDS, ServiceChannel
 from trunkline_edge.core.hosted_tools import hosted_types
+from trunkline_edge.telemetry.request_context import current_context
 from trunkline_edge.workers.client import Worker
 from trunkline_edge.workers.failover import ReplicatedModel
 from trunkline_edge.workers.router import Router
@@ -23,6 +25,8 @@ from trunkline_runtime.rpc import errors_from_statuses
 # Asking again at once would give the same answer.
 _LOAD_FAILURE = Report(503, "model_load_failed", headers={"x-should-retry": "false"})
 _STATUS_LAG_SECONDS = 5
+
+_T = TypeVar("_T")
 
 
 class Switchboard:
@@ -98,7 +102,7 @@ class Switchboard:
         call = self._stub.Hold(HoldRequest(model=name), metadata=self.connection.metadata)
         try:
             with errors_from_statuses(self.connection.service):
-                answer = await anext(aiter(call), None)
+                answer = await self._unless_crashed(name, anext(aiter(call), None))
             if answer is None:
                 raise Unavailable("The server is shutting down.")
             if answer.failure:
@@ -108,6 +112,19 @@ class Switchboard:
             yield workers
         finally:
             call.cancel()
+
+    async def _unless_crashed(self, name: str, answer: Awaitable[_T]) -> _T:
+        """A route with another model left waits for a load, but not for the restart after a crash."""
+        if not current_context().has_fallback:
+            return await answer
+        answering = asyncio.ensure_future(answer)
+        try:
+            while not (await asyncio.wait([answering], timeout=PROBE_INTERVAL_SECONDS))[0]:
+                if (model := self.models.get(name, LocalModel())).lacks_workers and not model.workers:
+                    raise Unavailable(f"The inference worker for {name} is restarting.")
+            return answering.result()
+        finally:
+            answering.cancel()
 
     async def unload(self, names: Sequence[str]) -> Sequence[str]:
         with errors_from_statuses(self.connection.service):

@@ -18,6 +18,7 @@ from trunkline_edge.http import streaming
 from trunkline_edge.workers.pool import connected_workers
 from trunkline_protos.inference_pb2 import CountTokensResponse, DescribeResponse, GenerateRequest
 from trunkline_runtime.config import ModelConfig, UpstreamConfig
+from trunkline_runtime.config.routes import RouteConfig
 from trunkline_runtime.errors import Unavailable
 
 pytestmark = pytest.mark.timeout(3 * DEADLINE)
@@ -97,6 +98,18 @@ async def test_a_turn_waits_for_its_model_to_load_again_and_health_tells_of_it(m
         async with (new := ScriptedWorker(f"{machine.worker.address}2", config.state_path)).running():
             machine.reports["a"]({new.address: DescribeResponse(model="a")})
             assert (await waiting)["status"] == "completed"
+
+
+async def test_a_route_waits_for_a_load_but_not_for_a_restart(machine, config, broker):
+    machine.may_load["a"].clear()
+    async with edge_of(machine, replace(config, routes={"auto": RouteConfig(("a", "b"))}), broker) as edge:
+        first = asyncio.create_task(edge.post(model="auto"))
+        await machine.until("a", "loading")
+        assert not (await asyncio.wait([first], timeout=0.3))[0]
+        machine.may_load["a"].set()
+        assert (await first).headers["x-trunkline-model"] == "a"
+        machine.reports["a"]({})
+        assert (await edge.post(model="auto")).headers["x-trunkline-model"] == "b"
 
 
 async def test_neither_a_client_that_stops_reading_nor_one_that_leaves_keeps_its_model(machine, config):
