@@ -17,6 +17,7 @@ SEARCH_NAME = ToolName(name="web_search", server_side=True)
 # Begins the id of each search, so that a replayed one is told from an upstream's.
 SEARCH_ID_PREFIX = "tl"
 MAX_DOMAINS = 100
+NO_PAGE = "The search found no page."
 
 _Domains = Annotated[list[Annotated[str, msgspec.Meta(max_length=500)]], msgspec.Meta(max_length=MAX_DOMAINS)]
 _DOMAIN = re.compile(r"[\w-]+(\.[\w-]+)*(/[\w./~%-]*)?", re.ASCII)

@@ -84,7 +84,9 @@ class ServerToolsTurn:
         written: list[ServerCall] = []
         has_client_call = False
         model = QueueRetryingModel(self._model) if self._rounds or self._answered else self._model
-        async with aclosing(run_turn(self._conversation, self._offers, model, self._uses_mcp)) as batches:
+        # A search that was withdrawn at its limit is an unknown tool too, but the client cannot run it.
+        keeps_unknown = self._uses_mcp or self._toolbox.has_refused_for_the_limit
+        async with aclosing(run_turn(self._conversation, self._offers, model, keeps_unknown)) as batches:
             async for events in batches:
                 written += [event for event in events if isinstance(event, ServerCall)]
                 self._rounds += [event for event in events if isinstance(event, Finished)]

@@ -8,6 +8,7 @@ from trunkline_edge.core.events import SearchCall, SearchResult
 from trunkline_edge.core.interfaces import ToolServers
 from trunkline_edge.core.mcp_result import Outcome
 from trunkline_edge.core.web_search import (
+    NO_PAGE,
     SEARCH_NAME,
     SearchLimits,
     SearchRequest,
@@ -122,7 +123,7 @@ class WebSearch:
         if len(text) > MAX_RESULT_CHARACTERS:
             text = f"{text[:MAX_RESULT_CHARACTERS]}\n[The rest was cut.]"
             sources = [source for source in sources[:_MAX_SOURCES] if source.url in text]
-        return SearchResult(call.call_id, Outcome(text or "The search found nothing."), sources)
+        return SearchResult(call.call_id, Outcome(text or NO_PAGE), sources)
 
     def _call_request(self, query: str) -> CallRequest:
         # The operator only helps the engine to find such pages. The filter on the results is what holds.

@@ -6,6 +6,7 @@ from trunkline_edge.apis.sealed_text import sealed, unsealed
 from trunkline_edge.core.events import SearchResult
 from trunkline_edge.core.json_body import arguments_text
 from trunkline_edge.core.web_search import (
+    NO_PAGE,
     SEARCH_ID_PREFIX,
     SEARCH_NAME,
     SearchLimits,
@@ -59,5 +60,5 @@ def add_own_block(conversation: Conversation, block: wire.Block) -> None:
         text = "".join(unsealed(page.encrypted_content or "") for page in block.content)
     else:
         text = f"error: {block.content.error_code}" if isinstance(block.content, wire.Block) else ""
-    parts = [Part(text=text or "The search found no page.")]
+    parts = [Part(text=text or NO_PAGE)]
     conversation.items.add(result=ToolResult(call_id=call_id, parts=parts))

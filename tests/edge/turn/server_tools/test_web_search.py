@@ -224,9 +224,20 @@ async def test_messages_has_anthropics_blocks_and_takes_them_back(claude, worker
 
 async def test_max_uses_holds(claude, worker, queries):  # noqa: F811
     worker.say(search("a"), search("b"))
+    worker.say(search("c"))
     answer = await message(claude, True, tools=[ANTHROPIC_SEARCH | {"max_uses": 1}])
     assert answer.content[3].content.error_code == "max_uses_exceeded"
     assert len(queries()) == 1 and not worker.conversation.tools
+    assert (answer.stop_reason, answer.content[-1].text) == ("end_turn", "Hello.")
+
+
+async def test_a_search_that_found_no_page_comes_back_as_the_model_got_it(claude, worker):  # noqa: F811
+    worker.say(search())
+    tools = [ANTHROPIC_SEARCH | {"allowed_domains": ["nowhere.test"]}]
+    said = {"role": "assistant", "content": (await message(claude, False, tools=tools)).content}
+    before = results(worker.conversation)
+    await message(claude, False, tools=tools, messages=[QUESTION, said, QUESTION])
+    assert results(worker.conversation) == before == ["The search found no page."]
 
 
 async def test_chat_searches_when_asked_to(gpt, worker):  # noqa: F811
