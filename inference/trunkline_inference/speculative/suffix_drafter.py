@@ -106,14 +106,15 @@ class SuffixDrafter:
         if after:
             self._append(after, DraftSource.OWN_CALL)
         end, self._length = self._length, end
-        voters = self._voters(end, in_call)
-        for depth in range(_MAX_DEPTH if voters else 0):
+        if not (voters := self._voters(end, in_call)):
+            return
+        for depth in range(_MAX_DEPTH):
             votes: dict[int, float] = {}
             token_at = self._token_at
             for position, match, weight in voters:
                 token = token_at[position + depth]
                 votes[token] = votes.get(token, 0) + weight * _MATCH_WEIGHTS[match + depth]
-            best = max(votes, key=votes.__getitem__) if len(votes) > 1 else token
+            best = max(votes, key=votes.__getitem__)
             if best == _SEPARATOR:
                 return
             total = sum(votes.values())
