@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from cachetools import LRUCache, TTLCache
 
-from trunkline_edge.core.thread_offload import HEAVY_ITEMS, off_loop_if
+from trunkline_edge.core.thread_offload import HEAVY_BYTES, HEAVY_ITEMS, off_loop_if
 from trunkline_edge.telemetry.generations import Generation, metered
 from trunkline_edge.telemetry.request_context import current_context
 from trunkline_edge.upstreams import copilot, hosted_tools
@@ -100,6 +100,11 @@ def _fingerprint(model: str, item: Item) -> int:
     return hash((model, item.reasoning_state.encrypted_content or item.reasoning))
 
 
+def _is_heavy(conversation: Conversation) -> bool:
+    schema_size = sum([len(tool.parameters_json) for tool in conversation.tools])
+    return len(conversation.items) > HEAVY_ITEMS or schema_size > HEAVY_BYTES
+
+
 def _encoded(spec: UpstreamRequestSpec) -> tuple[UpstreamRequest, bytes]:
     write, _ = _FORMATS[spec.endpoint]
     request = write(spec)
@@ -167,9 +172,7 @@ class UpstreamModel:
         retries = _RetryPolicy(self._request_spec(request.conversation), self.access)
         has_output = False
         while True:
-            sent, body = await off_loop_if(
-                len(request.conversation.items) > HEAVY_ITEMS, _encoded, retries.spec
-            )
+            sent, body = await off_loop_if(_is_heavy(request.conversation), _encoded, retries.spec)
             authorization = await self.access.authorize()
             batches = self._exchange(retries.spec, sent, body, authorization, generation)
             if (stops := request.conversation.sampling.stop) and not retries.spec.sends_stop:
