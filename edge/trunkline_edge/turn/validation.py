@@ -19,12 +19,16 @@ async def check_conversation(conversation: Conversation) -> None:
 
 
 def _check_items(conversation: Conversation) -> None:
-    items = conversation.items
-    if sum(len(item.message.parts) + len(item.result.parts) for item in items) > MAX_PARTS:
+    num_parts, arguments = 0, []
+    for item in conversation.items:
+        kind = item.WhichOneof("kind")
+        if kind in ("message", "result"):
+            num_parts += len(getattr(item, kind).parts)
+        elif kind == "call" and (call := item.call).kind != TOOL_KIND_CUSTOM:
+            arguments.append(call.arguments)
+    if num_parts > MAX_PARTS:
         raise TooLarge(f"The messages and results have more than {MAX_PARTS:,} parts together.")
     # Arguments are strings in the body, so its value count skipped them, but a worker decodes them.
-    calls = (item.call for item in items if item.HasField("call") and item.call.kind != TOOL_KIND_CUSTOM)
-    arguments = [call.arguments for call in calls]
     if (
         sum(map(len, arguments)) > MAX_VALUES
         and sum(count_values(text.encode()) for text in arguments) > MAX_VALUES
