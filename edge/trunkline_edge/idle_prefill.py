@@ -116,10 +116,15 @@ class IdlePrefill:
         return await off_loop_if(num_items > HEAVY_ITEMS, tools.for_model, conversation)
 
     async def _tell(self, turn: _Turn, request: GenerateRequest, started: Sequence[Worker]) -> None:
-        """The next turn's worker gets the conversation, and others that have started get its opening."""
+        """The next turn's worker gets the conversation, and others that have started get its opening.
+
+        Another model gets it only after a switch. One that runs beside this one, such as an editor's, may
+        share its processor, and would slow its turns.
+        """
         may_use = self._may_use(request.conversation.tenant)
         holder = self._workers.next_for(turn.model, request.conversation, turn.affinity)
-        for worker in dict.fromkeys(filter(None, [holder, *started])):
+        others = [worker for worker in started if holder is None or worker.name == holder.name]
+        for worker in dict.fromkeys(filter(None, [holder, *others])):
             if may_use(worker.name or ""):
                 with contextlib.suppress(TrunklineError):
                     await worker.prefill_while_idle(request if worker is holder else _opening(request))

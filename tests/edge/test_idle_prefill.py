@@ -53,7 +53,9 @@ async def test_a_turn_that_follows_within_the_pause_takes_its_place(edge, worker
     assert len(waiting) == 1
 
 
-async def test_a_restarted_worker_gets_the_conversation_and_another_model_its_opening(config, broker, state):
+async def test_a_restarted_worker_gets_the_conversation_and_a_model_in_its_place_the_opening(
+    config, broker, state
+):
     first, again = (ScriptedWorker(f"unix:{state}/first", state) for _ in range(2))
     other = ScriptedWorker(f"unix:{state}/other", state, "other")
     config = replace(config, models={"other": ModelConfig(workers=other.address)})
@@ -65,7 +67,13 @@ async def test_a_restarted_worker_gets_the_conversation_and_another_model_its_op
         async with again.running():
             assert await again.idle_prefills.get() == told
             async with other.running():
-                opening = await other.idle_prefills.get()
+                # Each start and stop of a worker makes the edge tell the conversation's own again.
+                await again.idle_prefills.get()
+            await again.idle_prefills.get()
+        assert other.idle_prefills.empty()
+        await edge.until_health(503)
+        async with other.running():
+            opening = await other.idle_prefills.get()
     assert (opening.items[:], opening.tools) == (told.items[:1], told.tools)
 
 

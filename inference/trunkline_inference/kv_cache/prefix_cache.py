@@ -103,15 +103,20 @@ class PrefixCache:
         self._serves_forecast = False  # whom the latest `acquire` was for, since a forecast runs alone
 
     def match(self, tenant: str, tokens: "array[int]") -> PrefixMatch:
-        """Finds the entry that saves the most prefill, allowing for the cost of swapping it in."""
+        """Finds the entry that saves the most prefill.
+
+        A swap must pay for itself, unless the prompt repeats or continues the entry's own. So a turn loses no
+        token when a forecast has moved its KV cache to host memory.
+        """
         entries = [entry for entry in (*self.idle, *self.busy, *self.swapped_bytes) if entry.tenant == tenant]
         if not entries:
             return PrefixMatch()
         common = {entry: entry.num_common_tokens(tokens) for entry in entries}
 
-        def score(entry: CacheEntry) -> tuple[int, int]:
-            swap_in_cost = MIN_WORTHWHILE_TOKENS * (entry in self.swapped_bytes)
-            return entry.reusable_length(common[entry]) - swap_in_cost, -entry.length
+        def score(entry: CacheEntry) -> tuple[int, bool, int]:
+            is_swapped = entry in self.swapped_bytes
+            swap_in_cost = MIN_WORTHWHILE_TOKENS * (is_swapped and common[entry] < entry.stable_length)
+            return entry.reusable_length(common[entry]) - swap_in_cost, not is_swapped, -entry.length
 
         best = max(entries, key=score)
         nearest = max(entries, key=lambda entry: (common[entry], -entry.length))
@@ -124,7 +129,7 @@ class PrefixCache:
         """Returns a slot with the matched prefix, and room reserved for the rest. Raises CacheFull."""
         source, self._serves_forecast = match.source, sequence.outlook.is_forecast
         if not self._serves_forecast:
-            self._supersede(sequence.outlook)
+            self._supersede(sequence.outlook, source)
         try:
             slot, length = self._branch(source, match.num_reusable_tokens) if source else self._open()
         finally:
@@ -212,9 +217,17 @@ class PrefixCache:
                 self._backend.free(entry.slot)
             entries.clear()
 
-    def _supersede(self, outlook: Outlook) -> None:
+    def _supersede(self, outlook: Outlook, source: CacheEntry | None) -> None:
+        """Marks the entries that a conversation leaves behind.
+
+        A forked sub-agent has its parent's conversation id. So a turn that goes on from one turn's entry
+        spares any other that awaits a result.
+        """
+        follows_turn = source is not None and not source.outlook.is_forecast
         for entry in (*self.idle, *self.swapped_bytes):
-            if entry.outlook is not outlook and entry.outlook.continues(outlook):
+            is_waiting = entry.outlook.awaits_result and not entry.outlook.is_forecast
+            is_spared = follows_turn and is_waiting and entry is not source
+            if entry.outlook is not outlook and entry.outlook.continues(outlook) and not is_spared:
                 entry.outlook.is_superseded = True
 
     def _open(self) -> tuple[int, int]:
@@ -229,7 +242,7 @@ class PrefixCache:
         kept_length = source.length if source.keeps_tail else min(source.length, source.stable_length)
         num_tail_tokens = kept_length - length
         is_side_branch = num_tail_tokens > max(length, MIN_WORTHWHILE_TOKENS)
-        is_protected = self._serves_forecast and source.worth is Worth.NEEDED
+        is_protected = self._is_protected(source)
         needs_copy = is_protected or num_tail_tokens > EXPENDABLE_TOKENS
         if source in self.swapped_bytes:
             try:
@@ -270,10 +283,10 @@ class PrefixCache:
         return slot, self._backend.truncate(slot, length)
 
     def _swap_out_idle(self) -> None:
-        """Swaps out the idle entries that fit in host memory without pushing others out."""
+        """Evicts the forecasts, and the idle entries that fit in host memory without pushing others out."""
         for entry in [entry for entry in self.idle if entry.length > MIN_WORTHWHILE_TOKENS]:
             fits = self._size(entry) + sum(self.swapped_bytes.values()) <= self._max_swapped_bytes
-            if fits and self._may_evict(entry, keep=None):
+            if (fits or entry.outlook.is_forecast) and self._may_evict(entry, keep=None):
                 self._evict(entry, keep=None)
 
     def _with_eviction(self, attempt: Callable[[], _T], keep: CacheEntry | None = None) -> _T:
@@ -287,6 +300,10 @@ class PrefixCache:
                 if victim is None:
                     raise
                 self._evict(victim, keep)
+
+    def _is_protected(self, entry: CacheEntry) -> bool:
+        """Whether a forecast is being served, and must leave this entry whole."""
+        return self._serves_forecast and entry.worth is Worth.NEEDED
 
     def _may_evict(self, entry: CacheEntry, keep: CacheEntry | None) -> bool:
         """For a forecast, an entry of any worth may only move to host memory, unless it awaits a result."""
@@ -303,7 +320,8 @@ class PrefixCache:
 
     def _evict(self, victim: CacheEntry, keep: CacheEntry | None) -> None:
         """Swaps an idle entry out, or drops it if it is too short to keep or too large for host memory."""
-        if victim.length <= MIN_WORTHWHILE_TOKENS or not self._fits_in_host(victim, keep, victim.worth):
+        is_short = victim.length <= MIN_WORTHWHILE_TOKENS and not self._is_protected(victim)
+        if is_short or not self._fits_in_host(victim, keep, victim.worth):
             self._drop(victim)
             return
         self._drop_swapped(self._max_swapped_bytes - self._size(victim), keep)
@@ -326,8 +344,7 @@ class PrefixCache:
             each: (size <= self._max_swapped_bytes, each.worth) for each, size in self.swapped_bytes.items()
         }
         for entry in sorted(ranks, key=ranks.__getitem__):
-            is_protected = self._serves_forecast and entry.worth is Worth.NEEDED
-            if excess > 0 and entry is not keep and not is_protected:
+            if excess > 0 and entry is not keep and not self._is_protected(entry):
                 excess -= self.swapped_bytes[entry]
                 self._drop(entry)
 

@@ -83,6 +83,47 @@ def test_any_forecasts_yield_at_once_lose_nothing_needed_and_change_no_output(ki
     assert all(list(each.tokens) == alone(each) and each.outcome is not None for each in requests)
 
 
+def cached_after_a_pause(kind, seed, has_forecasts):
+    """Plays a few conversations and a pause. Gives the cached tokens of a retry or a tool turn in one."""
+    rng = random.Random(seed)
+    backend = some_backend(kind, rng)
+    scheduler, opening = Scheduler(backend, rng.choice([0, 500, 5000])), tokens(rng.choice([0, 20, 150]))
+    turns = []
+    for number in range(rng.randint(1, 3)):
+        outlook = Outlook(number, awaits_result=rng.random() < 0.5)
+        turns.append(sequence(opening + tokens(rng.randint(10, 200), number + 1), outlook=outlook))
+        run(scheduler, backend, turns[-1])
+    for turn in rng.choices(turns, k=3):
+        kept = turn.tokens[: max(len(turn.tokens) - rng.choice([3, 30, 100, 200]), 0)]
+        rewritten = [*kept, *tokens(rng.randint(5, 200), 9)][:398]
+        num_steps = rng.choice([1, 3, 80])
+        if has_forecasts:
+            scheduler.prefill_while_idle([forecast(rewritten, conversation=turn.outlook.conversation_id)])
+            for _ in range(num_steps):
+                step(scheduler, backend)
+    turn = rng.choice(turns)
+    prompt = rng.choice([turn.tokens[: turn.num_prompt_tokens], [*turn.tokens, *tokens(20)]])
+    return cached(scheduler, backend, prompt, outlook=Outlook(turn.outlook.conversation_id))
+
+
+@both_backends
+@pytest.mark.parametrize("seed", range(60))
+def test_no_forecast_costs_a_retry_or_a_tool_turn_a_token(kind, seed):
+    assert cached_after_a_pause(kind, seed, True) >= cached_after_a_pause(kind, seed, False)
+
+
+@both_backends
+@pytest.mark.parametrize("length", [100, 400])
+def test_a_turn_that_made_way_for_a_similar_forecast_is_taken_back_whole(kind, length):
+    backend = kind(chaotic, context=512, capacity=length + 50)
+    backend.idle_slots_cost_time = True
+    scheduler = Scheduler(backend, 5000)
+    cached(scheduler, backend, prompt := tokens(length), checkpoint_positions=[length - 90])
+    pause(scheduler, backend, forecast(prompt[:-90] + tokens(90, 1)))
+    assert scheduler.totals.idle_prefill_tokens >= 80
+    assert cached(scheduler, backend, prompt) >= length - 2
+
+
 @both_backends
 def test_a_request_takes_the_next_step_and_the_forecast_then_goes_on_from_where_it_was(kind):
     backend = kind(chaotic, max_batch_tokens=1024, row_seconds=0.002)
@@ -122,6 +163,16 @@ def test_in_a_full_cache_only_an_answered_turn_makes_way_and_only_to_host_memory
     assert cached(scheduler, backend, prompt) >= 398
 
 
+def test_a_parent_that_awaits_its_forked_sub_agent_keeps_its_kv_cache():
+    scheduler = Scheduler(backend := PagedBackend(chaotic, context=512, capacity=640))
+    history = tokens(100)
+    cached(scheduler, backend, child := history + tokens(50, 1), outlook=Outlook(1))
+    cached(scheduler, backend, parent := history + tokens(200, 2), outlook=Outlook(1, awaits_result=True))
+    cached(scheduler, backend, child + tokens(20), outlook=Outlook(1))
+    pause(scheduler, backend, forecast(tokens(400, 3), conversation=1))
+    assert cached(scheduler, backend, parent) == 299
+
+
 def test_a_request_evicts_a_forecast_before_an_older_turn():
     scheduler = Scheduler(backend := PagedBackend(chaotic, context=512, capacity=1024))
     cached(scheduler, backend, prompt := tokens(400))
@@ -138,3 +189,12 @@ def test_where_idle_slots_cost_time_a_tool_turn_finds_only_its_own():
     pause(scheduler, backend, forecast(tokens(400, 1), conversation=1))
     assert [entry.outlook for entry in scheduler.cache.idle] == [waiting]
     assert [entry.length for entry in scheduler.cache.swapped_bytes] == [400]
+
+
+def test_where_idle_slots_cost_time_a_forecast_that_host_memory_cannot_hold_slows_no_turn():
+    backend = CheckpointBackend(chaotic)
+    backend.idle_slots_cost_time = True
+    scheduler = Scheduler(backend, 0)
+    pause(scheduler, backend, forecast(tokens(400, 1)))
+    cached(scheduler, backend, tokens(400))
+    assert [entry.outlook.is_forecast for entry in scheduler.cache.idle] == [False]
