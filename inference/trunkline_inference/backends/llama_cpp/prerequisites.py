@@ -44,7 +44,8 @@ def missing() -> list[str]:
             f"This processor lacks {', '.join(features).upper()}, which llama.cpp needs. "
             "In a virtual machine, pass the host's processor type through."
         ]
-    os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)  # read once, as the library loads
+    if "OMP_WAIT_POLICY" not in os.environ:  # a spin count would override it
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)  # read once, as the library loads
     try:
         _open(path)
     except OSError as error:

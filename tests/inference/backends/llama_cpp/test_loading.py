@@ -1,4 +1,5 @@
 import ctypes
+import os
 import subprocess
 import sys
 
@@ -179,6 +180,13 @@ def test_a_missing_openmp_library_is_named_with_its_package(monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", fail)
     (obstacle,) = prerequisites.missing()
     assert "apt-get install libgomp1" in obstacle
+
+
+@pytest.mark.parametrize(("given", "spin_count"), [({}, "1000"), ({"OMP_WAIT_POLICY": "passive"}, None)])
+def test_threads_spin_briefly_unless_the_user_has_chosen_how_they_wait(monkeypatch, given, spin_count):
+    monkeypatch.setattr(os, "environ", dict(given))
+    assert not prerequisites.missing()
+    assert os.environ.get("GOMP_SPINCOUNT") == spin_count
 
 
 def test_a_build_with_other_struct_defaults_is_refused(monkeypatch):
