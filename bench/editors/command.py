@@ -9,7 +9,7 @@ import numpy as np
 
 from bench.cpu.peer import Flags
 from bench.cpu.servers import fetch_gguf
-from bench.editors.sides import OURS, Json, Side, Timed, interleaved, started, timings
+from bench.editors.sides import OURS, Json, Side, Timed, interleaved, started, timings, with_equal_output
 from trunkline_inference.models.host import usable_cores
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -64,7 +64,7 @@ def _time_embeddings(sides: Mapping[str, Side], code: str) -> Json:
         bodies = [{"input": inputs[at : at + num_inputs]} for at in range(0, len(inputs), num_inputs)]
         results = interleaved(sides, "/v1/embeddings", bodies)
         cosines = np.sum(_vectors(results[OURS]) * _vectors(results[_PEER]), axis=1)
-        figures[case] = _sizes(results[OURS]) | timings(results) | {"least_cosine": round(cosines.min(), 6)}
+        figures[case] = timings(results) | {"least_cosine": round(cosines.min(), 6)}
     return figures
 
 
@@ -79,12 +79,14 @@ def _time_completions(sides: Mapping[str, Side], code: str) -> Json:
         cursor = start + before
         suffix = code[cursor + _KEYSTROKES : cursor + after]
         bodies = [_keystroke(code[start : cursor + typed], suffix) for typed in range(1 + _KEYSTROKES)]
-        results = interleaved(sides, _COMPLETIONS, bodies)
+        opened = interleaved(sides, _COMPLETIONS, [bodies[0] | {"max_tokens": 1}])
+        results = interleaved(sides, _COMPLETIONS, bodies[1:])
         texts = [[each.answer["choices"][0]["text"] for each in results[name]] for name in (OURS, _PEER)]
-        figures[case] = _sizes(results[OURS]) | {
-            "opened": timings({name: timed[:1] for name, timed in results.items()}),
-            "keystroke": timings({name: timed[1:] for name, timed in results.items()}),
-            "same_text": f"{sum(map(str.__eq__, *texts))} of {len(bodies)}",
+        figures[case] = {
+            "input_tokens": opened[OURS][0].answer["usage"]["prompt_tokens"],
+            "opened": timings(opened),
+            "keystroke": timings(with_equal_output(results)),
+            "same_text": f"{sum(map(str.__eq__, *texts))} of {_KEYSTROKES}",
         }
         start = cursor + after
     abandoned = _keystroke(code[start : start + _FILES["large_file"][0]], "") | {"stream": True}
@@ -105,7 +107,3 @@ def _after_abandoning(side: Side, body: Json) -> Timed:
     time.sleep(_ABANDONED_AFTER_SECONDS)
     side.hang_up()
     return side.ask(_COMPLETIONS, _keystroke("def add(a, b):\n", "\n"))
-
-
-def _sizes(results: Sequence[Timed]) -> Json:
-    return {"requests": len(results), "input_tokens": results[0].answer["usage"]["prompt_tokens"]}

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import statistics
 import time
@@ -28,6 +29,15 @@ class Timed:
     seconds: float
     # Of the server's processes together.
     cpu_seconds: float
+
+    @property
+    def computed_tokens(self) -> int:
+        usage = self.answer["usage"]
+        return int(usage["prompt_tokens"] - usage.get("prompt_tokens_details", {}).get("cached_tokens", 0))
+
+    @property
+    def output_tokens(self) -> int:
+        return int(self.answer["usage"].get("completion_tokens", 0))
 
 
 class Side:
@@ -82,12 +92,22 @@ def interleaved(sides: Mapping[str, Side], path: str, bodies: Sequence[Json]) ->
     return results
 
 
+def with_equal_output(results: Mapping[str, Sequence[Timed]]) -> dict[str, list[Timed]]:
+    """Keeps the requests where every side wrote as many tokens. Rounding can end a greedy answer early."""
+    is_equal = [len({each.output_tokens for each in row}) == 1 for row in zip(*results.values(), strict=True)]
+    return {name: list(itertools.compress(timed, is_equal)) for name, timed in results.items()}
+
+
 def timings(results: Mapping[str, Sequence[Timed]]) -> Json:
-    """The median wall time and the mean CPU time of a request."""
+    """The median wall time and the mean CPU time of a request, and the work of all."""
     return {
         name: {
             "ms": round(1000 * statistics.median(each.seconds for each in timed), 2),
             "cpu_ms": round(1000 * statistics.mean(each.cpu_seconds for each in timed), 2),
+            "requests": len(timed),
+            "computed_tokens": sum(each.computed_tokens for each in timed),
+            "output_tokens": sum(each.output_tokens for each in timed),
         }
         for name, timed in results.items()
+        if timed
     }
