@@ -105,6 +105,8 @@ class CompiledTemplate:
             return "".join(state.outputs)
         except Exception as error:  # a template is a program, and may raise anything
             raise InvalidRequest(f"The model's chat template refuses the conversation: {error!r}") from error
+        finally:
+            state.close()
 
 
 def compile_template(source: str) -> CompiledTemplate:

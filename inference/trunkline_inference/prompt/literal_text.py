@@ -18,7 +18,8 @@ _GAP = "\ud8fe"
 SPLICE = "\ud8ff"
 _ESCAPE_START = "\\ud8"
 # An escape that is followed by a low surrogate spells a real character, and does not match.
-_ESCAPE = re.compile(r"(?<!\\)\\+u(d8[0-9a-f]{2})(?!\\+ud[c-f])")
+# A pattern that starts with a literal is searched for several times faster.
+_ESCAPE = re.compile(r"\\(?<!\\\\)\\*u(d8[0-9a-f]{2})(?!\\+ud[c-f])")
 
 
 class LiteralText:

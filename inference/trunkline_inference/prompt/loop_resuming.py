@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jinja2
@@ -49,11 +49,12 @@ class LoopRecord:
     # Its plain variables, and its namespaces' members, before the first pass.
     inputs: tuple[Mapping[str, Any], _Members]
     items: list[Any]
-    checkpoints: Sequence[_Checkpoint] = ()
+    checkpoints: Sequence[_Checkpoint]
 
 
-# A conversation's latest record of each loop, by the loop's number.
-LoopRecords = dict[int, LoopRecord]
+# By a loop's number, a conversation's latest record, and the last one with other inputs. Idle prefill also
+# renders the conversation as a user's message would change it, which must not displace the run's own record.
+LoopRecords = dict[int, tuple[LoopRecord, ...]]
 
 
 class RenderState:
@@ -64,6 +65,10 @@ class RenderState:
         self._records = records
         self._variables: Mapping[str, Any] = {}
         self._run: _LoopRun | None = None
+
+    def close(self) -> None:
+        """A record may hold a macro or a generator, and so this state, which must not hold older records."""
+        self._records = None
 
     def declare(self, variables: Mapping[str, Any]) -> None:
         self._variables = variables
@@ -104,23 +109,27 @@ class _LoopRun:
         outputs: list[str],
     ) -> None:
         self.reach: float = 0
-        self._records, self._number, self._outputs = records, number, outputs
+        self._outputs = outputs
         self._namespaces = {name: each for name, each in variables.items() if type(each) is TemplateNamespace}
         plain = {name: each for name, each in variables.items() if name not in self._namespaces}
-        inputs, earlier = (plain, self._members()), records.get(number)
-        valid = []
-        if earlier and _is_same(earlier.inputs, inputs):
-            num_same = _num_same(earlier.items, items)
-            valid = [checkpoint for checkpoint in earlier.checkpoints if checkpoint.reach < num_same]
-        records[number] = LoopRecord(inputs, items, valid)
+        inputs, valid, others = (plain, self._members()), [], []
+        for earlier in records.get(number, ()):
+            if _is_same(earlier.inputs, inputs):
+                num_same = _num_same(earlier.items, items)
+                valid = [checkpoint for checkpoint in earlier.checkpoints if checkpoint.reach < num_same]
+            else:
+                others.append(earlier)
+        # The records get this list, to which the run adds.
+        self._checkpoints: list[_Checkpoint] = valid
+        records[number] = (LoopRecord(inputs, items, self._checkpoints), *others[:1])
         self._num_items = len(items)
         # The outputs from here on are in no checkpoint yet.
         self._unsaved = len(outputs)
 
     def before_pass(self, loop: LoopContext) -> bool:
         """Returns whether this pass, and perhaps some after it, have been taken from the record."""
-        if loop.index0 == 0 and (checkpoints := self._records[self._number].checkpoints):
-            self._restore(checkpoints[-1], loop)
+        if loop.index0 == 0 and self._checkpoints:
+            self._restore(self._checkpoints[-1], loop)
             return True
         if loop.index0 and self._num_items - loop.index0 <= _LAST_PASSES:
             self._save(loop.index0)
@@ -138,14 +147,14 @@ class _LoopRun:
         self.reach, self._unsaved = checkpoint.reach, len(self._outputs)
 
     def _save(self, num_passes: int) -> None:
-        record, members = self._records[self._number], self._members()
-        last = record.checkpoints[-1] if record.checkpoints else _Checkpoint(0, 0, (), {})
+        members = self._members()
+        last = self._checkpoints[-1] if self._checkpoints else _Checkpoint(0, 0, (), {})
         if last.num_passes < num_passes and _is_data(members):
             texts = (*last.texts, "".join(self._outputs[self._unsaved :]))
             # A pass can see the next item, in `loop.nextitem` and `loop.last`.
-            checkpoint = _Checkpoint(num_passes, max(self.reach, num_passes), texts, members)
-            kept = [*record.checkpoints, checkpoint][-_MAX_CHECKPOINTS:]
-            self._records[self._number], self._unsaved = replace(record, checkpoints=kept), len(self._outputs)
+            self._checkpoints.append(_Checkpoint(num_passes, max(self.reach, num_passes), texts, members))
+            del self._checkpoints[:-_MAX_CHECKPOINTS]
+            self._unsaved = len(self._outputs)
 
 
 def _num_same(earlier: Sequence[Any], later: Sequence[Any]) -> int:

@@ -35,7 +35,7 @@ _JSON_ANSWER = "Write your final answer as JSON alone, by this schema:\n"
 _MAX_TOOL_CHARACTERS = 4_000_000
 _TOOL_COST = 500
 _MAX_SETTINGS = 32
-_MAX_RECORD_CHARACTERS = 32_000_000
+_MAX_RECORD_CHARACTERS = 64_000_000
 _RECORD_COST = 20_000
 
 
@@ -99,7 +99,8 @@ class PromptWriter:
             # form, so that one old tool call does not fail every later turn.
             text = self._render(with_flat_arguments(messages), shown_tools, variables, quirks.strictest())
             log.info("The chat template refused a conversation, and took it in a plainer form.")
-        if (size := len(text) + history.num_bytes + _RECORD_COST) <= _MAX_RECORD_CHARACTERS:
+        # Each loop has two records, with their text and their messages.
+        if (size := 2 * (len(text) + history.num_bytes) + _RECORD_COST) <= _MAX_RECORD_CHARACTERS:
             with self._lock:
                 self._records[history.lineage] = records, size
         return WrittenPrompt(text, next(filter(text.endswith, headers), ""))

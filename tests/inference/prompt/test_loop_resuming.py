@@ -1,6 +1,8 @@
 """A render that goes on from the last one gives the bytes of a full render, and works only on what is new."""
 
+import gc
 import random
+import weakref
 
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -201,6 +203,34 @@ def test_a_turn_does_not_render_its_history_again(name, monkeypatch):
     work = counting_reads(name, monkeypatch)
     short, long = ([work(count), work(count + 1)][1] for count in (10, 60))
     assert long - short <= 50 * 6 * any(word in name for word in _GLANCING)
+
+
+def test_a_render_with_a_new_question_does_not_displace_that_of_the_run():
+    text = (
+        "{% set asked = messages | select('eq', 'user') | list | length %}"
+        "{% for m in messages %}{{ note(m) }}{{ asked }}{% endfor %}"
+    )
+    ours, records, passes, run = compile_template(text), {}, [], ["user", *["tool"] * 50]
+    variables = {"note": passes.append}
+    for messages in (run, [*run, "tool", "user"], [*run, "tool"]):
+        passes.clear()
+        ours.run(messages, [], variables, records=records)
+    assert len(passes) == 2
+
+
+def test_records_keep_no_chain_of_old_renders():
+    class Message(dict):
+        pass
+
+    ours = compile_template(
+        "{% set lazy = [] | select %}{% for m in messages %}{{ lazy is none }}{% endfor %}"
+    )
+    records, seen = {}, []
+    for _ in range(6):
+        seen.append(weakref.ref(message := Message()))
+        ours.run([message], [], {}, records=(records := dict(records)))
+    gc.collect()
+    assert [each() is not None for each in seen] == [False] * 4 + [True] * 2
 
 
 def test_tenants_share_no_render(monkeypatch):
