@@ -16,7 +16,7 @@ RESULT_TOKENS = 3400
 
 @pytest.fixture(scope="module")
 def stack():
-    with scripted_stack("drops_reasoning", context=65536) as running:
+    with scripted_stack("drops_reasoning", context=131072) as running:
         yield running
 
 

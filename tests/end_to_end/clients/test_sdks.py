@@ -15,6 +15,7 @@ import pytest
 from tests.end_to_end.clients.runs import saying
 from tests.end_to_end.stack import ROOT, assert_each_reuses_the_last
 from tests.inference.worker import TAGS
+from trunkline_edge.http.error_responses import NO_THREADS
 
 QUESTION = {"role": "user", "content": "Add."}
 
@@ -38,7 +39,8 @@ def two_parallel_calls_and_an_answer(stack):
 def assert_the_loop_ran(stack):
     _, last = stack.prompts()
     assert "<think>\nHm.\n</think>\n\nAdding." in last and last.index("sum=3") < last.index("sum=42")
-    assert_each_reuses_the_last(stack.turns())
+    # Anthropic's tool runner first asks for a thread, and sends the history when that is refused.
+    assert_each_reuses_the_last([turn for turn in stack.turns() if turn["error"] != NO_THREADS])
 
 
 @pytest.fixture
