@@ -130,13 +130,17 @@ class PrefixCache:
         source, self._serves_forecast = match.source, sequence.outlook.is_forecast
         if not self._serves_forecast:
             self._supersede(sequence.outlook, source)
+        clears_device = self._backend.idle_slots_cost_time and not self.busy
+        # A prefix that is swapped in behind others leaves a hole when they go, which slows every later pass.
+        if clears_device:
+            self._swap_out_idle(keep=source)
         try:
             slot, length = self._branch(source, match.num_reusable_tokens) if source else self._open()
         finally:
             self._drop_swapped(self._max_swapped_bytes)
         positions = source.checkpoints_within(length) if source else None if self._backend.rewinds else {}
         entry = CacheEntry.of(sequence, length, positions, slot)
-        if self._backend.idle_slots_cost_time and not self.busy:
+        if clears_device:
             self._swap_out_idle()
         self.busy.append(entry)
         try:
@@ -243,7 +247,7 @@ class PrefixCache:
         num_tail_tokens = kept_length - length
         is_side_branch = num_tail_tokens > max(length, MIN_WORTHWHILE_TOKENS)
         is_protected = self._is_protected(source)
-        needs_copy = is_protected or num_tail_tokens > EXPENDABLE_TOKENS
+        needs_copy = is_protected or num_tail_tokens > self._expendable_tokens(source)
         if source in self.swapped_bytes:
             try:
                 if self._storage and needs_copy:
@@ -272,6 +276,11 @@ class PrefixCache:
         self.idle.remove(source)
         return source.slot, self._backend.truncate(source.slot, length)
 
+    def _expendable_tokens(self, source: CacheEntry) -> int:
+        """Where a fork's source is swapped out, keeping a stale entry's short tail would copy all of it."""
+        is_dear = self._backend.idle_slots_cost_time and source.worth is Worth.STALE
+        return MIN_WORTHWHILE_TOKENS if is_dear else EXPENDABLE_TOKENS
+
     def _copy_of_swapped(self, source: CacheEntry, length: int) -> tuple[int, int]:
         assert self._storage
         slot = self._storage.load(self._storage.dump(source.slot))
@@ -282,12 +291,12 @@ class PrefixCache:
             raise
         return slot, self._backend.truncate(slot, length)
 
-    def _swap_out_idle(self) -> None:
+    def _swap_out_idle(self, keep: CacheEntry | None = None) -> None:
         """Evicts the forecasts, and the idle entries that fit in host memory without pushing others out."""
         for entry in [entry for entry in self.idle if entry.length > MIN_WORTHWHILE_TOKENS]:
             fits = self._size(entry) + sum(self.swapped_bytes.values()) <= self._max_swapped_bytes
-            if (fits or entry.outlook.is_forecast) and self._may_evict(entry, keep=None):
-                self._evict(entry, keep=None)
+            if (fits or entry.outlook.is_forecast) and self._may_evict(entry, keep):
+                self._evict(entry, keep)
 
     def _with_eviction(self, attempt: Callable[[], _T], keep: CacheEntry | None = None) -> _T:
         """Retries an allocation, evicting idle entries other than `keep`, until it fits."""

@@ -23,6 +23,7 @@ from tests.inference.scheduler.scheduling import (
 )
 from tests.support.fake_backends import CheckpointBackend, FakeHead, PagedBackend
 from trunkline_inference.core.backend import Padding, Rollback, SamplingSettings
+from trunkline_inference.core.sequence import Outlook
 from trunkline_inference.kv_cache.disk_cache import DiskCache
 from trunkline_inference.scheduler.scheduler import Scheduler
 from trunkline_protos.conversation_pb2 import Finish
@@ -211,6 +212,35 @@ def test_where_idle_slots_cost_time_a_lone_turn_has_the_cache_to_itself():
         run(scheduler, backend, turn := sequence(tokens(400), 1, tenant))
         assert [entry.tenant for entry in scheduler.cache.idle] == [tenant]
     assert turn.num_cached_tokens == 399
+
+
+def test_where_idle_slots_cost_time_a_conversation_is_swapped_into_an_empty_cache():
+    backend = PagedBackend(chaotic)
+    backend.idle_slots_cost_time = True
+    scheduler, swap_in, free_pages = Scheduler(backend, max_swapped_bytes=1000), backend.swap_in, []
+
+    def watched_swap_in(slot):
+        free_pages.append(backend.table.num_free_pages)
+        swap_in(slot)
+
+    backend.swap_in = watched_swap_in
+    for tenant in "aba":
+        run(scheduler, backend, sequence(tokens(400), 1, tenant))
+    assert free_pages == [backend.num_pages]
+
+
+@pytest.mark.parametrize(
+    ("conversation", "num_answered", "num_copies"), [(1, 60, 0), (1, 200, 1), (2, 60, 1)]
+)
+def test_where_idle_slots_cost_time_a_short_answer_that_was_dropped_costs_no_copy(
+    conversation, num_answered, num_copies
+):
+    backend = PagedBackend(chaotic)
+    backend.idle_slots_cost_time = True
+    scheduler = Scheduler(backend, max_swapped_bytes=5000)
+    cached(scheduler, backend, tokens(400) + tokens(num_answered, 1), outlook=Outlook(1))
+    assert cached(scheduler, backend, tokens(400) + tokens(50, 2), outlook=Outlook(conversation)) >= 400
+    assert len(scheduler.cache.swapped_bytes) == num_copies
 
 
 @both_backends
