@@ -21,6 +21,8 @@ Json = dict[str, Any]
 OURS = "trunkline"
 # Servers close a connection that has been idle for five seconds.
 _KEEP_ALIVE_SECONDS = 3
+# OpenMP's threads spin for some milliseconds after a request, and would take a core from the next side.
+_SETTLE_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ def interleaved(sides: Mapping[str, Side], path: str, bodies: Sequence[Json]) ->
     for number, body in enumerate(bodies):
         first = number % len(names)
         for name in names[first:] + names[:first]:
+            time.sleep(_SETTLE_SECONDS)
             results[name].append(sides[name].ask(path, body))
     return results
 
