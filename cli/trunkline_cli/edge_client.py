@@ -17,6 +17,7 @@ from trunkline_runtime.credentials import API_KEY
 from trunkline_runtime.errors import StartupError
 
 TIMEOUT_SECONDS = 10
+_START_ADVICE = "Start one with `trunkline serve --detach`, or name another with --url."
 
 _Answer = TypeVar("_Answer")
 
@@ -92,12 +93,18 @@ def call(
             raise StartupError(f"The edge at {url} needs its API key in {API_KEY.variable}.") from error
         raise StartupError(f"{url}{path} answered {error.code}: {reason(error)!r}") from error
     except OSError as error:
-        raise NoEdge(
-            f"No edge answers at {url} ({getattr(error, 'reason', error)}). "
-            "Start one with `trunkline serve --detach`, or name another with --url."
-        ) from error
+        advice = own_server_advice(url) or _START_ADVICE
+        raise NoEdge(f"No edge answers at {url} ({getattr(error, 'reason', error)}). {advice}") from error
     except msgspec.DecodeError as error:
         raise StartupError(f"What answers at {url} is no Trunkline edge: it sent no model list.") from error
+
+
+def own_server_advice(silent_url: str) -> str:
+    """Where the user's servers are, if any runs. A flag or an edit can put one off the configured address."""
+    urls = [server.url for server in server_records.running(server_records.Choice())]
+    if silent_url in urls:
+        return "Your server there is starting or stopping. See `trunkline status`."
+    return f"For the server that you run, pass {' or '.join(f'--url {url}' for url in urls)}." if urls else ""
 
 
 def reason(error: urllib.error.HTTPError) -> str:

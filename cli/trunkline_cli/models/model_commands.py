@@ -68,7 +68,7 @@ def show_models(config: Config, url: str) -> None:
     try:
         served = edge_client.call(url, "/local-models", _Listing, config, timeout=None).models
     except edge_client.NoEdge:
-        say(f"No server runs at {url}.")
+        say(f"No server answers at {url}. {edge_client.own_server_advice(url)}".rstrip())
         _show_files(config)
         return
     if not served:

@@ -20,13 +20,10 @@ def with_server(url: str | None, launch: Callable[[str], object]) -> None:
     config = load_config(None)
     try:
         launch(config.url)
-    except NoEdge as error:
-        if server_records.running(server_records.Choice(config.port)):
-            raise NoEdge(
-                f"The server at {config.url} does not answer yet. See `trunkline status`."
-            ) from error
+    except NoEdge:
         question = f"No server runs at {config.url}. Start one in the background?"
-        if not (_can_ask() and _agrees(question)):
+        # A second server would load the model a second time. The error says where the first is.
+        if server_records.running(server_records.Choice()) or not (_can_ask() and _agrees(question)):
             raise
         # It serves every project, so its MCP servers must not run in this one's folder.
         detach.start(ServeFlags(), Path.home())

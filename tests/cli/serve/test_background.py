@@ -13,7 +13,8 @@ from bench.ports import free_port
 from tests.cli.processes import TRUNKLINE, is_alive, only_message, run, wait_for
 from tests.inference.models.fakes import write_program
 from trunkline_cli import server_records
-from trunkline_cli.serve import log_file, management
+from trunkline_cli.agents.launcher import Edge
+from trunkline_cli.serve import log_file, management, offer
 from trunkline_runtime.errors import StartupError
 
 
@@ -89,6 +90,14 @@ def test_of_two_servers_one_must_be_chosen(port, tmp_path):
             server_records.only(server_records.running(server_records.Choice()))
         assert server_records.running(server_records.Choice(2)) == [second]
         assert server_records.running(server_records.Choice(config_file=tmp_path / "a/../b.toml")) == [second]
+
+
+def test_a_launcher_that_misses_the_users_server_names_it_and_starts_no_second(port, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / ".config"))
+    monkeypatch.setattr(offer, "_can_ask", lambda: pytest.fail("It would offer a second server."))
+    for its_port, advice in ((1, "pass --url http://127.0.0.1:1."), (port, "is starting or stopping")):
+        with server_records.registered(record(its_port, 1)), pytest.raises(StartupError, match=advice):
+            offer.with_server(None, lambda url: Edge.at(url).catalog(None))
 
 
 def test_the_log_is_bounded_and_a_follower_loses_no_line_to_rotation(tmp_path, monkeypatch):
