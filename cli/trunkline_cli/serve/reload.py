@@ -146,6 +146,11 @@ class Reloader:
     def _restart_advice(self, old: Config, new: Config) -> Iterator[str]:
         if self._switcher.loaded and (keys := _differing(old, new, _NEXT_LOAD_KEYS)):
             yield f"A loaded model takes {', '.join(keys)} at its next load."
+        edited = (
+            name for name, model in new.models.items() if model.source and model != old.models.get(name)
+        )
+        if unserved := [name for name in edited if name not in self._models.recipes]:
+            yield f"Needs a restart without --model, which serves one model alone: {', '.join(unserved)}."
         if self.awaiting_restart:
             yield f"Needs a restart: {', '.join(self.awaiting_restart)}."
         if unset := sorted(named_variables(new) - os.environ.keys()):

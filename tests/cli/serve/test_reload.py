@@ -138,6 +138,14 @@ async def test_an_edit_is_applied_around_what_is_running_and_a_bad_one_changes_n
     assert not is_alive(worker)
 
 
+async def test_a_model_that_the_flag_keeps_out_is_not_reported_as_just_added(server):
+    server.write(TINY)
+    assert (await server.command("serve", "--detach", "--model=tiny")).returncode == 0
+    said = await server.reload(TINY, "[models.more]\nsource = 'tiny.gguf'")
+    assert said.endswith("Needs a restart without --model, which serves one model alone: more.\n")
+    assert await server.names() == {"tiny"}
+
+
 def test_a_service_gets_what_was_read_from_other_programs_files_too(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", "hidden")
     servers = {"good": {"command": "x", "args": ["${TOKEN}"]}, "bad": {"type": "pigeon"}}
