@@ -28,7 +28,10 @@ _COPIED_VARIABLES = (
     "HF_HUB_CACHE",
     "CUDA_VISIBLE_DEVICES",
     "OLLAMA_MODELS",
+    "LMSTUDIO_HOME",
 )
+# The server needs these too, but they may hold a secret, as an address's password is.
+_PRIVATE_VARIABLES = (API_KEY.variable, "HF_TOKEN", "HF_ENDPOINT", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _HEADER = (
     "# Written by `trunkline service install`, which replaces it. Change it with `systemctl --user edit`."
 )
@@ -120,7 +123,9 @@ def install(config_file: Path | None) -> None:
     say(f"Installed {_unit_file()}. The server is starting, and will at each login.")
     say("`trunkline status` and `trunkline logs` show how it goes.")
     say("To keep it running while you are logged out, run `loginctl enable-linger`.")
-    if secrets := named_variables(config) | ({API_KEY.variable, "HF_TOKEN"} & os.environ.keys()):
+    if secrets := named_variables(config) | {
+        name for name in os.environ if name.upper() in _PRIVATE_VARIABLES
+    }:
         say(
             f"It does not get this shell's {', '.join(sorted(secrets))}. Write each as NAME=VALUE in "
             f"{_secrets_file()}, with mode 600, and run `systemctl --user restart {NAME}`."

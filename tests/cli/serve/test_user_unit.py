@@ -21,11 +21,12 @@ def unit(tmp_path, programs, monkeypatch):
 
 def test_the_unit_is_enabled_holds_no_secret_and_is_removed_again(unit, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("LAB_KEY", "very-secret")
+    monkeypatch.setenv("https_proxy", "http://ada:very-secret@proxy.example")
     upstream = "kind = 'chat'\nbase_url = 'http://127.0.0.1/v1'\napi_key_env = 'LAB_KEY'\nmodels = ['a']"
     (config := tmp_path / "own.toml").write_text(f"[upstreams.lab]\n{upstream}")
     user_unit.install(config)
     assert "very-secret" not in unit.read_text()
-    assert "LAB_KEY" in capsys.readouterr().out
+    assert "LAB_KEY" in (said := capsys.readouterr().out) and "https_proxy" in said
     user_unit.uninstall()
     assert not unit.exists()
     calls = [line.split()[1] for line in (tmp_path / "calls").read_text().splitlines()]
