@@ -1,4 +1,4 @@
-// Builds the page's parts, and shows the view that the address names: #chat/ID, #servers or #monitor.
+// Builds the page's parts, and shows the view that the address names, such as #chat/ID or #monitor.
 
 import { Polled } from "./api.js";
 import { Chat } from "./chat/chat.js";
