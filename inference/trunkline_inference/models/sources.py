@@ -45,7 +45,8 @@ def parse_source(text: str) -> Source:
         return HubSource(name["repo"], name["quantization"], name["revision"])
     raise StartupError(
         f"There is no file or folder {text!r}, and that is no hub name "
-        "(org/repo, org/repo:Q4_K_M or org/repo@branch) or address on huggingface.co."
+        "(org/repo, org/repo:Q4_K_M or org/repo@branch) or address on huggingface.co. "
+        "`trunkline models` lists those on disk."
     )
 
 

@@ -1,6 +1,8 @@
 """`trunkline.toml`: every key is optional, and an unknown one is an error that suggests the right one."""
 
+import ipaddress
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,6 +28,7 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8750
 
 _WILDCARD_HOSTS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_QUOTING_ADVICE = '. Quote a name that has a colon, a slash or a star, as in [models."qwen3:8b"].'
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e6)]
 
 
@@ -114,8 +117,9 @@ def load_config(path: Path | None) -> Config:
     try:
         table = tomllib.loads(read_text(path))
     except ValueError as error:
-        raise StartupError(f"{path}: {error}") from error
-    reader = TableReader()
+        advice = _QUOTING_ADVICE if "end of a table declaration" in str(error) else ""
+        raise StartupError(f"{path}: {error}{advice}") from error
+    reader = TableReader(Config.__struct_fields__)
     config = _complete(reader.read(table, Config) or Config(), path.resolve().parent, reader)
     if len(reader.errors) > 1:
         raise StartupError("\n  ".join([f"{path}: {len(reader.errors)} errors.", *reader.errors]))
@@ -131,6 +135,11 @@ def _complete(config: Config, folder: Path, reader: TableReader) -> Config:
         done["state_dir"] = str(folder / config.state_path)
     except RuntimeError:
         reader.errors.append("`state_dir` starts with a home folder that is unknown.")
+    if not _is_host(config.host):
+        reader.errors.append(
+            f'`host` is {config.host!r}. Write only a name or an address, such as "0.0.0.0" or "::1". '
+            "The port goes in `port`."
+        )
     reader.errors += [
         f"`allowed_mcp_urls` has {url!r}. Write each as http(s)://HOST[:PORT][/PATH], "
         "with no wildcard or password."
@@ -147,3 +156,10 @@ def _complete(config: Config, folder: Path, reader: TableReader) -> Config:
         if config.web_search and "mcp_servers" not in reader.incomplete:
             config.web_search.check_server(done["mcp_servers"])
     return msgspec.structs.replace(config, **done)
+
+
+def _is_host(text: str) -> bool:
+    try:
+        return bool(re.fullmatch(r"[\w.-]+", text) or ipaddress.ip_address(text))
+    except ValueError:
+        return False

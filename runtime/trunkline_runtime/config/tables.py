@@ -5,7 +5,7 @@ import difflib
 import json
 import re
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,6 +14,7 @@ from msgspec import inspect
 _Section = TypeVar("_Section", bound=msgspec.Struct)
 
 _UNKNOWN_VALUE = re.compile(r"Invalid enum value .* - at `\$(.*)`")
+_MISPLACED = " For Trunkline's own key of that name, move it to the top of the file, above any table."
 
 
 def raise_all(errors: Iterable[str]) -> None:
@@ -25,7 +26,9 @@ def raise_all(errors: Iterable[str]) -> None:
 class TableReader:
     """Reads what is valid and leaves out the rest, so that one error hides no other."""
 
-    def __init__(self) -> None:
+    def __init__(self, top_keys: Collection[str] = ()) -> None:
+        """`top_keys` are the file's own. One that is added at its end lands in its last table."""
+        self._top_keys = top_keys
         self.errors: list[str] = []
         # The top-level keys under which a whole table was left out.
         self.incomplete: set[str] = set()
@@ -52,7 +55,8 @@ class TableReader:
         for key, value in table.items():
             if key not in kinds:
                 wrong += (close := difflib.get_close_matches(key.lower(), kinds, n=1))
-                self.errors.append(_unknown_key(key, value, close, kinds, title))
+                note = _MISPLACED if key in self._top_keys else ""
+                self.errors.append(_unknown_key(key, value, close, kinds, title) + note)
                 continue
             try:
                 values[key] = self._value(value, kinds[key], [*path, key])
