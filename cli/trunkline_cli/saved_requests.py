@@ -49,5 +49,6 @@ def read_request(path: Path) -> SavedRequest:
     # An upstream's reply is its API's stream, which no template parses.
     for generation in captured.generations:
         if generation.prompt and not generation.upstream:
-            return SavedRequest(captured.api, body, generation.model, generation.reply)
+            # A prefill, such as Codex's first request, has no reply. An empty one would count as a failure.
+            return SavedRequest(captured.api, body, generation.model, generation.reply or None)
     return SavedRequest(captured.api, body)

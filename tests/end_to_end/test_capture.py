@@ -49,6 +49,11 @@ def test_a_followed_capture_shows_what_the_model_saw_and_explain_replays_it(stac
     assert generation["prompt"].startswith(stack.prompts()[0])
     assert json.loads(explained["output"][-1]["arguments"]) == {"n": 7}
     assert "\x1b" not in trunkline("explain", saved, "--template", template)
+    # Codex's first request is only prefilled.
+    saved.write_text(
+        json.dumps(json.loads(saved.read_text()) | {"generations": [generation | {"reply": ""}]})
+    )
+    assert "error" not in json.loads(trunkline("explain", saved, "--template", template, "--json"))
 
 
 def test_a_cancelled_turn_counts_what_the_worker_had_done(stack, dialect):
