@@ -23,7 +23,7 @@ from trunkline_protos.conversation_pb2 import Accepted, Conversation, Event, Fin
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_protos.toolbroker_pb2 import OfferRequest, OfferResponse, ResolveRequest, ResolveResponse
 from trunkline_runtime.config import Config
-from trunkline_runtime.errors import TrunklineError
+from trunkline_runtime.errors import StartupError, TrunklineError
 from trunkline_runtime.files import read_text
 from trunkline_toolbroker.broker import NameBroker
 
@@ -106,7 +106,13 @@ def explain(
     config: Config | None = None,
 ) -> None:
     given = read_request(request)
-    chat_format = ChatFormat(find_template(str(template or given.model), config or Config()))
+    try:
+        chat_format = ChatFormat(find_template(str(template or given.model), config or Config()))
+    except StartupError as error:
+        if template or not given.model:
+            raise
+        # A model that was served by its path is captured under that path's last part.
+        raise StartupError(f"{error}\nPass --template with the source of {given.model!r}.") from error
     # Editors end a file with a line break.
     reply = read_text(reply_file).removesuffix("\n") if reply_file else given.reply
     model = _GivenReply(chat_format, reply or "")
@@ -118,10 +124,14 @@ def explain(
         report["steered"] = asdict(model.steering)
     if model.repairs:
         report["repairs"] = list(model.repairs)
+    if given.prompt not in (None, model.prompt):
+        report["differs_from_capture"] = True
     if as_json:
         print(json.dumps(report, indent=2))
         return
     print("=== Call syntax", *chat_format.findings, f"\n=== Prompt\n{harmless(model.prompt or '')}", sep="\n")
+    if "differs_from_capture" in report:
+        print("\n=== Note\nThe model got another prompt than this one. The capture's file has it.")
     if reply is not None:
         print(f"\n=== Grammar\n{model.steering or 'It allows the whole reply.'}")
         if model.repairs:

@@ -19,8 +19,9 @@ from trunkline_runtime.files import read_text
 class SavedRequest:
     api: str
     body: bytes
-    # The local model that a captured request reached, and its first reply.
+    # The local model that a captured request reached, and its first prompt and reply.
     model: str = ""
+    prompt: str | None = None
     reply: str | None = None
 
     def conversation(self) -> Conversation:
@@ -50,5 +51,7 @@ def read_request(path: Path) -> SavedRequest:
     for generation in captured.generations:
         if generation.prompt and not generation.upstream:
             # A prefill, such as Codex's first request, has no reply. An empty one would count as a failure.
-            return SavedRequest(captured.api, body, generation.model, generation.reply or None)
+            return SavedRequest(
+                captured.api, body, generation.model, generation.prompt, generation.reply or None
+            )
     return SavedRequest(captured.api, body)

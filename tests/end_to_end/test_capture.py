@@ -45,15 +45,16 @@ def test_a_followed_capture_shows_what_the_model_saw_and_explain_replays_it(stac
     (template := tmp_path / "template").write_text(template_source(dialect.template))
     explained = json.loads(trunkline("explain", saved, "--template", template, "--json"))
     [generation] = json.loads(saved.read_text())["generations"]
-    assert explained["prompt"] == generation["prompt"]
+    assert explained["prompt"] == generation["prompt"] and "differs_from_capture" not in explained
+    assert "Pass --template" in str(CliRunner().invoke(main.app, ["explain", str(saved)]).exception)
     assert generation["prompt"].startswith(stack.prompts()[0])
     assert json.loads(explained["output"][-1]["arguments"]) == {"n": 7}
     assert "\x1b" not in trunkline("explain", saved, "--template", template)
-    # Codex's first request is only prefilled.
-    saved.write_text(
-        json.dumps(json.loads(saved.read_text()) | {"generations": [generation | {"reply": ""}]})
-    )
-    assert "error" not in json.loads(trunkline("explain", saved, "--template", template, "--json"))
+    # Codex's first request is only prefilled, up to where the user's message will start.
+    prefill = generation | {"prompt": generation["prompt"][:20], "reply": ""}
+    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"generations": [prefill]}))
+    explained = json.loads(trunkline("explain", saved, "--template", template, "--json"))
+    assert explained["differs_from_capture"] and "error" not in explained
 
 
 def test_a_cancelled_turn_counts_what_the_worker_had_done(stack, dialect):
