@@ -51,7 +51,9 @@ def _options(
     pass
 
 
-app.add_typer(serve_commands.app)
+# `add_typer` would list them after all others in the help.
+app.registered_commands += serve_commands.app.registered_commands
+app.add_typer(serve_commands.service, name="service")
 
 PrintConfig = Annotated[bool, typer.Option("--print-config", help="Show the settings, and run nothing.")]
 SmallModel = Annotated[
@@ -142,7 +144,7 @@ def usage(
     url: Url = None,
     config: ConfigFile = None,
 ) -> None:
-    """Show requests, tokens, cache hits and cost, by day, key and model."""
+    """Show requests, tokens and cost, by day, key and model."""
     from trunkline_cli.usage import show_usage
 
     show_usage(chosen_url(url, config), load_config(config), days, by, as_json=as_json)
@@ -178,7 +180,7 @@ def rm(
 
 @app.command()
 def models(url: Url = None, config: ConfigFile = None) -> None:
-    """Show the models that can run, also those of Ollama and LM Studio, and which are loaded."""
+    """Show what can run, and what is loaded. That includes the models of Ollama and LM Studio."""
     from trunkline_cli.models import model_commands
 
     model_commands.show_models(load_config(config), chosen_url(url, config))
@@ -198,7 +200,7 @@ def unload(
 
 @app.command()
 def doctor(config: ConfigFile = None, model: Model = None) -> None:
-    """Check the GPU, engines, configuration, models, MCP servers and upstreams."""
+    """Check the set-up. That is the GPU, engines, configuration, models, MCP servers and upstreams."""
     from trunkline_cli.doctor import examine
 
     logging.disable(logging.WARNING)  # the report says it all

@@ -75,7 +75,7 @@ def logs(
     port: ItsPort = None,
     config: ItsConfig = None,
 ) -> None:
-    """Show the log of a server in the background, or what your agent sent."""
+    """Show a background server's log, or what your agent sent."""
     from trunkline_cli.serve import management
 
     if prompts:
@@ -100,9 +100,6 @@ def stop(port: ItsPort = None, config: ItsConfig = None) -> None:
     from trunkline_cli.serve import management
 
     management.stop(Choice(port, config))
-
-
-app.add_typer(service, name="service")
 
 
 @service.command()
