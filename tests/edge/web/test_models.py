@@ -6,7 +6,7 @@ import pytest
 import pytest_asyncio
 from playwright.async_api import expect
 
-from tests.cli.serve.fake_workers import Machine
+from tests.cli.serve.fake_workers import Machine, prepared
 from tests.edge.client import error_of
 from tests.edge.workers.test_on_demand import edge_of
 from tests.inference.models.fakes import FakeHub, running
@@ -54,6 +54,10 @@ async def test_models_are_loaded_and_unloaded_and_a_failure_shows(tab, machine):
     await second.get_by_role("button", name="Load").click()
     await expect(second).to_contain_text(re.compile("failed.*Its file is damaged"))
     assert machine.log == ["+first", "-first", "+second", "-second"]
+    machine.switcher.reconfigure([*machine.switcher.configured, prepared("third", 1)], (), None)
+    await expect(tab.server("third")).to_be_visible()
+    # The catalog's own poll comes only every 15 s.
+    await expect(tab.server("third").get_by_role("button", name="Chat")).to_be_visible(timeout=8000)
     await second.get_by_role("button", name="Chat").click()
     await expect(tab.page.get_by_label("Model", exact=True)).to_have_value("second")
 

@@ -15,12 +15,14 @@ export class ModelsView {
   #pulls;
   #catalog;
   #onPick;
+  #names;
 
   /** `catalog` polls `/v1/models`. `onPick` starts a chat with a model. */
   constructor(catalog, onPick) {
     this.#catalog = catalog;
     this.#onPick = onPick;
     for (const source of [this.#local, catalog]) source.addEventListener("change", () => this.#draw());
+    this.#local.addEventListener("change", () => this.#keepCatalogInStep());
     byId("pull").onsubmit = async (event) => {
       event.preventDefault();
       const source = byId("pull-source").value.trim();
@@ -30,6 +32,13 @@ export class ModelsView {
 
   refresh() {
     for (const source of [this.#local, this.#catalog, this.#pulls]) source?.refresh();
+  }
+
+  /** The catalog is polled seldom, and a model that was just pulled can chat only once it is there. */
+  #keepCatalogInStep() {
+    const names = this.#local.value?.models.map(({ name }) => name).join("\n");
+    if (names !== this.#names) this.#catalog.refresh();
+    this.#names = names;
   }
 
   #draw() {
