@@ -68,8 +68,6 @@ def _sampling(spec: UpstreamRequestSpec) -> Json:
         settings["max_completion_tokens" if spec.quirks.completion_tokens else "max_tokens"] = (
             spec.max_output_tokens
         )
-    if settings.get("seed", 0) >= 2**63:
-        settings["seed"] -= 2**64
     if "top_logprobs" in settings:
         settings["logprobs"] = True
         settings["top_logprobs"] = max(settings["top_logprobs"], spec.vendor.least_top_logprobs)

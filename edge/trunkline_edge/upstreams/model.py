@@ -30,7 +30,7 @@ from trunkline_edge.upstreams.failures import BrokenAnswer, Stalled, Unreachable
 from trunkline_edge.upstreams.listing import ModelFacts, server_root
 from trunkline_edge.upstreams.messages_reader import MessagesReader
 from trunkline_edge.upstreams.messages_request import LEAST_BUDGET, messages_request
-from trunkline_edge.upstreams.ollama import OllamaReader, ollama_request
+from trunkline_edge.upstreams.ollama import OllamaReader, ollama_completion_request, ollama_request
 from trunkline_edge.upstreams.quirks import (
     UpstreamQuirks,
     adapted,
@@ -42,7 +42,7 @@ from trunkline_edge.upstreams.reader import Reader
 from trunkline_edge.upstreams.responses_reader import ResponsesReader
 from trunkline_edge.upstreams.responses_request import responses_request
 from trunkline_edge.upstreams.stop_sequences import until_stop
-from trunkline_edge.upstreams.tool_limit import advice_on_tools
+from trunkline_edge.upstreams.tool_limit import advice_on_tools, with_a_tool
 from trunkline_edge.upstreams.transport import Transport, joined_url
 from trunkline_edge.upstreams.vendors import Vendor, vendor_of
 from trunkline_edge.upstreams.wire import UpstreamRequest, UpstreamRequestSpec
@@ -79,6 +79,7 @@ _FORMATS: dict[str, tuple[Callable[[UpstreamRequestSpec], UpstreamRequest], type
     "api/chat": (ollama_request, OllamaReader),
     "completions": (completion_request, CompletionReader),
     "infill": (infill_request, InfillReader),
+    "api/generate": (ollama_completion_request, OllamaReader),
     "embeddings": (embedding_request, EmbeddingReader),
 }
 
@@ -216,7 +217,7 @@ class UpstreamModel:
             model=self.name,
             vendor=self.vendor,
             tool_types=config.accepted_tool_types,
-            conversation=conversation,
+            conversation=with_a_tool(conversation) if self.vendor.needs_a_tool else conversation,
             facts=self.facts,
             quirks=self._quirks(),
             max_output_tokens=limit and min(limit, self.facts.max_output_tokens or limit),
@@ -249,8 +250,8 @@ class UpstreamModel:
         endpoint = spec.endpoint
         _, reader_type = _FORMATS[endpoint]
         reader = reader_type(spec, merges_deltas=self.delta_interval_ms > 0)
-        is_ollama = endpoint == "api/chat"
-        is_from_root = endpoint in ("api/chat", "v1/messages", "infill")
+        is_ollama = reader_type is OllamaReader
+        is_from_root = is_ollama or endpoint in ("v1/messages", "infill")
         base_url = server_root(authorization.base_url) if is_from_root else authorization.base_url
         await generation.note_sent(body, self.transport.without_secrets)
         try:

@@ -1,10 +1,11 @@
-"""Ollama's own chat API. Its `/v1` routes silently cut a long prompt, and this one can be told not to."""
+"""Ollama's own API. Its `/v1` routes silently cut a long prompt, and put a completion in a chat template."""
 
 from typing import Any
 
 import msgspec
 
 from trunkline_edge.upstreams.chat_request import chat_request
+from trunkline_edge.upstreams.completions import completion_request
 from trunkline_edge.upstreams.failures import error_from_json
 from trunkline_edge.upstreams.reader import Reader
 from trunkline_edge.upstreams.transport import decode
@@ -27,6 +28,7 @@ _OPTIONS = {name: name for name in (*_SAME_OPTIONS, "presence_penalty", "frequen
     "max_tokens": "num_predict",
     "max_completion_tokens": "num_predict",
 }
+_UNCUT = {"truncate": False, "shift": False}
 _THINK: dict[str, str | bool] = {"none": False, "minimal": "low", "xhigh": "max"}
 
 
@@ -38,9 +40,8 @@ def ollama_request(spec: UpstreamRequestSpec) -> UpstreamRequest:
     body = {
         **{name: chat[name] for name in _SAME_FIELDS if name in chat},
         "messages": [_message(message, tool_names) for message in chat["messages"]],
-        "options": {option: chat[name] for name, option in _OPTIONS.items() if name in chat},
-        "truncate": False,
-        "shift": False,
+        "options": _options(chat),
+        **_UNCUT,
     }
     # Ollama has no `tool_choice`. The turn loop asks again if a required call is missing.
     if chat.get("tool_choice") == "none":
@@ -50,6 +51,21 @@ def ollama_request(spec: UpstreamRequestSpec) -> UpstreamRequest:
     if output := chat.get("response_format"):
         body["format"] = output["json_schema"]["schema"] if "json_schema" in output else "json"
     return UpstreamRequest(body, request.has_images, request.has_reasoning)
+
+
+def ollama_completion_request(spec: UpstreamRequestSpec) -> UpstreamRequest:
+    """The model's template writes the format for a suffix. Any other prompt goes as it is."""
+    completion = spec.conversation.completion
+    if completion.prompt.tokens:
+        raise InvalidRequest("Ollama takes a `prompt` only as text.")
+    form = {"suffix": completion.suffix} if completion.suffix else {"raw": True}
+    options = _options(completion_request(spec).body)
+    body = {"model": spec.model, "prompt": completion.prompt.text, "stream": True, "options": options}
+    return UpstreamRequest(body | form | _UNCUT)
+
+
+def _options(fields: Json) -> Json:
+    return {option: fields[name] for name, option in _OPTIONS.items() if name in fields}
 
 
 def _message(chat: Json, tool_names: dict[str, str]) -> Json:
@@ -94,6 +110,8 @@ class _Message(msgspec.Struct, gc=False):
 
 class _Line(msgspec.Struct, gc=False):
     message: _Message = msgspec.field(default_factory=_Message)
+    # A completion's text.
+    response: str = ""
     logprobs: list[TokenLogprob] | None = None
     done: bool = False
     done_reason: str = ""
@@ -116,6 +134,8 @@ class OllamaReader(Reader):
         line = decode(payload, _DECODER)
         if line.error:
             raise error_from_json(line.error)
+        if line.response:
+            self._delta("text", line.response)
         if line.message.thinking:
             self._delta("reasoning", line.message.thinking)
         if line.message.content:

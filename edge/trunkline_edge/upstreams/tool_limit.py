@@ -1,4 +1,4 @@
-"""Keeps a request within an upstream's limit on tools, or says what to switch off."""
+"""Keeps a request within an upstream's limits on tools, or says what to switch off."""
 
 import itertools
 import re
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from trunkline_edge.upstreams.failures import UpstreamError
-from trunkline_protos.conversation_pb2 import Conversation, Tool
+from trunkline_protos.conversation_pb2 import Conversation, Tool, ToolChoice, ToolName
 
 _STATED_LIMIT = re.compile(
     r"(?:'tools'.{0,60}maximum (?:length|number of items is)"  # OpenAI and Copilot, Groq
@@ -14,6 +14,18 @@ _STATED_LIMIT = re.compile(
 )
 _SERVER = re.compile(r"(?:mcp__)?(.+?)__")
 _MAX_NAMED_SERVERS = 8
+_UNUSED = Tool(name=ToolName(name="unused"), description="No tool can be called now.")
+
+
+def with_a_tool(conversation: Conversation) -> Conversation:
+    """Declares a tool that may not be called, if the history has calls and the request has no tools."""
+    has_tools = conversation.tools or conversation.hosted_tools
+    if has_tools or not any(item.HasField("call") for item in conversation.items):
+        return conversation
+    (padded := Conversation()).CopyFrom(conversation)
+    padded.tools.append(_UNUSED)
+    padded.tool_choice.mode = ToolChoice.MODE_NONE
+    return padded
 
 
 def stated_limit(refusal: UpstreamError) -> int | None:

@@ -9,9 +9,8 @@ from urllib.parse import urlsplit
 
 from trunkline_runtime.config import UpstreamConfig
 
-Endpoint = Literal[
-    "chat/completions", "responses", "v1/messages", "api/chat", "completions", "infill", "embeddings"
-]
+_Chat = Literal["chat/completions", "responses", "v1/messages", "api/chat"]
+Endpoint = Literal[_Chat, "completions", "infill", "api/generate", "embeddings"]
 # The servers that no host name gives away. Copilot is configured, and the others' model lists tell.
 Server = Literal["", "copilot", "llama.cpp", "ollama", "lm studio"]
 
@@ -47,6 +46,7 @@ class Vendor:
     completion_tokens: bool = False
     least_top_logprobs: int = 0
     takes_named_choice: bool = True
+    completion_endpoint: Endpoint = "completions"
     # Where a completion with a `suffix` goes. llama.cpp's /completions drops that without a word.
     infill_endpoint: Endpoint = "completions"
     takes_pdfs: bool = False
@@ -61,6 +61,8 @@ class Vendor:
     # Every assistant message needs `reasoning_content`, if only an empty one.
     needs_reasoning: bool = False
     max_tools: int | None = None
+    # It refuses a history with calls unless some tool is declared, and agents compact without any.
+    needs_a_tool: bool = False
     # A tool's schema may have a list of types.
     takes_union_types: bool = True
     # Its tools' schemas must keep to Anthropic's rules, in any API.
@@ -99,7 +101,13 @@ VENDORS = (
     Vendor(hosts=("api.x.ai",), max_tools=200),
     Vendor(hosts=("api.deepseek.com",), needs_reasoning=True),
     Vendor(hosts=("generativelanguage.googleapis.com",), takes_union_types=False),
-    Vendor("copilot", chat_sampling=_OPENAI_SAMPLING, takes_plain_reasoning=False, causes=_COPILOT_CAUSES),
+    Vendor(
+        "copilot",
+        chat_sampling=_OPENAI_SAMPLING,
+        takes_plain_reasoning=False,
+        needs_a_tool=True,
+        causes=_COPILOT_CAUSES,
+    ),
     Vendor("copilot", models=("gpt-*", "o[0-9]*"), max_tools=128),
     Vendor("copilot", models=("grok-*",), max_tools=200),
     Vendor("copilot", models=("gemini-*",), takes_union_types=False),
@@ -111,7 +119,7 @@ VENDORS = (
         infill_endpoint="infill",
         takes_named_choice=False,
     ),
-    Vendor("ollama", endpoint="api/chat"),
+    Vendor("ollama", endpoint="api/chat", completion_endpoint="api/generate", infill_endpoint="api/generate"),
 )
 
 

@@ -57,11 +57,8 @@ class UpstreamRequestSpec:
         if self.conversation.HasField("embedding"):
             return "embeddings"
         if self.conversation.HasField("completion"):
-            return (
-                self.vendor.infill_endpoint
-                if self.conversation.completion.HasField("suffix")
-                else "completions"
-            )
+            has_suffix = self.conversation.completion.HasField("suffix")
+            return self.vendor.infill_endpoint if has_suffix else self.vendor.completion_endpoint
         return self.quirks.endpoint_for(bool(self.conversation.tools))
 
     @property
@@ -90,6 +87,8 @@ class UpstreamRequestSpec:
                     f"`{name}` is not supported by /{self.endpoint} of the upstream "
                     f"`{self.upstream}`. Leave it out."
                 )
+        if settings.get("seed", 0) >= 2**63:
+            settings["seed"] -= 2**64
         return settings
 
     def hints(self, **fields: Any) -> Json:
@@ -111,7 +110,8 @@ class UpstreamRequestSpec:
     def replayed_arguments(self, arguments: str) -> str:
         """Wraps malformed arguments. Servers parse earlier calls, so one would fail every later turn."""
         if is_json_object(arguments):
-            return with_keys_renamed(arguments, self._property_aliases)
+            aliases = self._property_aliases
+            return with_keys_renamed(arguments, aliases) if aliases else arguments
         return json.dumps({"malformed_arguments": arguments} if arguments.strip() else {}, ensure_ascii=False)
 
     def declared_arguments(self, written: str) -> str:

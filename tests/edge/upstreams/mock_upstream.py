@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import time
 from dataclasses import dataclass
 
@@ -204,6 +205,8 @@ def _check_copilot(seen):
     if seen.headers.get("x-initiator") not in ("user", "agent") or "editor-version" not in seen.headers:
         raise Refused("missing_header", "A header is missing")
     text = json.dumps(body | {"tools": None})  # a tool may have a parameter for an image
+    if not body.get("tools") and re.search(r'"(tool_call_id|tool_use_id|call_id)": ', text):
+        raise Refused("invalid_request_body", "Bad Request")
     has_image = '"image_url"' in text or '"type": "image"' in text
     if has_image != ("copilot-vision-request" in seen.headers) or (has_image and not supports.get("vision")):
         raise Refused("missing_header", "The vision header does not fit the request")

@@ -94,6 +94,17 @@ async def test_the_requests_own_limit_is_no_overflow(edge, mock):
     assert mock.last["options"] == {"num_predict": 7}
 
 
+@pytest.mark.parametrize(("given", "form"), [("", {"raw": True}), ("b", {"suffix": "b"})])
+async def test_a_completion_gets_no_chat_template_and_is_not_cut(edge, mock, given, form):
+    mock.will(Raw([b'{"response": "<think>x"}\n', *lines(reason="length").pieces]))
+    asked = {"model": "chat-o", "prompt": "a", "suffix": given, "max_tokens": 7, "seed": -1}
+    [choice] = (await edge.http.post("/v1/completions", json=asked)).json()["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("<think>x", "length")
+    assert mock.requests[0].path == "/api/generate"
+    sent = {"model": "chat-o", "prompt": "a", "stream": True, "truncate": False, "shift": False}
+    assert mock.last == sent | form | {"options": {"num_predict": 7, "seed": -1}}
+
+
 async def test_a_server_that_only_names_its_models_alike_keeps_its_api(config, mock):
     mock.overrides["/api/ps"] = whole({}, 404)
     mock.will(Turn("Hello."))

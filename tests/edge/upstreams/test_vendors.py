@@ -24,7 +24,7 @@ SEARCH = {"type": "tool_search", "execution": "client", "description": "Finds to
 
 @pytest.fixture
 def config(config):
-    plan = replace(config.upstreams["plan"], models=("co-*", "gpt-*", "gemini-*"))
+    plan = replace(config.upstreams["plan"], models=("co-*", "gpt-*", "gemini-*", "claude-*"))
     return replace(config, upstreams=config.upstreams | {"plan": plan})
 
 
@@ -35,6 +35,15 @@ def tools_of(server, count):
 async def catalog(config, field="context"):
     async with connected_upstreams(config) as upstreams:
         return {each.model: getattr(each, field) for each in await upstreams.descriptions()}
+
+
+@pytest.mark.parametrize("model", ["co-chat", "co-responses", "claude-opus-5.5"])
+async def test_copilot_gets_a_tool_with_any_history_that_has_calls(edge, mock, model):
+    mock.will(Turn("So far."), Turn("Hello."))
+    await edge.respond(model=model, input=[user("Go."), call("c"), result("c"), user("Summarize.")])
+    assert len(mock.last["tools"]) == 1 and mock.last["tool_choice"] in ("none", {"type": "none"})
+    await edge.respond(model=model)
+    assert "tools" not in mock.last
 
 
 def test_rows_apply_by_host_and_model_and_add_up():
