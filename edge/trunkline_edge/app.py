@@ -36,7 +36,8 @@ from trunkline_runtime.errors import TrunklineError, Unavailable
 
 def create_app(services: Services) -> FastAPI:
     # FastAPI's own description would lack the bodies, and its pages load scripts from elsewhere.
-    app = FastAPI(openapi_url=None)
+    # Its telemetry would look for exporters on each request, and the edge has its own.
+    app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     for router in (responses_router, chat_router, messages_router, models_router, metrics_router):
         app.include_router(router(services))
     app.include_router(completions_router(services))

@@ -29,11 +29,11 @@ class PrefixMemo(Generic[AnyStr, Value]):
             _MAX_LENGTH, lambda entries: sum(len(entry.prefix) + _ENTRY_COST for entry in entries)
         )
 
-    def find(self, key: Hashable, whole: AnyStr) -> Value | None:
-        """Returns the value of the longest cached prefix of `whole`."""
+    def find(self, key: Hashable, whole: AnyStr, start: int = 0) -> Value | None:
+        """Returns the value of the longest cached prefix of `whole[start:]`."""
         with self._lock:
             entries = self._entries.get(key, ())
-        fitting = (entry for entry in entries if whole.startswith(entry.prefix))
+        fitting = (entry for entry in entries if whole.startswith(entry.prefix, start))
         longest = max(fitting, key=lambda entry: len(entry.prefix), default=None)
         return longest.value if longest else None
 

@@ -19,6 +19,7 @@ from trunkline_edge.core.ids import new_id
 from trunkline_edge.core.json_body import decode_body
 from trunkline_edge.dispatch import dispatch
 from trunkline_edge.http.bodies import LeftOutNotice, read_decoded, tenant_of
+from trunkline_edge.http.direct_route import DirectRoute
 from trunkline_edge.http.streaming import Events
 from trunkline_edge.http.turn_response import TurnResponse
 from trunkline_edge.services import Services
@@ -111,7 +112,7 @@ class CompletionEncoder:
 
 
 def completions_router(services: Services) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=DirectRoute)
     notice = LeftOutNotice()
 
     @router.post("/v1/completions")

@@ -17,6 +17,7 @@ from trunkline_edge.core.limits import MAX_EMBEDDING_INPUTS
 from trunkline_edge.core.request import TurnRequest
 from trunkline_edge.dispatch import dispatch
 from trunkline_edge.http.bodies import LeftOutNotice, read_decoded, tenant_of
+from trunkline_edge.http.direct_route import DirectRoute
 from trunkline_edge.http.streaming import Events
 from trunkline_edge.http.turn_response import Dialect, TurnResponse
 from trunkline_edge.services import Services
@@ -88,7 +89,7 @@ class EmbeddingEncoder:
 
 
 def embeddings_router(services: Services) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=DirectRoute)
     notice = LeftOutNotice()
 
     @router.post("/v1/embeddings")

@@ -1,6 +1,6 @@
 """The rule for a request's fields that no decoder reads: each is passed on, refused, or named as left out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -30,8 +30,15 @@ def extra_fields(body: bytes, request: msgspec.Struct, left_out: set[str]) -> di
 
     Those inside a group of settings, such as `reasoning.max_tokens`, are added to `left_out` instead.
     """
+    return unread_fields(raw_fields(body), request, left_out)
+
+
+def unread_fields(
+    fields: Mapping[str, msgspec.Raw], request: msgspec.Struct, left_out: set[str]
+) -> dict[str, bytes]:
+    """The same for a body that has been split into its fields."""
     extra = {}
-    for name, raw in raw_fields(body).items():
+    for name, raw in fields.items():
         if name not in request.__struct_fields__:
             if (value := bytes(raw)) != b"null" and not _is_neutral(name, value):
                 extra[name] = value

@@ -56,9 +56,7 @@ def decode_body(body: bytes, shape: type[_T], hook: Callable[[type, Any], Any] |
         try:
             return msgspec.json.decode(body, type=shape, dec_hook=hook)
         except msgspec.DecodeError:
-            # Escaped backslashes are rewritten first, so that each remaining backslash begins an escape.
-            mended, count = _LONE_SURROGATE.subn("\ufffd".encode(), body.replace(rb"\\", rb"\u005c"))
-            if not count:
+            if (mended := _without_lone_surrogates(body)) == body:
                 raise
             return msgspec.json.decode(mended, type=shape, dec_hook=hook)
     except msgspec.ValidationError as error:
@@ -67,6 +65,15 @@ def decode_body(body: bytes, shape: type[_T], hook: Callable[[type, Any], Any] |
         raise InvalidRequest(f"The body is not valid JSON: {error}") from error
     except RecursionError as error:
         raise _too_deep("The body") from error
+
+
+def _without_lone_surrogates(body: bytes) -> bytes:
+    """Keeps every position, by which errors and the input cache refer to the body."""
+    mended = bytearray(body)
+    # Escaped backslashes are masked first, so that each remaining backslash begins an escape.
+    for lone in _LONE_SURROGATE.finditer(body.replace(rb"\\", b"__")):
+        mended[lone.start() : lone.end()] = rb"\ufffd"
+    return bytes(mended)
 
 
 class _FieldName(str):
@@ -124,7 +131,7 @@ class _WholeTools(msgspec.Struct):
 
 
 class _WholeInput(msgspec.Struct):
-    input: list[dict[str, Any]]
+    input: list[msgspec.Raw]
 
 
 class WholeEntries:
@@ -137,6 +144,9 @@ class WholeEntries:
     def tools(self) -> list[dict[str, Any]]:
         return decode_body(self._body, _WholeTools).tools
 
+    def item(self, index: int) -> dict[str, Any]:
+        return decode_body(bytes(self._input[index]), dict[str, Any])
+
     @cached_property
-    def input(self) -> list[dict[str, Any]]:
+    def _input(self) -> list[msgspec.Raw]:
         return decode_body(self._body, _WholeInput).input

@@ -27,6 +27,8 @@ class TurnRequest:
     extra_fields: dict[str, bytes] = field(default_factory=dict)
     # The API's name for a part that holds a file, if the conversation has one.
     file_part_type: str | None = None
+    # It spares most requests a pass over their history.
+    has_hosted_items: bool = False
     purpose: Purpose = Purpose.ANSWER
     # Identifies the conversation, so that the router keeps it on one worker.
     thread_id: str | None = None

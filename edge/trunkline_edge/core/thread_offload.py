@@ -60,13 +60,14 @@ def charge_body(size: int) -> None:
         claim.quota.held_bytes, claim.size = total, size
 
 
-def is_huge_request() -> bool:
-    return (claim := _CLAIM.get()) is not None and claim.size > _HUGE_BYTES
+def body_size() -> int:
+    """The size of this request's body, with the items that it refers to."""
+    return claim.size if (claim := _CLAIM.get()) else 0
 
 
 async def off_loop_if(is_heavy: bool, work: Callable[[_A], _T], argument: _A) -> _T:
     """Calls `work(argument)`: on a thread within the key's quota if it is heavy, and otherwise inline."""
-    if not (is_heavy or is_huge_request()):
+    if not (is_heavy or body_size() > _HUGE_BYTES):
         return work(argument)
     async with claim.quota.threads if (claim := _CLAIM.get()) else contextlib.nullcontext():
         return await asyncio.to_thread(work, argument)

@@ -82,15 +82,21 @@ class BoundedHttp(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        # Slices of bytes would copy a large body several times over.
+        self._parse(memoryview(data))
+
+    def _parse(self, data: memoryview) -> None:
         room = MAX_HEAD_BYTES - self._head_bytes
         self._head_bytes += min(len(data), room)
-        super().data_received(data[:room])
+        super().data_received(data[:room])  # type: ignore[arg-type]
         if self._head_bytes >= MAX_HEAD_BYTES:
             message = f"The request's headers are larger than {MAX_HEAD_BYTES // 1024} KB."
             self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
         elif len(data) > room and not self.transport.is_closing():
-            # After an upgrade, the transport's protocol is the WebSocket's.
-            self.transport.get_protocol().data_received(data[room:])  # type: ignore[attr-defined]
+            if (protocol := self.transport.get_protocol()) is self:
+                self._parse(data[room:])
+            else:  # After an upgrade, it is the WebSocket's.
+                protocol.data_received(bytes(data[room:]))  # type: ignore[attr-defined]
 
     def on_message_begin(self) -> None:
         self._cancel_deadline()

@@ -16,6 +16,7 @@ from trunkline_protos.conversation_pb2 import (
     TOOL_KIND_CUSTOM,
     TOOL_KIND_SEARCH,
     Conversation,
+    Item,
     Tool,
     ToolCall,
     ToolChoice,
@@ -90,9 +91,11 @@ class Offers:
 
 def _offer_request(conversation: Conversation) -> tuple[OfferRequest, _Calls]:
     calls: _Calls = collections.defaultdict(list)
+    has_field = Item.HasField  # Protobuf is slow to find a method on each message.
     for position, item in enumerate(conversation.items):
-        if item.HasField("call"):
-            calls[_key((call := item.call).name), call.kind].append(position)
+        if has_field(item, "call"):
+            name = (call := item.call).name
+            calls[(name.namespace, name.name, name.server_side), call.kind].append(position)
     used = {key for key, _ in calls}
     used.update(_key(name) for name in conversation.tool_choice.among)
     undeclared = used.difference(_key(tool.name) for tool in conversation.tools)

@@ -3,7 +3,7 @@
 from trunkline_edge.core.errors import TooLarge
 from trunkline_edge.core.json_body import count_values
 from trunkline_edge.core.limits import MAX_GRAMMAR_CHARACTERS, MAX_ITEMS, MAX_PARTS, MAX_VALUES
-from trunkline_edge.core.thread_offload import is_huge_request, off_loop_if
+from trunkline_edge.core.thread_offload import body_size, off_loop_if
 from trunkline_protos.conversation_pb2 import TOOL_KIND_CUSTOM, Conversation
 
 
@@ -13,8 +13,8 @@ async def check_conversation(conversation: Conversation) -> None:
         raise TooLarge(f"The conversation has {num_items:,} items; the limit is {MAX_ITEMS:,}.")
     if sum(len(tool.lark) + len(tool.regex) for tool in conversation.tools) > MAX_GRAMMAR_CHARACTERS:
         raise TooLarge(f"The tools' grammars have more than {MAX_GRAMMAR_CHARACTERS:,} characters together.")
-    # A smaller conversation cannot exceed these limits: a part takes at least four bytes, and a value one.
-    if is_huge_request() or conversation.ByteSize() > min(4 * MAX_PARTS, MAX_VALUES):
+    # A smaller body cannot exceed these limits: a part takes at least three bytes, and a value one.
+    if body_size() > min(3 * MAX_PARTS, MAX_VALUES):
         await off_loop_if(True, _check_items, conversation)
 
 

@@ -54,7 +54,7 @@ class ModelWithExtras:
     async def generate(self, request: GenerateRequest) -> AsyncGenerator[Sequence[Event], None]:
         conversation, remembered = request.conversation, self._model.learned.refused_extras
         conversation.extra_fields.update(self._fields)
-        for part in file_parts(conversation):
+        for part in file_parts(conversation) if remembered else ():
             if self._key(part.file) in remembered:
                 part.ClearField("file")
         refused: list[int] = []

@@ -59,8 +59,9 @@ def arrange(conversation: Conversation, short_ids: bool) -> History:
     # Some servers number the calls of each turn from 0, so a result is for the latest turn with its id.
     unanswered: dict[str, tuple[ModelTurn, list[Exchange]]] = {}
     used_ids: set[str] = set()
+    kind_of = Item.WhichOneof  # Protobuf is slow to find a method on each message.
     for item in conversation.items[len(leading) :]:
-        kind = item.WhichOneof("kind")
+        kind = kind_of(item, "kind")
         if kind == "result":
             result = item.result
             if (waiting := unanswered.get(result.call_id)) and waiting[1]:
@@ -81,7 +82,9 @@ def arrange(conversation: Conversation, short_ids: bool) -> History:
             turn.steps.append(item)
             continue
         call_id = (call := item.call).call_id
-        exchange = Exchange(call, _fit_id(call_id, used_ids, short_ids))
+        is_fit = call_id and not short_ids and call_id not in used_ids
+        exchange = Exchange(call, call_id if is_fit else _new_id(call_id, len(used_ids)))
+        used_ids.add(exchange.call_id)
         if (waiting := unanswered.get(call_id)) and waiting[0] is turn:
             waiting[1].append(exchange)
         else:
@@ -95,17 +98,14 @@ def _is_instruction(item: Item) -> bool:
     return item.message.role == ROLE_SYSTEM and not has_image(item.message.parts)
 
 
-def _fit_id(call_id: str, used: set[str], short: bool) -> str:
-    if short or not call_id or call_id in used:
-        # Nine letters or digits, which is all that Mistral's templates take.
-        call_id = hashlib.sha256(f"{len(used)} {call_id}".encode()).hexdigest()[:9]
-    used.add(call_id)
-    return call_id
+def _new_id(call_id: str, num_earlier: int) -> str:
+    """Nine letters or digits, which is all that Mistral's templates take."""
+    return hashlib.sha256(f"{num_earlier} {call_id}".encode()).hexdigest()[:9]
 
 
 def _text_or_parts(parts: Sequence[Part]) -> str | Sequence[Part]:
     # Nearly every result is one text, and looping over a protobuf field costs more than the rest of its work.
-    if len(parts) == 1 and (text := (only := parts[0]).text) and not only.HasField("file"):
+    if len(parts) == 1 and (text := (only := parts[0]).text) and not Part.HasField(only, "file"):
         return text
     return parts if has_image(parts) or has_pdf(parts) else text_of(parts)
 

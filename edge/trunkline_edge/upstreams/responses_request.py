@@ -22,13 +22,37 @@ from trunkline_protos.conversation_pb2 import (
     Message,
     Part,
     Tool,
-    ToolCall,
     ToolChoice,
 )
 from trunkline_runtime.custom_tools import CUSTOM_INPUT_KEY
 
 _SAMPLING = ("temperature", "top_p", "top_logprobs")
 _MODES = {ToolChoice.MODE_AUTO: "auto", ToolChoice.MODE_NONE: "none", ToolChoice.MODE_REQUIRED: "required"}
+
+
+# A long history has hundreds of these, and a struct is built and encoded more quickly than a dict.
+class _Call(msgspec.Struct, tag="function_call", gc=False):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _CustomCall(msgspec.Struct, tag="custom_tool_call", gc=False):
+    call_id: str
+    name: str
+    input: str
+
+
+class _Output(msgspec.Struct, tag="function_call_output", gc=False):
+    call_id: str
+    output: str | list[Json]
+
+
+class _CustomOutput(_Output, tag="custom_tool_call_output"):
+    pass
+
+
+_Item = Json | msgspec.Struct
 
 
 def responses_request(spec: UpstreamRequestSpec) -> UpstreamRequest:
@@ -66,10 +90,6 @@ def _format(spec: UpstreamRequestSpec) -> Json:
     return {"format": {"type": "json_schema", **schema} if schema else {"type": "json_object"}}
 
 
-def _is_bare(tool: Tool | ToolCall, spec: UpstreamRequestSpec) -> bool:
-    return "custom" in spec.tool_types and tool.kind == TOOL_KIND_CUSTOM
-
-
 def _tools(spec: UpstreamRequestSpec) -> Json:
     choice = spec.conversation.tool_choice
     is_named = choice.mode == ToolChoice.MODE_REQUIRED and len(choice.among) == 1 and not choice.hosted_types
@@ -89,7 +109,7 @@ def _tools(spec: UpstreamRequestSpec) -> Json:
 
 
 def _tool(tool: Tool, spec: UpstreamRequestSpec) -> Json:
-    if not _is_bare(tool, spec):
+    if "custom" not in spec.tool_types or tool.kind != TOOL_KIND_CUSTOM:
         # `strict` is always sent, because this API's default is true.
         return {"type": "function", **function_fields(tool), "strict": tool.strict}
     name = tool.name.name
@@ -104,9 +124,10 @@ class _Items:
         self.has_images = False
         self.has_reasoning = False
         self._spec = spec
+        self._takes_custom = "custom" in spec.tool_types
 
-    def write(self, entries: Sequence[Message | ModelTurn]) -> list[Json]:
-        items: list[Json] = []
+    def write(self, entries: Sequence[Message | ModelTurn]) -> list[_Item]:
+        items: list[_Item] = []
         for entry in entries:
             if isinstance(entry, ModelTurn):
                 items += self._turn(entry)
@@ -127,9 +148,10 @@ class _Items:
         self.has_images = True
         return {"type": "input_image", "image_url": part.image_url, "detail": part.image_detail or "auto"}
 
-    def _turn(self, turn: ModelTurn) -> list[Json]:
-        items: list[Json] = []
-        results: list[Json] = []
+    def _turn(self, turn: ModelTurn) -> list[_Item]:
+        items: list[_Item] = []
+        results: list[_Item] = []
+        has_more_than_reasoning = bool(turn.exchanges)
         for step in turn.steps:
             if isinstance(step, Exchange):
                 call, result = self._exchange(step)
@@ -137,8 +159,9 @@ class _Items:
                 results.append(result)
             elif item := self._step(step):
                 items.append(item)
+                has_more_than_reasoning |= item["type"] != "reasoning"
         # OpenAI refuses reasoning that no message or call follows.
-        return items + results if results or any(item["type"] != "reasoning" for item in items) else []
+        return items + results if has_more_than_reasoning else []
 
     def _step(self, step: Item) -> Json | None:
         if step.HasField("hosted_json"):
@@ -163,16 +186,11 @@ class _Items:
             **({"encrypted_content": sealed} if sealed else {}),
         }
 
-    def _exchange(self, exchange: Exchange) -> tuple[Json, Json]:
+    def _exchange(self, exchange: Exchange) -> tuple[_Item, _Item]:
         call, call_id, result = exchange.call, exchange.call_id, exchange.result
-        if _is_bare(call, self._spec):
-            kind, result_kind = "custom_tool_call", "custom_tool_call_output"
-            key, value = "input", msgspec.json.decode(call.arguments)[CUSTOM_INPUT_KEY]
-        else:
-            kind, result_kind = "function_call", "function_call_output"
-            key, value = "arguments", self._spec.replayed_arguments(call.arguments)
         output = result if isinstance(result, str) else self._parts(result)
-        return (
-            {"type": kind, "call_id": call_id, "name": call.name.name, key: value},
-            {"type": result_kind, "call_id": call_id, "output": output},
-        )
+        if self._takes_custom and call.kind == TOOL_KIND_CUSTOM:
+            text = msgspec.json.decode(call.arguments)[CUSTOM_INPUT_KEY]
+            return _CustomCall(call_id, call.name.name, text), _CustomOutput(call_id, output)
+        arguments = self._spec.replayed_arguments(call.arguments)
+        return _Call(call_id, call.name.name, arguments), _Output(call_id, output)

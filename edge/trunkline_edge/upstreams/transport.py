@@ -46,8 +46,10 @@ _MIN_SECRET_CHARACTERS = 6
 
 
 def decode(data: bytes, decoder: msgspec.json.Decoder[_T]) -> _T:
-    with contextlib.suppress(ValueError, RecursionError):
+    try:
         return decoder.decode(data)
+    except (ValueError, RecursionError):
+        pass
     try:
         return decode_body(data, cast(type[_T], decoder.type))
     except InvalidRequest as error:

@@ -10,6 +10,7 @@ from trunkline_edge.apis.fields import Json
 from trunkline_edge.apis.mcp_steps import keep_answer_parsable
 from trunkline_edge.dispatch import dispatch
 from trunkline_edge.http.bodies import LeftOutNotice, read_decoded, tenant_of, while_connected
+from trunkline_edge.http.direct_route import DirectRoute
 from trunkline_edge.http.turn_response import Dialect, TurnResponse
 from trunkline_edge.services import Services
 
@@ -22,7 +23,7 @@ DIALECT = Dialect(frame=_frame, trailer=b"data: [DONE]\n\n")
 
 
 def chat_router(services: Services) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=DirectRoute)
     notice = LeftOutNotice()
 
     @router.post("/v1/chat/completions")

@@ -8,13 +8,14 @@ from trunkline_edge.apis.messages.decoder import decode_request
 from trunkline_edge.apis.messages.encoder import MessageEncoder
 from trunkline_edge.dispatch import count_tokens, dispatch
 from trunkline_edge.http.bodies import LeftOutNotice, json_response, read_decoded, tenant_of, while_connected
+from trunkline_edge.http.direct_route import DirectRoute
 from trunkline_edge.http.turn_response import Dialect, TurnResponse
 from trunkline_edge.services import Services
 from trunkline_runtime.errors import InvalidRequest
 
 
 def messages_router(services: Services) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=DirectRoute)
     notice = LeftOutNotice()
 
     @router.post("/v1/messages")

@@ -11,7 +11,7 @@ from trunkline_edge.apis.responses.history import add_items
 from trunkline_edge.apis.responses.input_cache import ParsedBody
 from trunkline_edge.apis.responses.tools import add_tools, set_tool_choice
 from trunkline_edge.core.errors import TooManyFields
-from trunkline_edge.core.extra_fields import extra_fields, leave_out_fields
+from trunkline_edge.core.extra_fields import leave_out_fields, unread_fields
 from trunkline_edge.core.json_body import WholeEntries, decode_body, raw_fields
 from trunkline_edge.core.mcp_request import ServerToolsRequest
 from trunkline_edge.core.model_catalog import EFFORTS
@@ -51,7 +51,7 @@ def decode_parsed(parsed: ParsedBody) -> DecodedResponsesRequest:
         sampling=_sampling(request), reasoning_effort=_effort(request), hints=_hints(request)
     )
     turn = TurnRequest(request.model, conversation, ServerToolsRequest(max_calls=request.max_tool_calls))
-    _note_left_out(turn, parsed.rest, request)
+    _note_left_out(turn, parsed)
     if request.instructions:
         add_items(turn, [wire.Item(role="system", content=request.instructions)], whole)
     listed = parsed.add_input(turn)
@@ -69,8 +69,9 @@ def decode_parsed(parsed: ParsedBody) -> DecodedResponsesRequest:
     return DecodedResponsesRequest(turn, bool(request.stream), echo)
 
 
-def _note_left_out(turn: TurnRequest, body: bytes, request: wire.Request) -> None:
-    leave_out_fields(extra_fields(body, request, turn.left_out), turn.left_out)
+def _note_left_out(turn: TurnRequest, parsed: ParsedBody) -> None:
+    request, given = parsed.request, parsed.fields or raw_fields(parsed.rest)
+    leave_out_fields(unread_fields(given, request, turn.left_out), turn.left_out)
     if request.truncation not in (None, "disabled"):
         turn.left_out.add("truncation")
     if any(wanted not in _INCLUDED for wanted in request.include or ()):

@@ -48,7 +48,8 @@ def add_items(turn: TurnRequest, items: Sequence[wire.Item], whole: WholeEntries
                 continue
             mcp.end_round()
             if item.type in _HOSTED:
-                conversation.items.add(hosted_json=json_text(whole.input[index], "the item"))
+                turn.has_hosted_items = True
+                conversation.items.add(hosted_json=json_text(whole.item(index), "the item"))
             else:
                 _add_item(turn, item)
         except InvalidRequest as error:

@@ -4,8 +4,9 @@ A history is found by its bytes, whether it was sent again, held by a WebSocket 
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Hashable, Sequence
+import re
+import secrets
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -22,9 +23,13 @@ from trunkline_runtime.prefix_memo import PrefixMemo
 # A smaller body is decoded as quickly without the cache, and a larger one would take over half of it.
 MIN_BYTES = 64 * 1024
 _MAX_BYTES = 8_000_000
-_OPENING_BYTES = 8 * 1024
+# These tell conversations apart. An agent's all begin with several kilobytes of the same instructions.
+_OPENING_BYTES = 32 * 1024
 # A request that is retried or edited differs in its last items.
 _NUM_UNSETTLED = 2
+_INPUT = re.compile(rb'"input"\s*:\s*\[')
+# A name that no request has.
+_PROBE = secrets.token_hex()
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class _DecodedStart:
     conversation: bytes = b""
     left_out: frozenset[str] = frozenset()
     file_part_type: str | None = None
+    has_hosted_items: bool = False
     # The JSON of the items that list tools.
     listings: tuple[bytes, ...] = ()
 
@@ -50,9 +56,11 @@ class ParsedBody:
     rest: bytes
     request: wire.Request
     start: _DecodedStart = _DecodedStart()
-    # The JSON of the whole `input`, and a function that caches the start of it.
+    # The JSON of the `input` in `rest`, and a function that caches a longer start.
     array: bytes = b""
-    keep: Callable[[bytes, _DecodedStart], None] | None = None
+    keep: Callable[[_DecodedStart], None] | None = None
+    # The other fields of `rest`, if it has been split already.
+    fields: Mapping[str, msgspec.Raw] | None = None
 
     @classmethod
     def whole(cls, body: bytes) -> "ParsedBody":
@@ -68,10 +76,10 @@ class ParsedBody:
         start, items, whole = self.start, self.items, WholeEntries(self.body)
         if self.keep and (count := num_settled(items[:-_NUM_UNSETTLED])):
             start, items = self._extended(count, whole), items[count:]
-            self.keep(self.array[: start.end], start)
+            self.keep(start)
         turn.conversation.MergeFromString(start.conversation)
         turn.left_out |= start.left_out
-        turn.file_part_type = start.file_part_type
+        turn.file_part_type, turn.has_hosted_items = start.file_part_type, start.has_hosted_items
         add_items(turn, items, whole, start.num_items)
         return listed_tools([*(decode_body(listing, wire.Item) for listing in start.listings), *items])
 
@@ -79,16 +87,17 @@ class ParsedBody:
         """Decodes that many more items."""
         start, items, added = self.start, self.items[:count], TurnRequest("", Conversation())
         add_items(added, items, whole, start.num_items)
-        texts, end = decode_body(b"[" + self.array[start.end :], list[msgspec.Raw]), len(self.array)
+        texts, end = decode_body(self.array, list[msgspec.Raw]), len(self.array)
         for text in reversed(texts[count:]):
             end = self.array.rindex(text, 0, end)
         listings = (bytes(text) for text, item in zip(texts, items, strict=False) if lists_tools(item))
         return _DecodedStart(
             start.num_items + count,
-            end,
+            start.end + end - len(b"["),
             start.conversation + added.conversation.SerializeToString(),
             start.left_out | added.left_out,
             added.file_part_type or start.file_part_type,
+            added.has_hosted_items or start.has_hosted_items,
             (*start.listings, *listings),
         )
 
@@ -108,18 +117,24 @@ class InputCache:
         return ParsedBody.whole(body)
 
     def _parse_rest(self, tenant: str, body: bytes) -> ParsedBody | None:
-        fields = raw_fields(body)
-        if not (array := bytes(fields.get("input", b""))).startswith(b"["):
+        """Finds `input` by its name, since even skipping over a long history's JSON is slow."""
+        if not (found := _INPUT.search(body)):
             return None
-        key: Hashable = tenant, hash((bytes(fields.get("prompt_cache_key", b"")), array[:_OPENING_BYTES]))
-        start = self._starts.find(key, array) or _DecodedStart()
-        rest = msgspec.json.encode(fields | {"input": msgspec.Raw(b"[" + array[start.end :])})
-        parsed = ParsedBody(
-            body,
-            rest,
-            decode_body(rest, wire.Request),
-            start,
-            array,
-            functools.partial(self._starts.keep, key),
-        )
-        return None if replaces_earlier(parsed.items) else parsed
+        head, at = body[: found.start()], found.end() - len(b"[")
+        key: Hashable = tenant, hash(body[at : at + _OPENING_BYTES])
+        start = self._starts.find(key, body, at) or _DecodedStart()
+        undecoded = b"[" + body[at + start.end :]
+        # Under another name, it shows itself as a field of the request, and as its only `input`.
+        fields = raw_fields(b'%b"%b":%b' % (head, _PROBE.encode(), undecoded))
+        if _PROBE not in fields or "input" in fields:
+            return None
+        rest = b'%b"input":%b' % (head, undecoded)
+        request = decode_body(rest, wire.Request)
+
+        def keep(longer: _DecodedStart) -> None:
+            if longer.end >= _OPENING_BYTES:
+                self._starts.keep(key, body[at : at + longer.end], longer)
+
+        parsed = ParsedBody(body, rest, request, start, bytes(fields.pop(_PROBE)), keep, fields)
+        # A start ends in a comma, so an item must follow.
+        return parsed if parsed.items and not replaces_earlier(parsed.items) else None

@@ -13,6 +13,7 @@ from trunkline_edge.apis.responses.websocket import ResponsesSocket
 from trunkline_edge.core.request import Purpose
 from trunkline_edge.dispatch import count_tokens, dispatch
 from trunkline_edge.http.bodies import LeftOutNotice, json_response, read_body, tenant_of, while_connected
+from trunkline_edge.http.direct_route import DirectRoute
 from trunkline_edge.http.turn_response import Dialect, TurnResponse
 from trunkline_edge.services import Services
 
@@ -35,7 +36,7 @@ class _CompactionEncoder(ResponseEncoder):
 
 
 def responses_router(services: Services) -> APIRouter:
-    router = APIRouter()
+    router = APIRouter(route_class=DirectRoute)
     notice, inputs = LeftOutNotice(), InputCache()
 
     def history_of(http: Request) -> ResponseHistory:

@@ -95,6 +95,40 @@ def test_any_history_is_decoded_as_it_is_without_the_cache():
     assert num_hits > 400
 
 
+def test_any_json_around_a_known_history_means_what_it_does_without_the_cache():
+    """The history may stand in the wrong place, twice, cut short, or beside values that do not decode."""
+    items = [*exchange("a"), {"type": "web_search_call"}, said("cut \ud83d \\"), *exchange("b"), said("Go.")]
+    known, cache, rng, num_hits = json.dumps(items), InputCache(), random.Random(0), 0
+    start, last = (
+        known[: known.index('{"type": "function_call_output", "call_id": "b"')],
+        json.dumps(items[-1]),
+    )
+    cut = known[: known.index('{"type": "function_call", "call_id": "b"')]
+    odd = '{"role": "user", "content": "Odd.", "unknown": 1e999}'
+    arrays = [known] * 6 + [f"{cut}]", f"{start}]", f"{cut}{last}]", f"{cut}{odd}]", f"[{last}]", "7", cut]
+    places = ['"input": %s'] * 4 + [
+        '"input"\n:%s',
+        '"\\u0069nput": %s',
+        '"x": {"input": %s}',
+        '"\\"input": %s',
+    ]
+    others = [
+        '"model": "m"',
+        '"model": 5',
+        '"x": 1',
+        '"instructions": "\\"input\\": [\\ude00"',
+        '"grammar": "a"',
+    ]
+    for _ in range(1000):
+        fields = [rng.choice(places) % rng.choice(arrays) for _ in range(rng.choice([1, 1, 2]))]
+        fields += rng.sample(others, rng.randrange(3))
+        body = f"{{{','.join(rng.sample(fields, len(fields)))}}}".encode()
+        expected = outcome(lambda body=body: decode_request(body))
+        assert outcome(lambda body=body: decode_parsed(cache.parse("", body))) == expected, body
+        num_hits += not isinstance(expected, str) and cache.parse("", body).start.num_items > 0
+    assert num_hits > 100
+
+
 @pytest.fixture
 def decoded_items(monkeypatch):
     add, items = history._add_item, []
