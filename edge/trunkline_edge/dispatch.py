@@ -17,7 +17,7 @@ from trunkline_edge.core.events import (
     TurnEvent,
 )
 from trunkline_edge.core.extra_fields import TEMPLATE_FIELDS, leave_out_fields
-from trunkline_edge.core.interfaces import LocalModel, Model
+from trunkline_edge.core.interfaces import Model, is_local
 from trunkline_edge.core.request import Purpose, TurnRequest
 from trunkline_edge.core.thread_offload import HEAVY_ITEMS, off_loop_if
 from trunkline_edge.core.token_estimate import estimate_tokens
@@ -91,14 +91,12 @@ async def _admit(services: Services, request: TurnRequest, tenant: str) -> Route
     await check_conversation(conversation)
     caller = services.keys.caller(tenant)
     if name in routes.models:
-        # Two models' vectors must never mix.
-        falls_back = not conversation.HasField("embedding")
-        plan = routes.plan(name, caller.may_use, _affinity(request), falls_back)
+        plan = routes.plan(request, caller.may_use, _affinity(request))
     else:
         upstream = await _upstream(services, name)
         name = name if upstream else await services.workers.full_name(name, caller.may_use)
         caller.check_model(upstream.name if upstream else name)
-        plan = RoutePlan(routes, [name], None)
+        plan = RoutePlan([name])
     caller.admit_turn(request.server_tools)
     return plan
 
@@ -145,9 +143,7 @@ async def _start(
     if request.purpose is Purpose.PREWARM:
         events = _prewarm(services, request, model)
     elif request.purpose is Purpose.PLAIN:
-        events = run_plain(
-            conversation, model, None if isinstance(model, LocalModel) else MAX_UPSTREAM_INPUTS
-        )
+        events = run_plain(conversation, model, None if is_local(model) else MAX_UPSTREAM_INPUTS)
     elif request.purpose is Purpose.COMPACT:
         events = compact(conversation, services.offers, model)
     elif server_tools.entries or answered or search:
@@ -157,7 +153,7 @@ async def _start(
         events = turn.run()
     else:
         events = run_turn(conversation, services.offers, model)
-    if services.config.idle_prefill and isinstance(model, LocalModel):
+    if services.config.idle_prefill and is_local(model):
         events = services.idle_prefill.follow(request, _thread(request), events)
     events = services.keys.caller(tenant).until_revoked(events)
     return RunningTurn(services.monitor.watch(events, model=request.model, left_out=left_out), left_out)
@@ -173,7 +169,7 @@ async def _count(services: Services, request: TurnRequest) -> TokenCount:
     model, left_out, _ = await _find_model(services, request)
     await services.files.read_all(request, False, left_out)
     shown = await _first_round(services, request)
-    if isinstance(model, LocalModel):
+    if is_local(model):
         return TokenCount(await model.count_tokens(shown), {}, left_out)
     return TokenCount(estimate_tokens(shown.conversation), {ESTIMATE_HEADER: "true"}, left_out)
 
@@ -190,7 +186,8 @@ async def _find_model(services: Services, request: TurnRequest) -> tuple[Model, 
     (caller := services.keys.caller(conversation.tenant)).check_model(upstream.name if upstream else name)
     model = upstream or _local_model(services, request)
     current_context().model = services.upstreams.label(name) if upstream else name
-    left_out = request.left_out.union(model.left_out(conversation))
+    has_hosted = request.has_hosted_items or conversation.hosted_tools
+    left_out = request.left_out.union(model.left_out(conversation) if has_hosted else ())
     config = services.search_for(caller)
     limits = declare_search(conversation, request.server_tools.search, config is not None, left_out)
     search = WebSearch(config, limits, services.broker, conversation.tenant) if config and limits else None
@@ -225,7 +222,7 @@ async def _first_round(services: Services, request: TurnRequest) -> GenerateRequ
 async def _prewarm(services: Services, request: TurnRequest, model: Model) -> TurnBatches:
     """Prefills a local model's KV cache. An upstream is skipped, since that would cost money or quota."""
     usage = Usage()
-    if isinstance(model, LocalModel) and request.conversation.items:
+    if is_local(model) and request.conversation.items:
         shown = await _first_round(services, request)
         shown.prefill_only = True
         async with aclosing(model.generate(shown)) as batches:

@@ -1,10 +1,11 @@
 """Routes: model names that try each of several models in turn, for any kind of request."""
 
+import functools
 import logging
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import cachetools
@@ -19,6 +20,7 @@ from trunkline_edge.core.errors import (
     quoted,
     report_for,
 )
+from trunkline_edge.core.request import Purpose, TurnRequest
 from trunkline_edge.telemetry.request_context import current_context
 from trunkline_protos.inference_pb2 import DescribeResponse
 from trunkline_runtime.config.routes import RouteConfig
@@ -48,51 +50,58 @@ class Affinity:
     is_new: bool
 
 
+class Rests:
+    """The models that failed lately, which routes try last."""
+
+    def __init__(self) -> None:
+        self._ends: dict[str, float] = {}
+
+    def __contains__(self, model: str) -> bool:
+        return model in self._ends and self._ends[model] > time.monotonic()
+
+    def begin(self, model: str, error: TrunklineError) -> None:
+        report = report_for(error)
+        is_lasting = report.status == 429 and "retry-after" not in report.headers
+        asked = LONG_REST_SECONDS if is_lasting else int(report.headers.get("retry-after", 0))
+        seconds = min(max(asked, REST_SECONDS), MAX_REST_SECONDS)
+        self._ends[model] = time.monotonic() + seconds
+        logger.warning("%r failed with %s, so routes try it last for %d s.", model, report.code, seconds)
+
+    def end(self, model: str) -> None:
+        self._ends.pop(model, None)
+
+
 class Routes:
     """The configured routes, with the models that rest and the model of each conversation."""
 
     def __init__(self, routes: Mapping[str, RouteConfig]) -> None:
         self.models = {name: route.models for name, route in routes.items()}
-        self._rest_ends: dict[str, float] = {}
+        # Many a model serves chats and no plain completions, so an editor must not move the agents on.
+        self._chat_rests, self._plain_rests = Rests(), Rests()
         self._homes: cachetools.TTLCache[int, str] = cachetools.TTLCache(_MAX_CONVERSATIONS, AFFINITY_SECONDS)
 
-    def plan(
-        self, name: str, may_use: Callable[[str], bool], affinity: Affinity | None, falls_back: bool
-    ) -> "RoutePlan":
+    def plan(self, request: TurnRequest, may_use: Callable[[str], bool], affinity: Affinity) -> "RoutePlan":
         """Orders a route's models for one request, and leaves out those that its key may not use."""
-        current_context().route = name
-        listed = self.models[name] if falls_back else self.models[name][:1]
+        current_context().route = name = request.model
+        # Two models' vectors must never mix.
+        listed = self.models[name][:1] if request.conversation.HasField("embedding") else self.models[name]
         if not (models := list(filter(may_use, listed))):
             raise Forbidden(f"This API key may use none of the models of the route {quoted(name)}.")
-        home = self._homes.get(affinity.key) if affinity and not affinity.is_new else None
+        home = None if affinity.is_new else self._homes.get(affinity.key)
+        rests = self._plain_rests if request.purpose is Purpose.PLAIN else self._chat_rests
         # A model that rests is still tried, but last, so a route never refuses without asking.
-        models.sort(key=lambda model: (self.is_resting(model), model != home))
-        return RoutePlan(self, models, affinity)
-
-    def is_resting(self, model: str) -> bool:
-        return model in self._rest_ends and self._rest_ends[model] > time.monotonic()
-
-    def note_answer(self, model: str, affinity: Affinity | None) -> None:
-        self._rest_ends.pop(model, None)
-        if affinity:
-            self._homes[affinity.key] = model
-
-    def rest(self, model: str, error: TrunklineError) -> None:
-        report = report_for(error)
-        is_lasting = report.status == 429 and "retry-after" not in report.headers
-        asked = LONG_REST_SECONDS if is_lasting else int(report.headers.get("retry-after", 0))
-        seconds = min(max(asked, REST_SECONDS), MAX_REST_SECONDS)
-        self._rest_ends[model] = time.monotonic() + seconds
-        logger.warning("%r failed with %s, so routes try it last for %d s.", model, report.code, seconds)
+        models.sort(key=lambda model: (model in rests, model != home))
+        return RoutePlan(models, rests, functools.partial(self._homes.__setitem__, affinity.key))
 
 
 @dataclass(frozen=True)
 class RoutePlan:
     """The models that one request tries, in order. The request's context records who answered."""
 
-    routes: Routes
     models: Sequence[str]
-    affinity: Affinity | None
+    rests: Rests = field(default_factory=Rests)
+    # Takes the model that answers, with which the conversation then stays.
+    settle: Callable[[str], None] = lambda _model: None
 
     async def probe(self, ask: Callable[[str], Awaitable[_T]]) -> _T:
         """Returns the first answer that `ask` gets for a model's name."""
@@ -116,7 +125,7 @@ class RoutePlan:
         context, failures = current_context(), {}
         for position, model in enumerate(self.models, 1):
             held: list[_T] | None = []
-            context.has_fallback = not all(map(self.routes.is_resting, self.models[position:]))
+            context.has_fallback = any(later not in self.rests for later in self.models[position:])
             try:
                 async with aclosing(start(model)) as steps:
                     async for step in steps:
@@ -127,7 +136,8 @@ class RoutePlan:
                             context.answered_by, earlier, held = model, held, None
                             context.has_fallback = False
                             if not is_probe:
-                                self.routes.note_answer(model, self.affinity)
+                                self.rests.end(model)
+                                self.settle(model)
                             for each in earlier:
                                 yield each
                         yield step
@@ -135,7 +145,7 @@ class RoutePlan:
             except TrunklineError as error:
                 # It rests even after output, so that the client's retry goes to the next model.
                 if is_down := _is_down(error):
-                    self.routes.rest(model, error)
+                    self.rests.begin(model, error)
                 if held is None:
                     raise
                 failures[model] = error

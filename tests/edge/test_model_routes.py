@@ -43,6 +43,7 @@ def config(state, mock, worker, monkeypatch):  # noqa: F811
         routes.auto.models = ["{MODEL}", "chat-1"]
         routes.cloud.models = ["resp-1", "resp-unlisted"]
         routes.chat-short.models = ["{MODEL}"]
+        routes.mixed.models = ["resp-1", "{MODEL}"]
         [upstreams.lab]
         kind = "chat"
         models = ["chat-*"]
@@ -267,14 +268,14 @@ async def test_a_key_gets_only_its_own_models_of_a_route(edge, state, worker, up
     assert await who(edge, headers=local) == MODEL and not upstream.requests
     listed = (await edge.http.get("/v1/models", headers=local)).json()["models"]
     assert {each["slug"]: each["context_window"] for each in listed} == dict.fromkeys(
-        (MODEL, "auto", "chat-short"), 8192
+        (MODEL, "auto", "chat-short", "mixed"), 8192
     )
     assert (await edge.http.get("/v1/models", headers=named)).json()["data"] == []
 
 
 async def test_the_catalog_has_a_route_as_its_first_model_with_the_largest_context(edge):
     models = {each["slug"]: each for each in (await edge.http.get("/v1/models")).json()["models"]}
-    assert list(models)[-3:] == ["auto", "cloud", "chat-short"]
+    assert list(models)[-4:] == ["auto", "cloud", "chat-short", "mixed"]
     assert (models["auto"]["context_window"], models["auto"]["input_modalities"]) == (32_768, ["text"])
     assert models["cloud"]["description"] == "Route on resp-1, then resp-unlisted"
     assert (await edge.http.get("/v1/models/auto")).json()["id"] == "auto"
@@ -285,6 +286,14 @@ async def test_embeddings_never_move_on(edge, upstream):
     upstream.overrides["/v1/embeddings"] = NO_QUOTA
     refusal = error_of(await edge.http.post("/v1/embeddings", json=body(model="cloud")), 429)
     assert refusal["message"].count("No credit") == 1
+
+
+async def test_a_model_that_serves_no_completions_stays_first_for_chats(edge, upstream):
+    upstream.overrides["/v1/completions"] = error(404, "This is a chat model.")
+    completion = await edge.http.post("/v1/completions", json={"model": "mixed", "prompt": "a"})
+    assert completion.headers[HEADER] == MODEL
+    upstream.will(Turn("a"))
+    assert await who(edge, model="mixed") == "resp-1"
 
 
 async def test_a_count_or_a_prewarm_ends_no_rest(edge, upstream):

@@ -1,7 +1,7 @@
 """The protocols that the turn loop depends on: the toolbroker, its MCP servers, and a model."""
 
 from collections.abc import AsyncGenerator, Sequence, Set
-from typing import Protocol, runtime_checkable
+from typing import Protocol, TypeGuard
 
 from trunkline_protos.conversation_pb2 import Conversation, Event
 from trunkline_protos.inference_pb2 import GenerateRequest
@@ -48,8 +48,12 @@ class Model(Protocol):
         """Yields the events that are ready together. Closing it stops the work."""
 
 
-@runtime_checkable
 class LocalModel(Model, Protocol):
     """A model on our workers, which also take `prefill_only`."""
 
     async def count_tokens(self, request: GenerateRequest) -> int: ...
+
+
+def is_local(model: Model) -> TypeGuard[LocalModel]:
+    """`isinstance` would gather the protocol's members anew on each call."""
+    return hasattr(model, "count_tokens")
