@@ -2,13 +2,14 @@
 
 import asyncio
 import difflib
+import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Literal
 
 from trunkline_edge.core.errors import quoted
 from trunkline_edge.upstreams.pool import Upstream
-from trunkline_protos.conversation_pb2 import Conversation, Item, Message, Part, Sampling
+from trunkline_protos.conversation_pb2 import Conversation, Embedding, Input, Item, Message, Part, Sampling
 from trunkline_protos.inference_pb2 import GenerateRequest
 from trunkline_runtime.errors import TrunklineError
 
@@ -20,6 +21,7 @@ TURN_SECONDS = 60
 _OUTPUT_TOKENS = 16
 # A pattern may also match models that do not chat, such as those for speech.
 _MAX_MATCHES_TRIED = 3
+_DOES_NOT_CHAT = re.compile(r"not support chat|not a chat model|embedding model", re.IGNORECASE)
 
 
 async def try_upstream(upstream: Upstream) -> AsyncIterator[Finding]:
@@ -67,10 +69,18 @@ async def _ask_any(upstream: Upstream, names: Sequence[str]) -> Finding:
 
 
 async def _ask(upstream: Upstream, name: str) -> Finding:
-    conversation = Conversation(
-        items=[Item(message=Message(parts=[Part(text="Say OK.")]))],
-        sampling=Sampling(max_output_tokens=_OUTPUT_TOKENS),
-    )
+    """A model that says that it does not chat is fine if it embeds."""
+    question = Item(message=Message(parts=[Part(text="Say OK.")]))
+    chat = Conversation(items=[question], sampling=Sampling(max_output_tokens=_OUTPUT_TOKENS))
+    verdict, text = await _send(upstream, name, chat)
+    if verdict == "fault" and _DOES_NOT_CHAT.search(text):
+        embedding = Conversation(embedding=Embedding(inputs=[Input(text="OK")]))
+        if (await _send(upstream, name, embedding))[0] == "fine":
+            return "fine", f"{quoted(name)} makes embeddings."
+    return verdict, text
+
+
+async def _send(upstream: Upstream, name: str, conversation: Conversation) -> Finding:
     try:
         batches = (await upstream.model(name)).generate(GenerateRequest(conversation=conversation))
         async with asyncio.timeout(TURN_SECONDS), aclosing(batches):

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tests.edge.upstreams.replies import Turn, error
+from tests.edge.upstreams.replies import Turn, error, whole
 from trunkline_edge.upstreams.pool import connected_upstreams
 from trunkline_edge.upstreams.trial import try_upstream
 
@@ -24,6 +24,12 @@ async def test_a_model_that_is_listed_but_refused_is_a_fault(config, mock):
     [disabled, refused] = sorted(await findings(config, "plan", "co-chat", "co-disabled"), reverse=True)
     assert disabled.startswith("fault") and "not enabled for the account" in disabled
     assert refused.startswith("fault") and "each plan, organisation and app" in refused
+
+
+async def test_an_embedding_model_is_no_fault_whatever_its_name(config, mock):
+    mock.will(error(400, '"chat-1" does not support chat'))
+    mock.overrides["/v1/embeddings"] = whole({"data": [{"embedding": [1]}]})
+    assert await findings(config, "lab", "chat-1") == ["fine: 'chat-1' makes embeddings."]
 
 
 async def test_a_misspelt_name_and_an_idle_pattern_are_named(config, mock):
