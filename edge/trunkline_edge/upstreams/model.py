@@ -6,7 +6,7 @@ import re
 from collections.abc import AsyncGenerator, Callable, Sequence, Set
 from contextlib import aclosing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
@@ -144,7 +144,7 @@ class UpstreamModel:
     learned: LearnedQuirks
     delta_interval_ms: float
 
-    @property
+    @cached_property
     def vendor(self) -> Vendor:
         return vendor_of(self.transport.config, self.facts.server, self.name)
 

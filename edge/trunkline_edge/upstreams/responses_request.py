@@ -130,7 +130,7 @@ class _Items:
         items: list[_Item] = []
         for entry in entries:
             if isinstance(entry, ModelTurn):
-                items += self._turn(entry)
+                self._add_turn(entry, items)
             else:
                 is_system = entry.role == ROLE_SYSTEM and not self._spec.quirks.system_first
                 role = "developer" if is_system else "user"
@@ -148,10 +148,9 @@ class _Items:
         self.has_images = True
         return {"type": "input_image", "image_url": part.image_url, "detail": part.image_detail or "auto"}
 
-    def _turn(self, turn: ModelTurn) -> list[_Item]:
-        items: list[_Item] = []
+    def _add_turn(self, turn: ModelTurn, items: list[_Item]) -> None:
         results: list[_Item] = []
-        has_more_than_reasoning = bool(turn.exchanges)
+        start, has_said = len(items), False
         for step in turn.steps:
             if isinstance(step, Exchange):
                 call, result = self._exchange(step)
@@ -159,9 +158,11 @@ class _Items:
                 results.append(result)
             elif item := self._step(step):
                 items.append(item)
-                has_more_than_reasoning |= item["type"] != "reasoning"
-        # OpenAI refuses reasoning that no message or call follows.
-        return items + results if has_more_than_reasoning else []
+                has_said |= item["type"] != "reasoning"
+        if results:
+            items += results
+        elif not has_said:  # OpenAI refuses reasoning that no message or call follows.
+            del items[start:]
 
     def _step(self, step: Item) -> Json | None:
         if step.HasField("hosted_json"):

@@ -133,8 +133,9 @@ def _add_tool(conversation: Conversation, tool: wire.Tool, namespace: wire.Tool 
         added.kind = TOOL_KIND_CUSTOM
         return echo | {"format": _set_format(added, tool.format)}
     added.strict = bool(tool.strict)
-    added.parameters_json = fields.parameters_json(name, tool.parameters)
-    return echo | {"parameters": tool.parameters, "strict": added.strict}
+    added.parameters_json = schema = fields.parameters_json(name, tool.parameters)
+    # A stream repeats the echo, so the schema is encoded only once.
+    return echo | {"parameters": tool.parameters and msgspec.Raw(schema), "strict": added.strict}
 
 
 def _set_format(tool: Tool, declared: wire.CustomFormat | None) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -56,7 +57,7 @@ async def respond(request_body, broker, model):
     leave_out(request.turn.conversation, hosted_types(request.turn.conversation))
     async for events in run_turn(request.turn.conversation, tool_offers.Offers(broker), model):
         encoder.encode(events)
-    return encoder.result()
+    return json.loads(msgspec.json.encode(encoder.result()))
 
 
 def test_messages_keep_their_places_and_need_no_output_fields():
