@@ -2,7 +2,7 @@
 
 import time
 import timeit
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,8 +36,9 @@ class _Attention:
 class PassCosts:
     """A pass's cost model: matmul time, measured at load, plus attention time, learnt from real passes.
 
-    Batch tokens share the read of the weights but not of the KV cache, so draft tokens gain less in a long
-    conversation. Large batches use the tiled attention kernel, whose cost is learnt separately.
+    Every batch token attends to the whole KV cache, so draft tokens gain less in a long conversation.
+    Attention's cost is learnt separately for a lone token, which pays for fetching that cache from memory,
+    for small batches, which share the fetch, and for large ones, which use the tiled kernel.
     """
 
     def __init__(self, seconds_by_tokens: dict[int, float], logits_share: float) -> None:
@@ -52,7 +53,7 @@ class PassCosts:
         ).tolist()
         self._logits_share = logits_share
         self._scale = 1.0
-        self._untiled, self._tiled = _Attention(), _Attention()
+        self._lone, self._untiled, self._tiled = _Attention(), _Attention(), _Attention()
 
     def seconds(self, num_tokens: int, num_logits: int, depth: float) -> float:
         """Estimates a pass. `depth` is how many cached tokens a batch token attends to, on average."""
@@ -72,6 +73,9 @@ class PassCosts:
         self._attention(num_tokens).record(
             seconds - self._weight_seconds(num_tokens, num_logits), num_tokens * depth
         )
+        # A lone token's price bounds a batch's. Otherwise one disturbed pass could end drafting for good.
+        if num_tokens == 1 and not 0 < self._untiled.seconds_for(1) < self._lone.seconds_for(1):
+            self._untiled = replace(self._lone)
 
     def _weight_seconds(self, num_tokens: int, num_logits: int) -> float:
         return (
@@ -79,6 +83,8 @@ class PassCosts:
         )
 
     def _attention(self, num_tokens: int) -> _Attention:
+        if num_tokens == 1:
+            return self._lone
         return self._untiled if num_tokens < TILE_TOKENS else self._tiled
 
 

@@ -31,6 +31,28 @@ def test_every_row_pays_for_the_depth_at_its_own_kernels_price():
     assert predicted == pytest.approx([0.026, 0.084, 0.512])
 
 
+def test_plain_steps_do_not_raise_the_learnt_price_of_a_draft():
+    costs = taught(by_row=4e-6, tiled=1e-6)
+    for _ in range(100):
+        costs.record(4, 4, 1000, 0.028)
+    for _ in range(100):
+        costs.record(1, 1, 1000, 0.014)
+    assert [costs.seconds(1, 1, 1000), costs.seconds(4, 4, 1000)] == pytest.approx([0.014, 0.028])
+
+
+def test_drafts_do_not_lower_the_price_of_a_plain_step():
+    costs = taught(by_row=4e-6, tiled=1e-6)
+    costs.record(4, 4, 1000, 0.028)
+    assert costs.seconds(1, 1, 1000) == pytest.approx(0.014)
+
+
+def test_one_disturbed_draft_does_not_end_drafting():
+    costs = taught(by_row=4e-6, tiled=1e-6)
+    costs.record(4, 4, 1000, 5.0)
+    costs.record(1, 1, 1000, 0.014)
+    assert costs.seconds(4, 4, 1000) == pytest.approx(0.036)
+
+
 def test_costs_measured_on_a_busy_machine_come_down():
     costs = PassCosts(CURVE, logits_share=0.25)
     for _ in range(100):
